@@ -1,0 +1,25 @@
+"""Which implementation serves a tensor's device."""
+
+import os
+
+import torch
+
+from fusefield.cuda.device import Device, device_for
+
+
+def forced_backend() -> str | None:
+    name = os.environ.get("FUSEFIELD_BACKEND") or None
+    if name not in (None, "cuda", "reference"):
+        raise ValueError(f"FUSEFIELD_BACKEND is {name!r}, but must be cuda or reference")
+    return name
+
+
+def kernel_device(device: torch.device) -> Device | None:
+    """The GPU whose kernels serve tensors on `device`, or None if the reference does."""
+    forced = forced_backend()
+    if forced == "reference":
+        return None
+    gpu = device_for(device)
+    if gpu is None and forced == "cuda":
+        raise RuntimeError(f"FUSEFIELD_BACKEND is cuda, but there are no kernels for {device}")
+    return gpu

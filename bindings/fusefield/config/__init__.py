@@ -1,0 +1,1 @@
+"""Reading configurations: from files into dicts, and from dicts into checked values."""

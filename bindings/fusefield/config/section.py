@@ -1,0 +1,134 @@
+"""Typed, checked access to one JSON object of a configuration."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import reprlib
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusefield.errors import ConfigError
+
+MAX_NESTING = 32
+INT32_MAX = 2**31 - 1
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def to_float32(value: float) -> float:
+    """The nearest float32, or infinity beyond its range."""
+    if abs(value) > FLOAT32_MAX:
+        return math.inf if value > 0 else -math.inf
+    return float(np.float32(value))
+
+
+def _folded(name: str) -> str:
+    return name.replace(" ", "").replace("_", "").casefold()
+
+
+class Section:
+    """One object of a configuration, and its path for error messages.
+
+    A section remembers the keys that were asked for, so `warn_about_unknown_keys` needs no list.
+    A default of None makes a key required.
+    """
+
+    def __init__(self, values: object, path: str, depth: int = 0) -> None:
+        if not isinstance(values, Mapping):
+            raise ConfigError(f"{path} is {reprlib.repr(values)}, but must be an object (a dict)")
+        if depth > MAX_NESTING:
+            raise ConfigError(f"{path} is nested more than {MAX_NESTING} deep")
+        self.path = path
+        self._values: Mapping[Any, Any] = values
+        self._depth = depth
+        self._known_keys: set[str] = set()
+
+    def __contains__(self, key: str) -> bool:
+        self._known_keys.add(key)
+        return key in self._values
+
+    def error(self, key: str, requirement: str) -> ConfigError:
+        """An error that reads "<path>.<key> is <value>, but must <requirement>"."""
+        found = reprlib.repr(self._values[key]) if key in self._values else "not given"
+        return ConfigError(f"{self.path}.{key} is {found}, but must {requirement}")
+
+    def integer(
+        self, key: str, default: int | None, minimum: int = 0, maximum: int = INT32_MAX
+    ) -> int:
+        """As in tiny-cuda-nn, a real is truncated."""
+        value = self._number(key, default)
+        if value is None or not minimum <= int(value) <= maximum:
+            raise self.error(key, f"be an integer from {minimum} to {maximum}")
+        return int(value)
+
+    def real(
+        self,
+        key: str,
+        default: float | None,
+        *,
+        minimum: float = -math.inf,
+        maximum: float = math.inf,
+        above: float = -math.inf,
+        below: float = math.inf,
+    ) -> float:
+        """The value rounded to float32. `minimum` and `maximum` are inclusive."""
+        number = self._number(key, default)
+        value = math.nan if number is None else to_float32(number)
+        if not (minimum <= value <= maximum and above < value < below):
+            bounds = {"at least": minimum, "at most": maximum, "above": above, "below": below}
+            stated = " and".join(f" {w} {b:g}" for w, b in bounds.items() if math.isfinite(b))
+            raise self.error(key, f"be a finite number{stated}")
+        return value
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._get(key, default)
+        if not isinstance(value, bool | np.bool_):
+            raise self.error(key, "be true or false")
+        return bool(value)
+
+    def choice(self, key: str, default: str | None, options: Iterable[str]) -> str:
+        """The option that the value spells, whatever its case, spaces and underscores."""
+        value = self._get(key, default)
+        by_spelling = {_folded(option): option for option in options}
+        if not isinstance(value, str) or _folded(value) not in by_spelling:
+            raise self.error(key, f"be one of {', '.join(by_spelling.values())}")
+        return by_spelling[_folded(value)]
+
+    def child(self, key: str) -> Section:
+        """A nested object, empty if absent."""
+        return Section(self._get(key, {}), f"{self.path}.{key}", self._depth + 1)
+
+    def children(self, key: str) -> list[Section]:
+        """A required, non-empty list of objects."""
+        items = self._get(key, None)
+        if not isinstance(items, Sequence) or isinstance(items, str | bytes) or not items:
+            raise self.error(key, "be a non-empty list of objects")
+        return [
+            Section(item, f"{self.path}.{key}[{i}]", self._depth + 1)
+            for i, item in enumerate(items)
+        ]
+
+    def warn_about_unknown_keys(self) -> None:
+        for key in self._values:
+            if key not in self._known_keys:
+                nearest = difflib.get_close_matches(str(key), self._known_keys, n=1, cutoff=0)
+                hint = f"; the nearest known key is {nearest[0]!r}" if nearest else ""
+                # Python shows a warning once per text and place, so the place is always this one.
+                warnings.warn(f"{self.path}.{key} is unknown and has no effect{hint}", stacklevel=1)
+
+    def _get(self, key: str, default: object) -> Any:
+        return self._values[key] if key in self else default
+
+    def _number(self, key: str, default: float | None) -> float | None:
+        value = self._get(key, default)
+        if getattr(value, "shape", None) == ():  # NumPy scalars and 0-d tensors
+            value = value.item()
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            return None
+        if isinstance(value, int):
+            return value
+        return float(value) if math.isfinite(value) else None

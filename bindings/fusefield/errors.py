@@ -1,0 +1,9 @@
+"""The errors that Fusefield raises on purpose."""
+
+
+class ConfigError(ValueError):
+    """A configuration is invalid. The message names the key or the place in the file."""
+
+
+class KernelError(RuntimeError):
+    """A GPU kernel could not be compiled, loaded or launched."""

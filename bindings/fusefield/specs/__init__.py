@@ -1,0 +1,1 @@
+"""Frozen, validated descriptions of what a configuration means: sizes, offsets and constants."""

@@ -1,0 +1,46 @@
+// Shared memory, asynchronous copies into it, and cache hints.
+#pragma once
+
+#include "fusefield/types.cuh"
+
+namespace fusefield {
+
+// The block's dynamic shared memory, the only kind that our kernels use.
+template <typename T>
+DEVICE T* shared_memory() {
+  extern __shared__ __align__(128) char dynamic_shared_memory[];
+  return reinterpret_cast<T*>(dynamic_shared_memory);
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+DEVICE void start_copy_of_16_bytes(void* shared, const void* global) {
+#if FUSEFIELD_ARCH >= 80
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+#else
+  store_vector(static_cast<u32*>(shared), load_vector<4>(static_cast<const u32*>(global)));
+#endif
+}
+
+// Closes this thread's current group of copies.
+DEVICE void commit_copies() {
+#if FUSEFIELD_ARCH >= 80
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's groups but the newest `Pending`.
+template <int Pending>
+DEVICE void wait_for_copies() {
+#if FUSEFIELD_ARCH >= 80
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
+DEVICE void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+}  // namespace fusefield
