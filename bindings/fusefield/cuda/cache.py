@@ -1,0 +1,63 @@
+"""Compiled kernels on disk, shared by processes without locks.
+
+An entry is a checksum and then the contents. It appears by rename, so a reader never sees part of
+one, and the checksum catches what a crash or a full disk leaves behind.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def directory() -> Path | None:
+    """Where entries are kept, or None for a user who has no home."""
+    if chosen := os.environ.get("FUSEFIELD_CACHE_DIR"):
+        return Path(chosen)
+    xdg = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    try:
+        return (xdg if xdg.is_absolute() else Path.home() / ".cache") / "fusefield"
+    except RuntimeError:
+        return None
+
+
+def key_of(inputs: object) -> str:
+    """A file name that stands for `inputs`, which may be anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+
+
+def fetch(key: str, build: Callable[[], bytes]) -> bytes:
+    """The entry `key`. One that is missing or damaged is built, and stored if that is possible."""
+    root = directory()
+    if root is None:
+        return build()
+    contents = _read(root / key)
+    if contents is None:
+        contents = build()
+        with contextlib.suppress(OSError):
+            _write(root / key, contents)
+    return contents
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        return None
+    checksum, contents = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    return contents if checksum == hashlib.sha256(contents).digest() else None
+
+
+def _write(path: Path, contents: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{uuid.uuid4().hex}.draft")
+    try:
+        draft.write_bytes(hashlib.sha256(contents).digest() + contents)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

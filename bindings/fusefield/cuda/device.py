@@ -1,0 +1,109 @@
+"""A GPU that compiles, loads and runs launches."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from fusefield import _native
+from fusefield._native import Plan
+from fusefield.cuda import nvrtc
+from fusefield.cuda.architectures import OLDEST, PORTABLE, limits_of, require_fit
+from fusefield.cuda.launch import Launch, Limits, pack_arguments
+from fusefield.errors import KernelError
+
+__all__ = ["Device", "Plan", "device_for"]
+
+_DRIVER_LIBRARY = "libcuda.so.1"
+
+
+class Device:
+    """The GPU `cuda:index`. With `arch`, it runs the code of that older architecture."""
+
+    def __init__(self, index: int, arch: int | None = None) -> None:
+        self._index = index
+        self._gpu = _native.Gpu(_DRIVER_LIBRARY, index)
+        self._sm = self._gpu.compute_capability
+        if self._sm < OLDEST:
+            raise KernelError(
+                f"cuda:{index} has compute capability {self._sm / 10}, but the kernels need "
+                f"{OLDEST / 10} or newer. Set FUSEFIELD_BACKEND=reference to run on plain PyTorch."
+            )
+        self.limits = _limits(self._gpu, arch)
+        self._current_stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
+        self._kernels: dict[str, _native.Kernel] = {}
+        self._loading = threading.Lock()
+
+    def plan(self, launches: Sequence[Launch]) -> Plan:
+        """Readies `launches` for `run`, compiling the kernels that this device has not seen."""
+        launches = [launch for launch in launches if 0 not in launch.blocks]
+        for launch in launches:
+            require_fit(launch, self.limits)
+        prepared = [
+            _native.Launch(
+                kernel,
+                launch.blocks,
+                launch.threads,
+                launch.shared_bytes,
+                *pack_arguments(launch.arguments),
+            )
+            for launch, kernel in zip(launches, self._kernels_of(launches), strict=True)
+        ]
+        return Plan(self._gpu, prepared, self.limits.arch >= 90)
+
+    def run(self, plan: Plan, *values: int) -> None:
+        """Issues the plan on this device's current stream, with `values[i]` for `Slot(i)`."""
+        plan.run(self._current_stream(self._index), values)
+
+    def _kernels_of(self, launches: Sequence[Launch]) -> list[_native.Kernel]:
+        sources = [launch.source for launch in launches]
+        if not all(source in self._kernels for source in sources):
+            self._load({s: launch.file for s, launch in zip(sources, launches, strict=True)})
+        return [self._kernels[source] for source in sources]
+
+    def _load(self, entry_names: dict[str, str]) -> None:
+        with self._loading:
+            missing = [source for source in entry_names if source not in self._kernels]
+            cubins = nvrtc.cached_cubins(missing, self._sm, self.limits.arch)
+            for source, cubin in zip(missing, cubins, strict=True):
+                self._kernels[source] = _native.Kernel(self._gpu, cubin, entry_names[source])
+
+
+def _limits(gpu: _native.Gpu, arch: int | None) -> Limits:
+    own = Limits(gpu.compute_capability, gpu.n_multiprocessors, gpu.shared_bytes)
+    if arch is None or arch == own.arch:
+        return own
+    if arch not in PORTABLE or arch > own.arch:
+        allowed = sorted({own.arch, *(older for older in PORTABLE if older < own.arch)})
+        raise ValueError(f"FUSEFIELD_ARCH is {arch}, but this GPU can only run one of {allowed}")
+    older = limits_of(arch, own.n_multiprocessors)
+    return replace(older, shared_bytes=min(older.shared_bytes, own.shared_bytes))
+
+
+def _forced_arch() -> int | None:
+    text = os.environ.get("FUSEFIELD_ARCH")
+    if not text:
+        return None
+    if not text.isdecimal():
+        raise ValueError(f"FUSEFIELD_ARCH is {text!r}, but must be one of {list(PORTABLE)}")
+    return int(text)
+
+
+_devices: dict[torch.device, Device | None] = {}
+
+
+def device_for(device: torch.device) -> Device | None:
+    """The one `Device` behind a PyTorch device, or None if that is no NVIDIA GPU."""
+    try:
+        return _devices[device]
+    except KeyError:
+        pass
+    if device.type != "cuda" or torch.version.hip:  # ROCm calls its GPUs "cuda" too
+        return _devices.setdefault(device, None)
+    if device.index is None:
+        return device_for(torch.device("cuda", torch.cuda.current_device()))
+    return _devices.setdefault(device, Device(device.index, _forced_arch()))

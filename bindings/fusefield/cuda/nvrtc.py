@@ -1,0 +1,101 @@
+"""Compiles CUDA C++ to cubins. None of this needs a GPU.
+
+`sm` is the compute capability that the cubin is for, and `arch` the one whose instructions the
+source may use, which can be lower.
+"""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from fusefield.cuda import cache, nvrtc_library
+from fusefield.cuda.headers import headers_of
+from fusefield.errors import KernelError
+
+
+class _Compiled(NamedTuple):
+    cubin: bytes
+    log: str
+
+
+def compile_cubin(source: str, sm: int, arch: int) -> bytes:
+    return _compile(source, headers_of(source), sm, _options(arch)).cubin
+
+
+def cached_cubin(source: str, sm: int, arch: int) -> bytes:
+    """`compile_cubin` through the disk cache. A hit does not even load NVRTC."""
+    headers, options = headers_of(source), _options(arch)
+    key = cache.key_of([source, headers, sm, options, nvrtc_library.fingerprint()])
+    return cache.fetch(key, lambda: _compile(source, headers, sm, options).cubin)
+
+
+def cached_cubins(sources: Sequence[str], sm: int, arch: int) -> list[bytes]:
+    """`cached_cubin` of each source, on as many threads as there are cores."""
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(lambda source: cached_cubin(source, sm, arch), sources))
+
+
+def ptxas_report(source: str, sm: int, arch: int) -> str:
+    """Registers, spills and warnings, such as that wgmma instructions were serialised."""
+    return _compile(source, headers_of(source), sm, [*_options(arch), "--ptxas-options=-v"]).log
+
+
+def _options(arch: int) -> list[str]:
+    return ["--std=c++17", "--generate-line-info", f"-DFUSEFIELD_ARCH={arch}"]
+
+
+def _compile(source: str, headers: dict[str, str], sm: int, options: list[str]) -> _Compiled:
+    nvrtc = nvrtc_library.load()
+    _require_support(nvrtc, sm)
+    target = "sm_90a" if sm == 90 else f"sm_{sm}"  # wgmma needs the suffix
+    options = [*options, f"--gpu-architecture={target}"]
+    if nvrtc_library.version_of(nvrtc) >= (12, 9):
+        options.append("--no-cache")  # its own cache would start the driver and duplicate ours
+
+    program = ctypes.c_void_p()
+    texts, names = _c_strings(list(headers.values())), _c_strings(list(headers))
+    status = nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), source.encode(), b"entry.cu", len(headers), texts, names
+    )
+    _check(nvrtc, status)
+    try:
+        status = nvrtc.nvrtcCompileProgram(program, len(options), _c_strings(options))
+        log = _output(nvrtc, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        _check(nvrtc, status, f" for {target}\n{log}\nThe source was:\n{source}")
+        return _Compiled(_output(nvrtc, program, "CUBIN"), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def _require_support(nvrtc: ctypes.CDLL, sm: int) -> None:
+    count = ctypes.c_int()
+    _check(nvrtc, nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count)))
+    supported = (ctypes.c_int * count.value)()
+    _check(nvrtc, nvrtc.nvrtcGetSupportedArchs(supported))
+    if sm not in list(supported):
+        major, minor = nvrtc_library.version_of(nvrtc)
+        raise KernelError(
+            f"NVRTC {major}.{minor} at {nvrtc_library.path()} cannot compile for compute "
+            f"capability {sm / 10}: install a PyTorch built for a CUDA release that supports "
+            f"this GPU, or {nvrtc_library.how_to_install()}"
+        )
+
+
+def _output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, name: str) -> bytes:
+    size = ctypes.c_size_t()
+    _check(nvrtc, getattr(nvrtc, f"nvrtcGet{name}Size")(program, ctypes.byref(size)))
+    buffer = ctypes.create_string_buffer(size.value)
+    _check(nvrtc, getattr(nvrtc, f"nvrtcGet{name}")(program, buffer))
+    return buffer.raw
+
+
+def _check(nvrtc: ctypes.CDLL, status: int, details: str = "") -> None:
+    if status != 0:
+        reason = nvrtc.nvrtcGetErrorString(status).decode()
+        raise KernelError(f"cannot compile a kernel: {reason}{details}")
+
+
+def _c_strings(strings: list[str]) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * len(strings))(*(string.encode() for string in strings))

@@ -1,0 +1,86 @@
+"""Builds the native extension with ninja, and puts the kernels' sources into the wheel."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import ninja
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+
+RESOURCES = ("include", "src/kernels", "data")
+
+NINJA_RULES = """\
+rule compile
+  command = $cxx $cxxflags -MMD -MF $out.d -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+rule link
+  command = $cxx -shared $in -o $out $ldflags -ldl
+"""
+
+
+def ninja_path(path: str | Path) -> str:
+    return str(Path(path).resolve()).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+def ninja_file(sources: list[str]) -> str:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(compiler[0]):
+        raise SystemExit(
+            f"Fusefield needs a C++ compiler, and {compiler[0]} was not found. "
+            "Install g++ (Debian and Ubuntu: apt install g++), or name another in CXX."
+        )
+    flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden"]
+    for directory in (pybind11.get_include(), sysconfig.get_path("include")):
+        flags += ["-isystem", directory]
+    variables = {
+        "cxx": compiler,
+        "cxxflags": flags + shlex.split(os.environ.get("CXXFLAGS", "")),
+        "ldflags": shlex.split(os.environ.get("LDFLAGS", "")),
+    }
+    objects = {f"{Path(source).stem}.o": ninja_path(source) for source in sources}
+    lines = [
+        *(f"{name} = {shlex.join(words).replace('$', '$$')}" for name, words in variables.items()),
+        NINJA_RULES,
+        *(f"build {target}: compile {source}" for target, source in objects.items()),
+        f"build extension.so: link {' '.join(objects)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+class BuildWithNinja(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        directory = Path(self.build_temp)
+        directory.mkdir(parents=True, exist_ok=True)
+        (directory / "build.ninja").write_text(ninja_file(extension.sources), encoding="utf-8")
+        program = shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja")
+        subprocess.run([program, "-C", directory], check=True)
+        target = Path(self.get_ext_fullpath(extension.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(directory / "extension.so", target)
+
+
+class BuildWithResources(build_py):
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            return
+        bundle = Path(self.build_lib, "fusefield", "_resources")
+        shutil.rmtree(bundle, ignore_errors=True)
+        for name in RESOURCES:
+            shutil.copytree(name, bundle / name)
+
+
+setup(
+    license="Apache-2.0",  # no spelling in pyproject.toml suits both old and new setuptools
+    ext_modules=[
+        Extension("fusefield._native", sorted(map(str, Path("src/native").glob("*.cpp"))))
+    ],
+    cmdclass={"build_ext": BuildWithNinja, "build_py": BuildWithResources},
+)

@@ -1,0 +1,52 @@
+#include "plan.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace fusefield {
+
+Plan::Plan(std::shared_ptr<Gpu> gpu, std::vector<Launch> launches, bool overlap)
+    : gpu_(std::move(gpu)), launches_(std::move(launches)), overlap_(overlap) {
+  for (const Launch& launch : launches_) {
+    const std::string& name = launch.kernel->name;
+    if (launch.arguments.size() > max_argument_bytes) {
+      throw KernelError("kernel " + name + " has " + std::to_string(launch.arguments.size()) +
+                        " bytes of arguments, but at most " + std::to_string(max_argument_bytes) +
+                        " fit");
+    }
+    for (const auto& [position, index] : launch.slots) {
+      if (index >= max_values || position + sizeof(uint64_t) > launch.arguments.size()) {
+        throw KernelError("slot " + std::to_string(index) + " of " + name + " is out of range");
+      }
+      n_values_ = std::max(n_values_, index + 1);
+    }
+    launch.kernel->allow_shared_bytes(launch.shared_bytes);
+  }
+}
+
+void Plan::run(Handle stream, const uint64_t* values) const {
+  const Driver& driver = gpu_->driver;
+  const CurrentContext current(*gpu_);
+  LaunchAttribute overlap{programmatic_stream_serialization, {1}};
+  alignas(16) char arguments[max_argument_bytes];
+  void* parameters[] = {arguments};
+  for (const Launch& launch : launches_) {
+    std::memcpy(arguments, launch.arguments.data(), launch.arguments.size());
+    for (const auto& [position, index] : launch.slots) {
+      uint64_t value;
+      std::memcpy(&value, arguments + position, sizeof value);
+      value += values[index];
+      std::memcpy(arguments + position, &value, sizeof value);
+    }
+    const LaunchConfig config{{launch.blocks.first, launch.blocks.second, 1},
+                              {launch.threads, 1, 1},
+                              launch.shared_bytes,
+                              stream,
+                              overlap_ ? &overlap : nullptr,
+                              overlap_ ? 1u : 0u};
+    driver.check(driver.cuLaunchKernelEx(&config, launch.kernel->function, parameters, nullptr),
+                 "launch kernel", launch.kernel->name);
+  }
+}
+
+}  // namespace fusefield
