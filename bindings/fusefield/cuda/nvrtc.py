@@ -43,7 +43,8 @@ def ptxas_report(source: str, sm: int, arch: int) -> str:
 
 
 def _options(arch: int) -> list[str]:
-    return ["--std=c++17", "--generate-line-info", f"-DFUSEFIELD_ARCH={arch}"]
+    # Without -default-device, NVRTC takes a generic lambda in a template for host code.
+    return ["-std=c++17", "-default-device", "-lineinfo", f"-DFUSEFIELD_ARCH={arch}"]
 
 
 def _compile(source: str, headers: dict[str, str], sm: int, options: list[str]) -> _Compiled:
