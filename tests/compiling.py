@@ -1,0 +1,21 @@
+"""Compiles kernels with NVRTC for GPUs that need not be there."""
+
+from collections.abc import Callable, Sequence
+
+from fusefield.cuda import nvrtc
+from fusefield.cuda.architectures import limits_of, require_fit
+from fusefield.cuda.launch import Launch, Limits
+
+ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
+
+
+def assert_compiles(make_launches: Callable[[Limits], Sequence[Launch]], arch: int) -> None:
+    limits = limits_of(arch, n_multiprocessors=108)
+    launches = make_launches(limits)
+    assert launches, "there is nothing to compile"
+    for launch in launches:
+        require_fit(launch, limits)
+    entry_names = {launch.source: launch.file for launch in launches}
+    cubins = nvrtc.cached_cubins(list(entry_names), arch, arch)
+    for name, cubin in zip(entry_names.values(), cubins, strict=True):
+        assert f".text.{name}\0".encode() in cubin, f"the cubin has no kernel {name}"

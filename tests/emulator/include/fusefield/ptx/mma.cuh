@@ -1,0 +1,24 @@
+#pragma once
+
+#include "fusefield/ptx/memory.cuh"
+
+namespace fusefield {
+
+template <typename T>
+void mma(float* sums, const u32* a, const u32* b) {
+  static_assert(is_same<T, half>);
+  emulator::mma(sums, a, b);
+}
+
+template <bool Transpose>
+void load_four_blocks(u32* blocks, const void* row) {
+  emulator::load_matrices(blocks, row, Transpose);
+}
+
+#if FUSEFIELD_ARCH >= 90
+inline void store_four_blocks(void* row, const u32* blocks) {
+  emulator::store_matrices(row, blocks);
+}
+#endif
+
+}  // namespace fusefield

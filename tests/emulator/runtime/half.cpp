@@ -1,0 +1,36 @@
+// IEEE half precision, for compilers that have no such type.
+#include <array>
+#include <cmath>
+
+#include "runtime.h"
+
+namespace emulator {
+namespace {
+
+const auto half_values = [] {
+  std::array<float, 1 << 16> values;
+  for (int bits = 0; bits < 1 << 16; ++bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const float magnitude = exponent == 31 ? (fraction ? NAN : INFINITY)
+                            : exponent     ? std::ldexp(1024.f + fraction, exponent - 25)
+                                           : std::ldexp(float(fraction), -24);
+    values[bits] = bits >> 15 ? -magnitude : magnitude;
+  }
+  return values;
+}();
+
+}  // namespace
+
+float half_to_float(unsigned short bits) { return half_values[bits]; }
+
+unsigned short float_to_half(float value) {
+  if (std::isnan(value)) return 0x7fff;
+  const unsigned sign = std::signbit(value) ? 0x8000 : 0;
+  const float magnitude = std::fabs(value);
+  if (magnitude >= 65520.f) return sign | 0x7c00;
+  if (magnitude < 0x1p-14f) return sign | unsigned(std::rint(magnitude * 0x1p24f));
+  const unsigned bits = __builtin_bit_cast(unsigned, magnitude) - ((127 - 15) << 23);
+  return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;  // to nearest, ties to even
+}
+
+}  // namespace emulator
