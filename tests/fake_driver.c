@@ -1,0 +1,117 @@
+// Stands in for libcuda.so.1, and writes what it is asked to do into `calls`, a line for each.
+// Where cuda.h is installed it is used, which holds the launcher's declarations to NVIDIA's.
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+
+#if __has_include(<cuda.h>)
+#include <cuda.h>
+#else
+typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute;
+typedef void *CUcontext, *CUmodule, *CUfunction;
+enum {
+  CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
+  CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
+  CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+  CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
+  CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
+  CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
+};
+typedef struct {
+  int id, padding;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } value;
+} CUlaunchAttribute;
+typedef struct {
+  unsigned gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ, sharedMemBytes;
+  void* hStream;
+  CUlaunchAttribute* attrs;
+  unsigned numAttrs;
+} CUlaunchConfig;
+#endif
+
+// Set by tests.
+int capability = 90, shared_bytes = 227 * 1024, load_result, launch_result;
+
+char calls[1 << 20];
+static int n_written;
+static __thread CUcontext current;
+
+#define RECORD(...)                                                              \
+  do {                                                                           \
+    char line[256];                                                              \
+    const int n = snprintf(line, sizeof line, __VA_ARGS__);                      \
+    memcpy(calls + __atomic_fetch_add(&n_written, n, __ATOMIC_RELAXED), line, n); \
+  } while (0)
+
+CUresult cuInit(unsigned flags) { return 0; }
+
+CUresult cuGetErrorName(CUresult result, const char** name) {
+  *name = "CUDA_ERROR_FAKE";
+  return 0;
+}
+
+CUresult cuGetErrorString(CUresult result, const char** text) {
+  *text = "the driver's words";
+  return 0;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  *device = 100 + ordinal;
+  return ordinal > 1;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  *value = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT                ? 132
+           : attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR          ? capability / 10
+           : attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR          ? capability % 10
+           : attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN ? shared_bytes
+                                                                                : -1;
+  return *value < 0;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  *context = (CUcontext)(intptr_t)device;
+  return 0;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = current;
+  return 0;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  current = context;
+  return 0;
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  RECORD("load context=%ld image=%.3s\n", (long)current, (const char*)image + 1);
+  return load_result;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  *function = (CUfunction)strdup(name);
+  return 0;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  RECORD("allow context=%ld shared=%d\n", (long)current, value);
+  return attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+}
+
+// Every kernel is taken to have two 64-bit arguments.
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** parameters,
+                          void** extra) {
+  const long* arguments = parameters[0];
+  const int overlap = c->numAttrs == 1 &&
+                      c->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+                      c->attrs->value.programmaticStreamSerializationAllowed == 1;
+  RECORD("launch kernel=%s context=%ld stream=%ld blocks=%u,%u,%u threads=%u,%u,%u shared=%u "
+         "overlap=%d arguments=%ld,%ld\n",
+         (char*)function, (long)current, (long)c->hStream, c->gridDimX, c->gridDimY, c->gridDimZ,
+         c->blockDimX, c->blockDimY, c->blockDimZ, c->sharedMemBytes, overlap, arguments[0],
+         arguments[1]);
+  return launch_result;
+}

@@ -1,0 +1,127 @@
+"""Finding NVRTC, compiling with it, and what the cache's keys depend on."""
+
+import sys
+
+import pytest
+import torch
+
+from fusefield.cuda import headers, nvrtc, nvrtc_library
+from fusefield.errors import KernelError
+
+SOURCE = """
+#include "outer.cuh"
+extern "C" __global__ void store(int* out) { *out = value + FUSEFIELD_ARCH; }
+"""
+
+
+@pytest.fixture
+def include_dir(tmp_path, monkeypatch):
+    directory = tmp_path / "en-têtes du noyau"
+    directory.mkdir()
+    (directory / "outer.cuh").write_text('// π\n#include "inner.cuh"\n', encoding="utf-8")
+    (directory / "inner.cuh").write_text("constexpr int value = 1;\n")
+    monkeypatch.setenv("FUSEFIELD_CACHE_DIR", str(directory / "cache"))
+    headers.SEARCH_PATH.append(directory)
+    yield directory
+    headers.SEARCH_PATH.remove(directory)
+
+
+def test_a_cached_cubin_needs_no_compiler(include_dir, monkeypatch):
+    cubin = nvrtc.cached_cubin(SOURCE, 90, 90)
+    assert cubin.startswith(b"\x7fELF")
+    assert cubin == nvrtc.compile_cubin(SOURCE, 90, 90)
+    (include_dir / "unrelated.cuh").write_text("// not included\n")
+    monkeypatch.setattr(nvrtc_library, "load", lambda: pytest.fail("compiled again"))
+    assert nvrtc.cached_cubin(SOURCE, 90, 90) == cubin
+
+
+def test_all_that_shapes_a_cubin_is_in_its_key(include_dir, monkeypatch):
+    cubins = [
+        nvrtc.cached_cubin(SOURCE, 80, 80),
+        nvrtc.cached_cubin(SOURCE, 80, 75),
+        nvrtc.cached_cubin(SOURCE, 86, 80),
+        nvrtc.cached_cubin(SOURCE.replace("+", "-"), 80, 80),
+    ]
+    (include_dir / "inner.cuh").write_text("constexpr int value = 2;\n")
+    cubins.append(nvrtc.cached_cubin(SOURCE, 80, 80))
+    assert len(set(cubins)) == 5
+    monkeypatch.setattr(nvrtc_library, "fingerprint", lambda: "another build")
+    nvrtc.cached_cubin(SOURCE, 80, 80)
+    assert len(list((include_dir / "cache").iterdir())) == 6
+
+
+def test_a_compile_error_carries_the_log_and_is_not_cached(include_dir):
+    (include_dir / "inner.cuh").write_text("\nconstexpr int value = unheard_of;\n")
+    with pytest.raises(KernelError, match=r'inner.cuh\(2\): error: identifier "unheard_of"'):
+        nvrtc.cached_cubins([SOURCE], 80, 80)
+    assert not (include_dir / "cache").exists()
+
+
+def test_a_missing_header_is_named():
+    with pytest.raises(KernelError, match="cannot find outer.cuh in"):
+        nvrtc.compile_cubin(SOURCE, 80, 80)
+
+
+def test_the_ptxas_report_gives_registers_and_spills(include_dir):
+    report = nvrtc.ptxas_report(SOURCE, 90, 90)
+    assert all(word in report for word in ("sm_90a", "registers", "0 bytes spill stores"))
+
+
+def test_a_gpu_too_new_for_nvrtc_says_what_to_install():
+    with pytest.raises(KernelError, match="compute capability 99.0: install a PyTorch"):
+        nvrtc.compile_cubin("", 990, 990)
+
+
+@pytest.fixture
+def site_packages(tmp_path, monkeypatch):
+    """Makes an empty directory the only place where NVRTC can be found."""
+    monkeypatch.setattr(torch, "__file__", str(tmp_path / "torch" / "__init__.py"))
+    monkeypatch.setattr(sys, "path", [])
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    for name in ("path", "load"):
+        monkeypatch.setattr(nvrtc_library, name, getattr(nvrtc_library, name).__wrapped__)
+    return tmp_path
+
+
+def install(site_packages, *names):
+    for name in names:
+        (site_packages / name).parent.mkdir(parents=True, exist_ok=True)
+        (site_packages / name).touch()
+
+
+CUDA_12 = "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
+CUDA_13 = "nvidia/cu13/lib/libnvrtc.so.13"
+TOOLKIT_12 = "lib64/libnvrtc.so.12"
+
+
+@pytest.mark.parametrize(
+    ("cuda", "installed", "chosen"),
+    [
+        ("12.8", [CUDA_12, CUDA_13, TOOLKIT_12], CUDA_12),
+        ("13.0", [CUDA_12, CUDA_13], CUDA_13),
+        ("12.8", [CUDA_13, TOOLKIT_12], TOOLKIT_12),
+        (None, [CUDA_12, CUDA_13], CUDA_13),
+        (None, [CUDA_12], CUDA_12),
+    ],
+)
+def test_nvrtc_follows_pytorch(site_packages, monkeypatch, cuda, installed, chosen):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    install(site_packages, *installed)
+    assert nvrtc_library.path() == site_packages / chosen
+
+
+@pytest.mark.parametrize(
+    ("cuda", "installed", "message"),
+    [
+        ("12.8", [CUDA_13], "cannot find NVRTC.*pip install .*nvidia-cuda-nvrtc-cu12"),
+        ("13.0", [], "cannot find NVRTC.*pip install .*nvidia-cuda-nvrtc==13"),
+        ("13.0", [CUDA_13], "cannot load NVRTC.*libnvrtc.so.13.*pip install"),
+    ],
+)
+def test_a_missing_nvrtc_says_what_to_install(site_packages, monkeypatch, cuda, installed, message):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    install(site_packages, *installed)
+    with pytest.raises(KernelError, match=message):
+        nvrtc.compile_cubin("", 80, 80)
