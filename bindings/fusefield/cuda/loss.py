@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusefield.cuda.device import Device
+from fusefield.cuda.device import Device, Plan
 from fusefield.cuda.launch import CUDA_TYPES, Launch, Slot, ceil_div, template
 from fusefield.specs.loss import LossSpec
 
@@ -34,7 +33,7 @@ def loss_launches(spec: LossSpec, dtype: torch.dtype, n_blocks: int) -> list[Lau
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(gpu: Device, spec: LossSpec, dtype: torch.dtype, n_blocks: int) -> Any:
+def _plan(gpu: Device, spec: LossSpec, dtype: torch.dtype, n_blocks: int) -> Plan:
     return gpu.plan(loss_launches(spec, dtype, n_blocks))
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fusefield import backend
 from fusefield.config.section import FLOAT32_MAX
+from fusefield.cuda.device import Device, Plan
 from fusefield.cuda.launch import Launch
 from fusefield.cuda.optimizer import Work
 from fusefield.specs.optimizer import LeafSpec, OptimizerSpec
@@ -153,7 +154,7 @@ class Rule(ABC):
         self._forget_cached()
 
     def _forget_cached(self) -> None:
-        self._plans: dict[tuple[object, int], Any] = {}
+        self._plans: dict[tuple[Device, int], Plan] = {}
 
     def _zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
