@@ -81,7 +81,7 @@ def test_leaf_matches_reference(any_gpu, name, offset):
 
 def test_threads_stride_over_a_long_vector(any_gpu):
     config = wrap("EMA", ADAM)
-    n_params = 20_000 * any_gpu.runtime.limits.n_multiprocessors + 3
+    n_params = 50_000 * any_gpu.runtime.limits.n_multiprocessors + 3
     assert_matches_reference(config, any_gpu.device, n_steps=2, n_params=n_params)
     assert_matches_reference(LEAVES["novograd"], any_gpu.device, n_steps=2, n_params=n_params)
 

@@ -160,6 +160,12 @@ def test_adam_leaves_a_class_alone_that_is_switched_off(kind):
     assert_identical(params, torch.where(is_off, start, trained(ADAM, start, gradients)[1]))
 
 
+@pytest.mark.parametrize("otype", ["Adam", "Novograd", "Shampoo"])
+def test_zero_gradient_is_harmless_without_an_epsilon(otype):
+    zeros = torch.zeros(2, N_MATRIX_PARAMS + 5)
+    assert_identical(trained({"otype": otype, "epsilon": 0}, zeros[0], zeros)[1], zeros[0])
+
+
 def test_composite_children_see_their_own_matrices():
     start, gradients = start_and_gradients(4)
     adam, novograd = {**ADAM, "l2_reg": 0.1}, wrap("EMA", {"otype": "Novograd"})

@@ -30,7 +30,7 @@ class Loss(torch.nn.Module):
         if target.requires_grad or (pdf is not None and pdf.requires_grad):
             # The kernels differentiate with respect to the prediction alone.
             return reference.value_and_gradient(self.spec, prediction, target, pdf)[0].float()
-        loss: Tensor = _LossFunction.apply(self.spec, prediction, target, pdf)
+        loss: Tensor = _LossFunction.apply(self.spec, prediction, target, pdf)  # type: ignore[no-untyped-call]
         return loss
 
     def extra_repr(self) -> str:

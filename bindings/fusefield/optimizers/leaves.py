@@ -18,6 +18,7 @@ UNMEASURED = -1.0
 
 class Adam(Leaf):
     spec: AdamSpec
+    _pointers: tuple[int, ...]
 
     def __init__(self, spec: AdamSpec, layout: ParamLayout, params: Tensor) -> None:
         super().__init__(spec, layout, params)
@@ -43,7 +44,7 @@ class Adam(Leaf):
 
     def _forget_cached(self) -> None:
         super()._forget_cached()
-        self._pointers: tuple[int, ...] = ()
+        self._pointers = ()
 
 
 class Sgd(Leaf):

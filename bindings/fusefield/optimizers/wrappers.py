@@ -63,6 +63,8 @@ class Batched(Wrapper):
 class WeightKeeper(Wrapper):
     """A wrapper with weights of its own, which inference uses."""
 
+    _is_trained: bool
+
     def __init__(self, spec: WrapperSpec, nested: Rule, params: Tensor) -> None:
         super().__init__(spec, nested, params)
         self.state["weights"] = params.detach().clone()
@@ -77,7 +79,7 @@ class WeightKeeper(Wrapper):
 
     def _forget_cached(self) -> None:
         super()._forget_cached()
-        self._is_trained: bool = False
+        self._is_trained = False
 
 
 class Ema(WeightKeeper):

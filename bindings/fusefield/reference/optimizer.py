@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from fusefield.specs import optimizer as specs
 from fusefield.specs.param_layout import ParamLayout
+
+_CPU_CHUNK = 2**17  # parameters whose temporaries stay in the cache
 
 
 def newest_weight(beta: float, t: int) -> float:
@@ -31,8 +34,18 @@ def _blend(mean: Tensor, sample: Tensor, weight: float) -> None:
         mean.lerp_(sample, weight)
 
 
-def _one_minus_power(beta: float, t: Tensor) -> Tensor:
-    return (t * (math.log(beta) if beta else -math.inf)).expm1_().neg_()
+def _debiasing(spec: specs.AdamSpec, n_updates: Tensor) -> Tensor:
+    """sqrt(1 - beta2^k) / (1 - beta1^k) for each count k."""
+    k = n_updates.clamp(min=1)
+    first, second = (
+        -(k * (math.log(beta) if beta else -math.inf)).expm1() for beta in (spec.beta1, spec.beta2)
+    )
+    return second.sqrt() / first
+
+
+@functools.lru_cache(maxsize=32)
+def _debiasing_table(spec: specs.AdamSpec, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _debiasing(spec, torch.arange(spec.max_updates + 1, dtype=dtype, device=device))
 
 
 def adam(
@@ -50,19 +63,13 @@ def adam(
     t, split = int(n_steps), layout.n_matrix_params
     vectors = (params, gradient, first_moments, second_moments, n_updates)
     if spec.optimize_matrix_params:
-        _adam_update(spec, t, rate, spec.l2_reg, *(vector[:split] for vector in vectors))
-    if not spec.optimize_non_matrix_params:
-        return
-    rate = rate * spec.non_matrix_learning_rate_factor
-    rest = [vector[split:] for vector in vectors]
-    if not spec.skip_zero_grad_non_matrix_params:
-        _adam_update(spec, t, rate, spec.non_matrix_l2_reg, *rest)
-        return
-    touched = gradient[split:].nonzero().squeeze(1)
-    gathered = [vector.index_select(0, touched) for vector in rest]
-    _adam_update(spec, t, rate, spec.non_matrix_l2_reg, *gathered)
-    for written in (0, 2, 3, 4):  # all but the gradient
-        rest[written].index_copy_(0, touched, gathered[written])
+        _adam_update(spec, t, rate, spec.l2_reg, False, *(vector[:split] for vector in vectors))
+    if spec.optimize_non_matrix_params:
+        rate = rate * spec.non_matrix_learning_rate_factor
+        skips = spec.skip_zero_grad_non_matrix_params
+        size = _CPU_CHUNK if params.device.type == "cpu" else max(layout.n_params, 1)
+        for chunk in zip(*(vector[split:].split(size) for vector in vectors), strict=True):
+            _adam_update(spec, t, rate, spec.non_matrix_l2_reg, skips, *chunk)
 
 
 def _adam_update(
@@ -70,29 +77,41 @@ def _adam_update(
     t: int,
     rate: Tensor,
     l2_reg: float,
+    skips_zeros: bool,
     params: Tensor,
     gradient: Tensor,
     first: Tensor,
     second: Tensor,
     n_updates: Tensor,
 ) -> None:
-    gradient = gradient.add(params, alpha=l2_reg)
-    if spec.gradient_clipping_magnitude:
-        gradient.clamp_(-spec.gradient_clipping_magnitude, spec.gradient_clipping_magnitude)
-    first.mul_(spec.beta1).add_(gradient, alpha=1 - spec.beta1)
-    second.mul_(spec.beta2).addcmul_(gradient, gradient, value=1 - spec.beta2)
-    # Short counters are unsigned, in an int16 tensor.
-    counts = (n_updates.int() & spec.max_updates).clamp_(max=spec.max_updates - 1).add_(1)
+    # Multiplying by ones and zeros is several times as fast as selecting.
+    updated = torch.ones_like(params)
+    if skips_zeros:
+        torch.ne(gradient, 0, out=updated)
+    if l2_reg:
+        gradient = gradient.add(params, alpha=l2_reg)
+    if limit := spec.gradient_clipping_magnitude:
+        gradient = gradient.clamp(-limit, limit)
+    first.lerp_(gradient, updated * (1 - spec.beta1))
+    second.lerp_(gradient.square(), updated * (1 - spec.beta2))
+
+    counts = n_updates.int() & spec.max_updates  # short counters are unsigned, in an int16 tensor
+    counts += (spec.max_updates - counts).clamp_(max=1).mul_(updated.int())
     n_updates.copy_(counts)
-    k = counts.to(params.dtype)
-    rates = _one_minus_power(spec.beta2, k).sqrt_().div_(_one_minus_power(spec.beta1, k)).mul_(rate)
-    step_sizes = rates / second.sqrt().add_(spec.epsilon)
+    if spec.has_short_counters:
+        rates = _debiasing_table(spec, params.dtype, params.device).index_select(0, counts)
+    else:
+        rates = _debiasing(spec, counts.to(params.dtype))
+    rates.mul_(rate).mul_(updated)
+    # A CPU takes ten times as long over the root of zero.
+    root = second.clamp(min=torch.finfo(second.dtype).tiny).sqrt_()
+    step_sizes = rates / root.add_(spec.epsilon)
     if spec.adabound:
         progress = (1 - spec.beta2) * t
-        step_sizes.clamp_(0.1 - 0.1 / (progress + 1), 0.1 + 0.1 / progress)
+        step_sizes.clamp_(0.1 - 0.1 / (progress + 1), 0.1 + 0.1 / progress).mul_(updated)
     params.copy_(decayed(params, spec.decay, rates)).addcmul_(step_sizes, first, value=-1)
-    if spec.clipping_magnitude:
-        params.clamp_(-spec.clipping_magnitude, spec.clipping_magnitude)
+    if limit := spec.clipping_magnitude:
+        params.lerp_(params.clamp(-limit, limit), updated)
 
 
 def sgd(

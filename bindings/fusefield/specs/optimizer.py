@@ -10,6 +10,7 @@ from fusefield.errors import ConfigError
 
 _MAX_COUNT = 2**62
 _MAX_AVERAGED_SAMPLES = 2**16
+_MIN_EPSILON = 2.0**-100  # with none at all, a zero gradient would turn its parameter into NaN
 
 
 class OptimizerSpec:
@@ -200,7 +201,7 @@ def _moments(section: Section, beta2: float) -> tuple[float, float, float, float
         _rate(section),
         _beta(section, "beta1", 0.9),
         _beta(section, "beta2", beta2),
-        section.real("epsilon", 1e-8, minimum=0),
+        max(section.real("epsilon", 1e-8, minimum=0), _MIN_EPSILON),
         WeightDecay(
             relative=section.real("relative_decay", 0, minimum=0),
             absolute=section.real("absolute_decay", 0, minimum=0),
