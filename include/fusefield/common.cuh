@@ -22,6 +22,12 @@
 namespace fusefield {
 
 constexpr u32 all_lanes = 0xffffffff;
+constexpr float pi = 3.14159265358979323846f;
+
+// A function's value and derivative at one point. The compiler drops whichever goes unused.
+struct Tangent {
+  float value, slope;
+};
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 
@@ -32,6 +38,24 @@ DEVICE float warp_sum(float value) {
   for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(all_lanes, value, step);
   return value;
 }
+
+// Row i of a matrix that starts on 16 bytes. Known alignment lets the compiler widen accesses.
+template <int Width, typename T>
+DEVICE T* row_of(T* matrix, i64 i) {
+  constexpr int alignment = alignof(Vector<T, Width>);
+  return static_cast<T*>(__builtin_assume_aligned(matrix + i * Width, alignment));
+}
+
+// For exponents from -126 to 127; zero below that.
+DEVICE float power_of_two(int exponent) { return __int_as_float(greater(exponent + 127, 0) << 23); }
+
+// Ordered like the magnitudes, with Inf and NaN above all others.
+DEVICE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }
+
+constexpr int non_finite_exponent = 128;
+
+// floor(log2(magnitude)), but no less than -100, so that scales derived from it stay in range.
+DEVICE int exponent_of(u32 magnitude) { return greater(int(magnitude >> 23) - 127, -100); }
 
 DEVICE float to_float(float value) { return value; }
 
@@ -44,6 +68,46 @@ DEVICE T from_float(float value) {
   } else {
     return T{u16(pack<T>(value, 0.f))};
   }
+}
+
+template <typename T>
+DEVICE float round_to(float value) {
+  return to_float(from_float<T>(value));
+}
+
+// Converts in pairs where it can, which takes half the instructions.
+template <typename T, int N>
+DEVICE Vector<T, N> narrow(const Vector<float, N>& values) {
+  Vector<T, N> result;
+  if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+    Vector<u32, N / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) pairs[i] = pack<T>(values[2 * i], values[2 * i + 1]);
+    memcpy(&result, &pairs, sizeof(result));
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] = from_float<T>(values[i]);
+  }
+  return result;
+}
+
+template <typename T, int N>
+DEVICE Vector<float, N> widen(const Vector<T, N>& values) {
+  Vector<float, N> result;
+  if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+    Vector<u32, N / 2> pairs;
+    memcpy(&pairs, &values, sizeof(pairs));
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const Pair pair = unpack<T>(pairs[i]);
+      result[2 * i] = pair.x;
+      result[2 * i + 1] = pair.y;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] = to_float(values[i]);
+  }
+  return result;
 }
 
 }  // namespace fusefield

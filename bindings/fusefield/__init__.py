@@ -1,0 +1,20 @@
+"""Neural fields for PyTorch: encodings, fused networks, losses and optimizers."""
+
+from fusefield.config.files import load_config
+from fusefield.errors import ConfigError, KernelError
+from fusefield.loss import Loss
+from fusefield.modules import Encoding, Network, NetworkWithInputEncoding
+from fusefield.optimizer import Optimizer
+from fusefield.trainer import Trainer
+
+__all__ = [
+    "ConfigError",
+    "Encoding",
+    "KernelError",
+    "Loss",
+    "Network",
+    "NetworkWithInputEncoding",
+    "Optimizer",
+    "Trainer",
+    "load_config",
+]

@@ -1,0 +1,81 @@
+"""The kernels as autograd functions. Orders beyond the first go through the reference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusefield.cuda.model import ModelKernels
+from fusefield.reference.model import draw_seed, evaluate
+from fusefield.tensors import as_dense
+
+
+def run_kernels(
+    kernels: ModelKernels, x: Tensor, params: Tensor, output_dtype: torch.dtype
+) -> Tensor:
+    if torch.is_grad_enabled() and (params.requires_grad or x.requires_grad):
+        outputs: Tensor = _Forward.apply(x, params, kernels, output_dtype)  # type: ignore[no-untyped-call]
+        return outputs
+    return kernels.forward(x, params, output_dtype, keep_features=False)[0]
+
+
+class _Forward(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, params: Tensor, kernels: ModelKernels, output_dtype: torch.dtype
+    ) -> Tensor:
+        outputs, features = kernels.forward(x, params, output_dtype, keep_features=True)
+        ctx.save_for_backward(x, params, features)
+        ctx.call = kernels, output_dtype, draw_seed(kernels.spec)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, output_dtype, seed = ctx.call
+        x, params, features = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[:2]
+        arguments = (x, params, as_dense(upstream, output_dtype), features, wanted, seed)
+        if torch.is_grad_enabled():
+            return *_Backward.apply(kernels, *arguments), None, None  # type: ignore[no-untyped-call]
+        return *kernels.backward(*arguments), None, None
+
+
+class _Backward(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        kernels: ModelKernels,
+        x: Tensor,
+        params: Tensor,
+        upstream: Tensor,
+        features: Tensor | None,
+        wanted: tuple[bool, bool],
+        seed: int,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        ctx.save_for_backward(x, params, upstream)
+        ctx.set_materialize_grads(False)
+        ctx.call = kernels, seed
+        return kernels.backward(x, params, upstream, features, wanted, seed)
+
+    @staticmethod
+    def backward(ctx: Any, *directions: Tensor | None) -> tuple[Tensor | None, ...]:
+        kernels, seed = ctx.call
+        keep_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast(ctx.saved_tensors[0].device.type, enabled=False):
+            # Aliases make the three independent here, even if upstream was computed from x.
+            x, params, upstream = aliases = [
+                saved.view_as(saved) if saved.requires_grad else saved.detach().requires_grad_()
+                for saved in ctx.saved_tensors
+            ]
+            pairs = [(t, d) for t, d in zip((x, params), directions, strict=True) if d is not None]
+            if not pairs:
+                return (None,) * 7
+            outputs = evaluate(kernels.spec, x, params, kernels.dtype, seed)
+            first = torch.autograd.grad(
+                outputs, [t for t, _ in pairs], upstream.float(), create_graph=True
+            )
+            # The second term adds zero, and gives a gradient to what the first does not reach.
+            total = sum((g * d).sum() for g, (_, d) in zip(first, pairs, strict=True))
+            total = total + sum(alias[:0].sum() for alias in aliases)
+            second = torch.autograd.grad(total, aliases, create_graph=keep_graph)  # type: ignore[arg-type]
+        return None, *second, None, None, None

@@ -1,0 +1,158 @@
+"""An encoding's tree as a C++ type, and the launches of src/kernels/encode*.cu."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+import torch
+
+from fusefield.cuda.launch import CUDA_TYPES, Launch, Slot, ceil_div, template
+from fusefield.cuda.workspace import INPUT_GRADIENT, ROWS, Workspace
+from fusefield.specs.encoding import (
+    Composite,
+    Empty,
+    EncodingSpec,
+    Frequency,
+    Identity,
+    OneBlob,
+    Padded,
+    SphericalHarmonics,
+    TriangleWave,
+)
+from fusefield.specs.grid import Grid
+from fusefield.specs.model import ModelSpec
+
+ENCODING_HEADERS = ("encodings/elementwise.cuh", "encodings/spherical_harmonics.cuh")
+_THREADS = 256
+
+
+def encoding_type(work: Workspace) -> str:
+    spec = work.spec
+    tree = _node_type(spec.encoding, spec)
+    n_verbatim = _count_verbatim_columns(spec.encoding) // 2 * 2
+    return template(
+        "Encoding", work.storage_type, tree, spec.n_inputs, spec.n_grid_features, n_verbatim
+    )
+
+
+def grid_columns(node: EncodingSpec, first: int = 0) -> dict[Grid, int] | None:
+    """The column where each grid's features start, or None if a product changes them."""
+    if isinstance(node, Padded):
+        return grid_columns(node.leaf, first)
+    if not isinstance(node, Composite):
+        return {node: first} if isinstance(node, Grid) else {}
+    columns: dict[Grid, int] = {}
+    for child in node.children:
+        found = grid_columns(child, first)
+        if found is None or (found and node.reduction == "Product"):
+            return None
+        columns |= found
+        first += child.width if node.reduction == "Concatenation" else 0
+    return columns
+
+
+def first_gradient_planes(spec: ModelSpec) -> tuple[dict[Grid, int], int]:
+    """Where each grid's planes of input gradients start, and how many there are in all."""
+    firsts, n_planes = {}, 0
+    for grid in spec.grids:
+        if grid.interpolation != "Nearest":
+            firsts[grid] = n_planes
+            n_planes += len(grid.levels) * len(grid.inputs)
+    return firsts, n_planes
+
+
+def encode(work: Workspace, output_dtype: torch.dtype) -> Launch:
+    kernel = template("Encode", encoding_type(work), CUDA_TYPES[output_dtype])
+    n_blocks = ceil_div(work.capacity * work.spec.encoding.width, 4 * _THREADS)
+    n_blocks = min(n_blocks, 32 * work.limits.n_multiprocessors)
+    return Launch(
+        "encode", kernel, (n_blocks, 1), _THREADS, (work.batch, ROWS), 0, ENCODING_HEADERS
+    )
+
+
+def feature_gradient(work: Workspace, upstream_type: str, upstream: Slot, planes: Slot) -> Launch:
+    return Launch(
+        "encode_feature_gradient",
+        template("EncodeFeatureGradient", encoding_type(work), upstream_type),
+        (work.capacity // 64, ceil_div(work.spec.n_grid_features, 32)),
+        _THREADS,
+        (work.batch, upstream, planes),
+        64 * 33 * 4,
+        ENCODING_HEADERS,
+    )
+
+
+def input_gradient(
+    work: Workspace, upstream_type: str, upstream: Slot, level_gradients: Slot
+) -> Launch:
+    # Lanes share an input where it has a long run of columns, so that they read neighbours.
+    elementwise = Frequency | TriangleWave | OneBlob
+    leaves = [leaf for leaf in work.spec.encoding.leaves if isinstance(leaf, elementwise)]
+    columns_per_input = sum(leaf.width for leaf in leaves) / work.spec.n_inputs
+    shares = 8 if columns_per_input >= 32 else 4 if columns_per_input >= 8 else 1
+    shares = shares if work.spec.network is None else 1
+    return Launch(
+        "encode_input_gradient",
+        template("EncodeInputGradient", encoding_type(work), upstream_type, shares),
+        (ceil_div(work.capacity * work.spec.n_inputs * shares, _THREADS), 1),
+        _THREADS,
+        (work.batch, upstream, level_gradients, INPUT_GRADIENT),
+        0,
+        ENCODING_HEADERS,
+    )
+
+
+def _count_verbatim_columns(node: EncodingSpec) -> int:
+    """How many leading columns are grid features and nothing else."""
+    if isinstance(node, Padded):
+        return _count_verbatim_columns(node.leaf)
+    if not isinstance(node, Composite) or node.reduction != "Concatenation":
+        return node.width if isinstance(node, Grid) else 0
+    total = 0
+    for child in node.children:
+        n_columns = _count_verbatim_columns(child)
+        total += n_columns
+        if n_columns < child.width:
+            break
+    return total
+
+
+def _node_type(node: EncodingSpec, spec: ModelSpec) -> str:
+    match node:
+        case Composite():
+            return _join(node.reduction, [_node_type(child, spec) for child in node.children])
+        case Padded(leaf=leaf):
+            parts = [_node_type(leaf, spec), template("Padding", node.n_columns, leaf.pad_value)]
+            return _join("Concatenation", parts[::-1] if leaf.pad_in_front else parts)
+        case Grid():
+            first_plane = first_gradient_planes(spec)[0].get(node)
+            planes = (0, 0) if first_plane is None else (first_plane, len(node.levels))
+            inputs = node.inputs.start, len(node.inputs)
+            features = node.levels[0].first_feature, node.width
+            return template("GridFeatures", *inputs, *features, *planes)
+        case SphericalHarmonics():
+            return template("SphericalHarmonics", node.degree, node.inputs.start)
+        case Identity():
+            wave = template("Identity", _float_bits(node.scale), _float_bits(node.offset))
+        case Frequency():
+            wave = template("Frequency", node.n_frequencies)
+        case TriangleWave():
+            wave = template("TriangleWave", node.n_frequencies)
+        case OneBlob():
+            wave = template("OneBlob", node.n_bins, node.edge_period)
+        case _:
+            assert isinstance(node, Empty)
+            return "Empty"
+    return template("Elementwise", wave, node.inputs.start, len(node.inputs))
+
+
+def _join(rule: str, types: Sequence[str]) -> str:
+    if len(types) == 1:
+        return types[0]
+    middle = len(types) // 2
+    return template("Join", rule, _join(rule, types[:middle]), _join(rule, types[middle:]))
+
+
+def _float_bits(value: float) -> str:
+    return f"{struct.unpack('<I', struct.pack('<f', value))[0]:#x}u"

@@ -1,0 +1,135 @@
+"""What all grid kernels share, and the launches that read tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from fusefield.cuda.launch import Argument, Launch, Slot, ceil_div, template
+from fusefield.cuda.workspace import N_SAMPLES, PARAMS, Workspace, X
+from fusefield.reference.grid import CONVERSION_BASE, XOR_FACTORS
+from fusefield.specs.grid import Grid, Level
+
+MAX_LEVELS_PER_LAUNCH = 16
+_THREADS = 256
+WHOLE_TABLE_THREADS = 1024
+GATHER_SAMPLES_PER_THREAD = 1
+# Copying a table to shared memory pays from this many samples on.
+MIN_SAMPLES_TO_STAGE = 2**15
+
+Item = TypeVar("Item")
+
+
+def in_launches(
+    items: Sequence[Item], size: int = MAX_LEVELS_PER_LAUNCH
+) -> Iterator[Sequence[Item]]:
+    """As few runs of at most `size` as possible, about equally long."""
+    n_runs = ceil_div(len(items), size)
+    for i in range(n_runs):
+        yield items[len(items) * i // n_runs : len(items) * (i + 1) // n_runs]
+
+
+def fill_array(jobs: Sequence[Argument], length: int = MAX_LEVELS_PER_LAUNCH) -> Argument:
+    """A fixed-size array. No block reads the copies that fill it up."""
+    return (*jobs, *[jobs[0]] * (length - len(jobs)))
+
+
+def table_alignment(work: Workspace, grid: Grid) -> int:
+    """The widest vector of parameters that divides all of this grid's tables."""
+    first = work.spec.n_matrix_params + grid.levels[0].first_param
+    return math.gcd(
+        4, first, *(level.n_entries * grid.n_features_per_level for level in grid.levels)
+    )
+
+
+def grid_type(work: Workspace, grid: Grid) -> str:
+    if grid.hash in XOR_FACTORS:
+        hash_type = template("XorHash", *(f"{factor}u" for factor in XOR_FACTORS[grid.hash]))
+    else:
+        hash_type = (
+            "RngHash" if grid.hash == "Rng" else template("BaseConvertHash", CONVERSION_BASE)
+        )
+    return template(
+        "Grid",
+        len(grid.inputs),
+        grid.n_features_per_level,
+        f"Interpolation::{grid.interpolation}",
+        hash_type,
+        grid.fixed_point_pos,
+        grid.stochastic_interpolation,
+        work.spec.n_inputs,
+        grid.inputs.start,
+        table_alignment(work, grid),
+    )
+
+
+def level_argument(work: Workspace, level: Level, plane_shift: int = 0) -> Argument:
+    """A `Level`. Its upstream gradients start `plane_shift` planes after its first feature."""
+    return (
+        level.scale,
+        level.resolution % 2**32,
+        level.n_entries,
+        level.hashed,
+        level.n_indexed_axes,
+        work.spec.n_matrix_params + level.first_param,
+        level.first_feature,
+        level.first_feature + plane_shift,
+    )
+
+
+def gather(work: Workspace, grid: Grid) -> list[Launch]:
+    """Fills the grid's feature planes."""
+    types = work.storage_type, grid_type(work, grid)
+
+    def table_bytes(level: Level) -> int:
+        return level.n_entries * grid.n_features_per_level * work.dtype.itemsize
+
+    def arguments(levels: Sequence[Level]) -> tuple[Argument, ...]:
+        jobs = fill_array([level_argument(work, level) for level in levels])
+        return X, PARAMS, work.features, N_SAMPLES, work.capacity, jobs
+
+    staged = [level for level in grid.levels if table_bytes(level) <= work.limits.shared_bytes]
+    if work.capacity < MIN_SAMPLES_TO_STAGE:
+        staged = []
+    launches = []
+    for levels in in_launches(staged):
+        n_shares = shares_of_batch(work, len(levels))
+        launches.append(
+            Launch(
+                "grid_gather_staged",
+                template("GridGatherStaged", *types),
+                (n_shares, len(levels)),
+                WHOLE_TABLE_THREADS,
+                arguments(levels),
+                max(map(table_bytes, levels)),
+            )
+        )
+    lanes_per_sample = 1 if grid.interpolation == "Nearest" else 2
+    n_blocks = ceil_div(work.capacity * lanes_per_sample, _THREADS * GATHER_SAMPLES_PER_THREAD)
+    kernel = template("GridGather", *types, GATHER_SAMPLES_PER_THREAD)
+    for levels in in_launches([level for level in grid.levels if level not in staged]):
+        launches.append(
+            Launch("grid_gather", kernel, (n_blocks, len(levels)), _THREADS, arguments(levels))
+        )
+    return launches
+
+
+def shares_of_batch(work: Workspace, n_jobs: int) -> int:
+    """Into how many blocks to split each job, if a thread takes four samples at a time."""
+    most = ceil_div(work.capacity, 4 * WHOLE_TABLE_THREADS)
+    return max(1, min(work.limits.n_multiprocessors // n_jobs, most))
+
+
+def input_gradient(
+    work: Workspace, grid: Grid, upstream: Slot, plane_shift: int, level_gradients: Slot
+) -> list[Launch]:
+    kernel = template("GridInputGradient", work.storage_type, grid_type(work, grid))
+    launches = []
+    for levels in in_launches(grid.levels):
+        jobs = fill_array([level_argument(work, level, plane_shift) for level in levels])
+        arguments = X, PARAMS, upstream, level_gradients, N_SAMPLES, work.capacity, jobs
+        blocks = ceil_div(2 * work.capacity, _THREADS), len(levels)
+        launches.append(Launch("grid_input_gradient", kernel, blocks, _THREADS, arguments))
+        level_gradients += 4 * work.capacity * len(grid.inputs) * len(levels)
+    return launches

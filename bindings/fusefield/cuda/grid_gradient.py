@@ -1,0 +1,176 @@
+"""The launches of a grid's parameter gradient. None uses a global atomic.
+
+A level that fits in shared memory is summed there directly. A larger one is first sorted by region.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusefield.cuda.grid import (
+    MAX_LEVELS_PER_LAUNCH,
+    WHOLE_TABLE_THREADS,
+    fill_array,
+    grid_type,
+    in_launches,
+    level_argument,
+    shares_of_batch,
+    table_alignment,
+)
+from fusefield.cuda.launch import Argument, Launch, Slot, ceil_div, template
+from fusefield.cuda.reduction import Partials
+from fusefield.cuda.workspace import N_SAMPLES, SEED, Sink, Workspace, X
+from fusefield.specs.grid import Grid, Level
+
+MAX_SAMPLES = 2**19  # what ExactSums can hold if all of them meet in one entry
+_BYTES_PER_SUM = 6
+_MAX_SCRATCH_BYTES = 128  # what block_max needs
+SLICE_SUMS = 8192
+BIN_THREADS, BIN_MIN_BLOCKS = 512, 2
+ACCUMULATE_THREADS, ACCUMULATE_MIN_BLOCKS = 512, 2
+BINNED_LEVELS_PER_PASS = MAX_LEVELS_PER_LAUNCH
+
+
+def parameter_gradient(
+    work: Workspace, grid: Grid, upstream: Slot, plane_shift: int, sink: Sink
+) -> tuple[list[Launch], list[Partials]]:
+    """Large levels reach the sink directly. Small ones leave partial sums."""
+    small = [
+        level for level in grid.levels if _sums_bytes(level.n_entries) <= work.limits.shared_bytes
+    ]
+    large = [level for level in grid.levels if level not in small]
+    launches, partials = [], []
+    for levels in in_launches(small):
+        launch, sums = _scatter(work, grid, levels, upstream, plane_shift)
+        launches.append(launch)
+        partials += sums
+    if large:
+        launches += _bin_and_accumulate(work, grid, large, upstream, plane_shift, sink)
+    return launches, partials
+
+
+def _sums_bytes(n_sums: int) -> int:
+    return _MAX_SCRATCH_BYTES + _BYTES_PER_SUM * 8 * ceil_div(n_sums, 8)
+
+
+def _scatter(
+    work: Workspace, grid: Grid, levels: Sequence[Level], upstream: Slot, plane_shift: int
+) -> tuple[Launch, list[Partials]]:
+    n_features = grid.n_features_per_level
+    n_shares = shares_of_batch(work, len(levels) * n_features)
+    partials, jobs = [], []
+    for level in levels:
+        n_params = level.n_entries * n_features
+        sums = work.allocate(4 * n_shares * n_params)
+        first_param = work.spec.n_matrix_params + level.first_param
+        partials.append(Partials(sums, first_param, n_params, n_shares, n_features))
+        jobs.append((level_argument(work, level, plane_shift), sums))
+    launch = Launch(
+        "grid_scatter",
+        template("GridScatter", grid_type(work, grid)),
+        (n_shares, len(levels) * n_features),
+        WHOLE_TABLE_THREADS,
+        (X, upstream, N_SAMPLES, SEED, work.capacity, fill_array(jobs)),
+        _sums_bytes(max(level.n_entries for level in levels)),
+    )
+    return launch, partials
+
+
+@dataclass(frozen=True)
+class _Regions:
+    """How a level is cut into slices and bins; see records.cuh."""
+
+    n_entries: int
+    slice_bits: int
+    bin_bits: int
+
+    @classmethod
+    def of(cls, level: Level, max_slice_entries: int) -> _Regions:
+        level_bits = (level.n_entries - 1).bit_length()
+        # At least some 64 slices, so that no block gets much of a level's samples.
+        slice_bits = min(max(level_bits - 7, 8), max_slice_entries.bit_length() - 1)
+        # At most 512 bins, or a source would have only a few records for each. But a record needs
+        # 11 of its 28 bits for the neighbour's share.
+        return cls(level.n_entries, slice_bits, max(slice_bits, min(level_bits - 9, 17)))
+
+    @property
+    def n_slices(self) -> int:
+        return ceil_div(self.n_entries, 2**self.slice_bits)
+
+    @property
+    def n_starts(self) -> int:
+        return ceil_div(self.n_entries, 2**self.bin_bits) + 1
+
+
+def _bin_and_accumulate(
+    work: Workspace, grid: Grid, large: list[Level], upstream: Slot, plane_shift: int, sink: Sink
+) -> list[Launch]:
+    n_features = grid.n_features_per_level
+    single_corner = grid.interpolation == "Nearest" or grid.stochastic_interpolation
+    pairs_per_sample = 1 if single_corner else 2 ** (len(grid.inputs) - 1)
+    group_size = min(pairs_per_sample, 4)
+    record_bytes = 4 + 4 * ceil_div(n_features * work.dtype.itemsize, 4)
+    # Up to 48 KB of records per block, and no more cells per thread than registers hold.
+    n_pairs = 4096 if record_bytes <= 12 else 2048 if record_bytes <= 24 else 1024
+    threads = min(BIN_THREADS, n_pairs // group_size)
+    units = min(n_pairs // (threads * group_size), 4)
+    n_pairs = threads * units * group_size
+    samples_per_source = n_pairs // pairs_per_sample
+    n_sources = ceil_div(work.capacity, samples_per_source)
+
+    slice_entries = SLICE_SUMS // n_features
+    regions = {level: _Regions.of(level, slice_entries) for level in large}
+    n_starts = max(region.n_starts for region in regions.values())
+    passes = list(in_launches(large, BINNED_LEVELS_PER_PASS))
+    n_runs = max(map(len, passes)) * n_sources
+    store: Argument = (
+        work.allocate(n_runs * 2 * n_pairs * record_bytes),
+        work.allocate(n_runs * n_starts * 2),
+        work.allocate(n_runs * 4),
+        n_sources,
+        n_starts,
+    )
+    storage, alignment = work.storage_type, table_alignment(work, grid)
+    bin_kernel = template("GridBin", storage, grid_type(work, grid), threads, units, BIN_MIN_BLOCKS)
+    accumulate_kernel = template(
+        "GridAccumulate",
+        storage,
+        n_features,
+        alignment,
+        slice_entries,
+        sink.type,
+        ACCUMULATE_MIN_BLOCKS,
+    )
+
+    launches = []
+    for levels in passes:
+        jobs = fill_array(
+            [
+                (
+                    level_argument(work, level, plane_shift),
+                    regions[level].bin_bits,
+                    regions[level].slice_bits,
+                )
+                for level in levels
+            ]
+        )
+        launches += [
+            Launch(
+                "grid_bin",
+                bin_kernel,
+                (n_sources, len(levels)),
+                threads,
+                (X, upstream, N_SAMPLES, SEED, store, work.capacity, jobs),
+                n_pairs * record_bytes + _MAX_SCRATCH_BYTES + 4 * 128 * ceil_div(n_starts, 128),
+            ),
+            Launch(
+                "grid_accumulate",
+                accumulate_kernel,
+                (max(regions[level].n_slices for level in levels), len(levels)),
+                ACCUMULATE_THREADS,
+                (N_SAMPLES, store, samples_per_source, 2 * n_pairs, sink.arguments, jobs),
+                _sums_bytes(SLICE_SUMS),
+            ),
+        ]
+    return launches

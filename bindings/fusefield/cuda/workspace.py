@@ -1,0 +1,59 @@
+"""What all planners of one pass share: the slots, the sizes and the scratch memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fusefield.cuda.launch import CUDA_TYPES, Argument, Limits, Slot, ceil_div
+from fusefield.specs.model import ModelSpec
+
+# The values of every model plan, in this order. A plan ignores those it does not need.
+X, N_SAMPLES, PARAMS, SCRATCH, FEATURES = map(Slot, range(5))
+ROWS = Slot(5)  # outputs of a forward pass; upstream gradients or targets of a backward pass
+SEED, INPUT_GRADIENT, PDF, N_BATCH_SAMPLES, LOSS = map(Slot, range(6, 11))
+FIRST_SINK_SLOT = 11
+
+_SCRATCH_ALIGNMENT = 512
+
+
+@dataclass(frozen=True)
+class Sink:
+    """A type from gradient_sinks.cuh, and its arguments."""
+
+    type: str
+    arguments: Argument
+
+
+@dataclass
+class Workspace:
+    """One pass over at most `capacity` samples, a multiple of 64 and the stride of all planes."""
+
+    spec: ModelSpec
+    dtype: torch.dtype
+    limits: Limits
+    capacity: int
+    features: Slot = FEATURES
+    scratch_bytes: int = 0
+
+    @property
+    def storage_type(self) -> str:
+        return CUDA_TYPES[self.dtype]
+
+    @property
+    def feature_bytes(self) -> int:
+        return 2 * ceil_div(self.spec.n_grid_features, 2) * self.capacity * self.dtype.itemsize
+
+    @property
+    def batch(self) -> Argument:
+        """A `Batch`."""
+        return (X, self.features, N_SAMPLES, self.capacity)
+
+    def allocate(self, n_bytes: int) -> Slot:
+        start = self.scratch_bytes
+        self.scratch_bytes += ceil_div(n_bytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return SCRATCH + start
+
+    def allocate_planes(self, n_planes: int) -> Slot:
+        return self.allocate(4 * n_planes * self.capacity)

@@ -1,0 +1,145 @@
+"""The torch modules."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusefield.backend import kernel_device
+from fusefield.reference.initialization import initial_params
+from fusefield.runners import Runner, choose_runner
+from fusefield.specs.model import ModelSpec, parse_encoding_model, parse_network_model
+from fusefield.tensors import as_rows
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Module(torch.nn.Module):
+    """A function of [..., n_input_dims] with one flat parameter vector, `params`.
+
+    `params` is read anew on every call, and computation follows its device.
+    """
+
+    def __init__(self, spec: ModelSpec, seed: int, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.spec = spec
+        self.n_input_dims = spec.n_inputs
+        self.n_output_dims = spec.n_outputs
+        self.seed = _checked_seed(seed)
+        self.dtype = dtype
+        self._runners: dict[object, Runner] = {}
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.params = torch.nn.Parameter(initial_params(spec, self.seed).to(device))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of outputs and stored activations. None stands for the device's default."""
+        return self._dtype_for(self.params)
+
+    @dtype.setter
+    def dtype(self, dtype: torch.dtype | None) -> None:
+        if dtype is not None and dtype not in DTYPES:
+            raise ValueError(f"dtype is {dtype!r}, but must be None or one of {DTYPES}")
+        self._chosen_dtype = dtype
+
+    @property
+    def backend(self) -> str:
+        """What a call would run on now: "cuda" or "reference"."""
+        return self._runner_for(self.params).backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._evaluate(x, self.params)
+
+    def extra_repr(self) -> str:
+        sizes = f"n_input_dims={self.spec.n_inputs}, n_output_dims={self.spec.n_outputs}"
+        return f"{sizes}, n_params={self.spec.n_params}, seed={self.seed}, dtype={self.dtype}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_runners": {}}  # loaded kernels belong to this process
+
+    def _evaluate(
+        self, x: Tensor, params: Tensor, output_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        runner = self._runner_for(params)
+        rows = as_rows(x, runner.spec.n_inputs, params.device, "the input")
+        outputs = runner(rows, params, output_dtype or runner.dtype)
+        return outputs if rows is x else outputs.view(*x.shape[:-1], outputs.shape[1])
+
+    def _dtype_for(self, params: Tensor) -> torch.dtype:
+        if self._chosen_dtype:
+            return self._chosen_dtype
+        if params.dtype is torch.float64:
+            return torch.float64
+        return torch.float16 if params.is_cuda else torch.float32
+
+    def _runner_for(self, params: Tensor) -> Runner:
+        if params.shape != (self.spec.n_params,):
+            raise ValueError(
+                f"params has shape {tuple(params.shape)}, but this configuration needs a vector"
+                f" of {self.spec.n_params}"
+            )
+        key = self._dtype_for(params), kernel_device(params.device)
+        runner = self._runners.get(key)
+        if runner is None:
+            runner = self._runners[key] = choose_runner(self.spec, *key)
+        return runner
+
+
+class Encoding(Module):
+    """An encoding on its own. `n_output_dims` follows from the configuration."""
+
+    def __init__(
+        self,
+        n_input_dims: int,
+        encoding_config: Mapping[str, Any],
+        seed: int = 1337,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(parse_encoding_model(n_input_dims, encoding_config), seed, dtype)
+        self.encoding_config = encoding_config
+
+
+class Network(Module):
+    """A multilayer perceptron. Its inputs are padded with ones to a multiple of 16."""
+
+    def __init__(
+        self,
+        n_input_dims: int,
+        n_output_dims: int,
+        network_config: Mapping[str, Any],
+        seed: int = 1337,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        identity = {"otype": "Identity"}
+        spec = parse_network_model(n_input_dims, n_output_dims, identity, network_config)
+        super().__init__(spec, seed, dtype)
+        self.network_config = network_config
+
+
+class NetworkWithInputEncoding(Module):
+    """An encoding that feeds a multilayer perceptron, planned as one."""
+
+    def __init__(
+        self,
+        n_input_dims: int,
+        n_output_dims: int,
+        encoding_config: Mapping[str, Any],
+        network_config: Mapping[str, Any],
+        seed: int = 1337,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        spec = parse_network_model(n_input_dims, n_output_dims, encoding_config, network_config)
+        super().__init__(spec, seed, dtype)
+        self.encoding_config = encoding_config
+        self.network_config = network_config
+
+
+def _checked_seed(seed: int) -> int:
+    try:
+        return operator.index(seed)
+    except TypeError:
+        raise TypeError(f"seed is {seed!r}, but must be an integer") from None

@@ -1,0 +1,121 @@
+"""Multiresolution grids. Index arithmetic is modulo 2^32, carried in int64."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from fusefield.config.section import to_float32
+from fusefield.reference import pcg32
+from fusefield.reference.pcg32 import UINT32_MASK
+from fusefield.reference.rounding import round_to
+from fusefield.specs.grid import Grid, Level
+
+PRIMES = (1958374283, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)
+XOR_FACTORS = {"CoherentPrime": (1, *PRIMES[1:]), "Prime": PRIMES, "ReversedPrime": PRIMES[::-1]}
+CONVERSION_BASE = 2531011
+SAMPLE_SALT = 0x9E3779B1
+AXIS_SALT = 0x85EBCA77
+
+
+def encode_grid(grid: Grid, x: Tensor, params: Tensor, storage: torch.dtype, seed: int) -> Tensor:
+    """`x` holds this grid's inputs, and `params` its tables. Positions keep the dtype of `x`."""
+    n_features = grid.n_features_per_level
+    tables = params.split([level.n_entries * n_features for level in grid.levels])
+    axes = x.t().contiguous()
+    features = [
+        _encode_level(grid, level, axes, table.view(-1, n_features), storage, seed)
+        for level, table in zip(grid.levels, tables, strict=True)
+    ]
+    return round_to(torch.cat(features, dim=1), storage)
+
+
+def _encode_level(
+    grid: Grid, level: Level, axes: Tensor, table: Tensor, storage: torch.dtype, seed: int
+) -> Tensor:
+    def look_up(vertices: list[Tensor]) -> Tensor:
+        entries = _entries(grid, level, vertices)
+        values = table.index_select(0, entries.flatten())
+        return round_to(values, storage).view(*entries.shape, table.shape[1])
+
+    locate = _locate_fixed_point if grid.fixed_point_pos else _locate
+    cells, fractions = locate(axes, level.scale)
+    if grid.interpolation == "Nearest":
+        return look_up(list(cells))
+
+    upper = fractions.to(table.dtype)
+    if grid.interpolation == "Smoothstep":
+        upper = upper * upper * (3 - 2 * upper)
+    corners = look_up(_spread(cells, (cells + 1) & UINT32_MASK)).flatten(end_dim=-3)
+    weights = reduce(operator.mul, _spread(1 - upper, upper)).flatten(end_dim=-2)[..., None]
+    features = (corners * weights).sum(0)
+
+    if grid.stochastic_interpolation:
+        # Adds zero, and moves the table's first-order gradient to one vertex per sample.
+        chosen = (cells + (_draws(seed, level, cells) < upper)) & UINT32_MASK
+        swap = look_up(list(chosen)) - (corners * weights.detach()).sum(0)
+        features = features + (swap - swap.detach())
+    return features
+
+
+def _spread(lower: Tensor, upper: Tensor) -> list[Tensor]:
+    """Each axis's two values, shaped so that the axes broadcast to [2, ..., 2, batch]."""
+    pairs = torch.stack((lower, upper), dim=1)
+    return [pair.view(2, *[1] * axis, pair.shape[1]) for axis, pair in enumerate(pairs)]
+
+
+def _locate(axes: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    positions = (axes.double() * scale + 0.5).to(axes.dtype)  # a fused multiply-add
+    lower = positions.detach().floor()
+    cells = lower.nan_to_num(0.0).clamp(-(2**31), 2**31).long().clamp(max=2**31 - 1)
+    return cells & UINT32_MASK, positions - lower
+
+
+def _locate_fixed_point(axes: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    cell_size = (
+        int(min(max(to_float32(2**32 / scale), 1), UINT32_MASK)) if scale > 1 else UINT32_MASK
+    )
+    shifted = (axes.detach().float().view(torch.int32).long() & UINT32_MASK) + cell_size // 2
+    positions = shifted & UINT32_MASK
+    cells = positions // cell_size + (shifted >> 32) * min(max(math.floor(scale), 0), UINT32_MASK)
+    fractions = (positions % cell_size).to(axes.dtype) * (scale / 2**32)
+    # Bit patterns have no derivative, so the gradient is that of the positions they stand for.
+    zero = axes.clone()
+    zero.detach().zero_()
+    return cells & UINT32_MASK, fractions + zero * scale
+
+
+def _entries(grid: Grid, level: Level, vertices: list[Tensor]) -> Tensor:
+    def combine(how: Callable[[Tensor, Tensor], Tensor], factors: list[int]) -> Tensor:
+        return reduce(how, (axis * factor for axis, factor in zip(vertices, factors, strict=False)))
+
+    n_dims = len(vertices)
+    if not level.hashed:
+        strides = [
+            pow(level.resolution, d, 2**32) * (d < level.n_indexed_axes) for d in range(n_dims)
+        ]
+        return (combine(operator.add, strides) & UINT32_MASK) % level.n_entries
+    if grid.hash == "BaseConvert":
+        hashes = combine(
+            operator.add, [pow(CONVERSION_BASE, n_dims - d, 2**32) for d in range(n_dims)]
+        )
+    elif grid.hash == "Rng":
+        n_steps = combine(operator.xor, [2 ** (d * (64 // n_dims)) for d in range(n_dims)])
+        hashes = pcg32.word(pcg32.advance(pcg32.first_state(1337), n_steps))
+    else:
+        hashes = combine(operator.xor, list(XOR_FACTORS[grid.hash]))
+    return hashes & (level.n_entries - 1)  # a hashed level's size is a power of two
+
+
+def _draws(seed: int, level: Level, cells: Tensor) -> Tensor:
+    """Uniform numbers that differ by seed, sample, level and axis."""
+    n_dims, batch = cells.shape
+    axes = torch.arange(n_dims, device=cells.device)[:, None] + 8 * level.first_feature
+    bits = seed + torch.arange(batch, device=cells.device) * SAMPLE_SALT + axes * AXIS_SALT
+    for _ in range(2):
+        bits = bits & UINT32_MASK
+        bits = (bits ^ (bits >> 16)) * 0x45D9F3B
+    return ((bits & UINT32_MASK) >> 8).float() * 2.0**-24

@@ -1,0 +1,157 @@
+"""Multiresolution grids: the scale, size and indexing of each level."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from dataclasses import dataclass
+
+from fusefield.config.section import Section, to_float32
+from fusefield.errors import ConfigError
+from fusefield.specs.encoding import Leaf
+
+MAX_DIMS = 7
+MAX_LEVELS = 128
+GRID_TYPES = {"Grid": "Hash", "HashGrid": "Hash", "DenseGrid": "Dense", "TiledGrid": "Tiled"}
+INTERPOLATIONS = ("Linear", "Nearest", "Smoothstep")
+HASHES = ("CoherentPrime", "Prime", "ReversedPrime", "BaseConvert", "Rng")
+
+
+@dataclass(frozen=True)
+class Level:
+    scale: float
+    resolution: int
+    n_entries: int
+    hashed: bool
+    n_indexed_axes: int  # how many leading axes count towards an index that is not hashed
+    first_param: int  # among the parameters of the whole encoding
+    first_feature: int  # among the features of all the encoding's grids
+
+
+@dataclass(frozen=True)
+class Grid(Leaf):
+    type: str
+    n_features_per_level: int
+    base_resolution: int
+    per_level_scale: float
+    log2_hashmap_size: int
+    interpolation: str
+    hash: str
+    stochastic_interpolation: bool
+    fixed_point_pos: bool
+    levels: tuple[Level, ...]
+
+    @property
+    def width(self) -> int:
+        return len(self.levels) * self.n_features_per_level
+
+    @property
+    def alignment(self) -> int:
+        return self.n_features_per_level
+
+    @property
+    def n_params(self) -> int:
+        return self.n_features_per_level * sum(level.n_entries for level in self.levels)
+
+
+def parse_grid(
+    section: Section, otype: str, inputs: range, earlier: list[Grid], trained_with: str
+) -> Grid:
+    """`earlier` holds the grids of the same encoding whose parameters come first."""
+    n_dims = len(inputs)
+    if n_dims > MAX_DIMS:
+        raise ConfigError(f"{section.path} has {n_dims} inputs, but a grid takes 1 to {MAX_DIMS}")
+    kind = section.choice("type", GRID_TYPES[otype], ("Hash", "Dense", "Tiled", "Tile"))
+    kind = "Tiled" if kind == "Tile" else kind
+    n_features = section.integer("n_features_per_level", 2, -(2**31))
+    if n_features not in (1, 2, 4, 8):
+        raise section.error("n_features_per_level", "be 1, 2, 4 or 8")
+    n_levels = _count_levels(section, n_features)
+    base = section.integer("base_resolution", 16, 1)
+    default_growth = _growth_to_256(base, n_levels) if kind == "Dense" else 2.0
+    growth = section.real("per_level_scale", default_growth, above=0)
+    log2_size = section.integer("log2_hashmap_size", 19, 0, 32)
+    max_entries = {"Hash": 2**log2_size, "Tiled": base**n_dims, "Dense": 2**31}[kind]
+
+    levels = []
+    first_param = sum(grid.n_params for grid in earlier)
+    first_feature = sum(grid.width for grid in earlier)
+    for index in range(n_levels):
+        scale = _level_scale(base, growth, index)
+        if not -1 < scale < math.inf:
+            raise section.error("per_level_scale", f"keep level {index}'s scale within float32")
+        resolution = math.ceil(scale) + 1
+        n_entries = min(-(-min(resolution**n_dims, 2**31) // 8) * 8, max_entries)
+        rule = _indexing_of_release_1 if trained_with == "tcnn-1" else _indexing
+        overflows, n_axes = rule(resolution, n_dims, n_entries)
+        hashed = overflows and kind == "Hash"
+        levels.append(
+            Level(scale, resolution, n_entries, hashed, n_axes, first_param, first_feature)
+        )
+        first_param += n_entries * n_features
+        first_feature += n_features
+    _warn_about_constant_levels(section.path, levels)
+
+    return Grid(
+        inputs=inputs,
+        pad_value=0,
+        type=kind,
+        n_features_per_level=n_features,
+        base_resolution=base,
+        per_level_scale=growth,
+        log2_hashmap_size=log2_size,
+        interpolation=section.choice("interpolation", "Linear", INTERPOLATIONS),
+        hash=section.choice("hash", "CoherentPrime", HASHES),
+        stochastic_interpolation=section.flag("stochastic_interpolation", False),
+        # Only tiny-cuda-nn's JIT path honours this key.
+        fixed_point_pos=section.flag("fixed_point_pos", False)
+        and trained_with not in ("tcnn-1", "tcnn-2"),
+        levels=tuple(levels),
+    )
+
+
+def _count_levels(section: Section, n_features: int) -> int:
+    totals = [key for key in ("n_features", "n_grid_features") if key in section]
+    if not totals:
+        return section.integer("n_levels", 16, 1, MAX_LEVELS)
+    if "n_levels" in section:
+        raise section.error(totals[0], "be left out when n_levels is given")
+    total = section.integer(totals[0], None, 1, MAX_LEVELS * n_features)
+    if total % n_features:
+        raise section.error(totals[0], f"be a multiple of n_features_per_level ({n_features})")
+    return total // n_features
+
+
+def _growth_to_256(base: int, n_levels: int) -> float:
+    log_ratio = to_float32(math.log(to_float32(256 / base)))
+    return to_float32(math.exp(to_float32(log_ratio / max(n_levels - 1, 1))))
+
+
+def _level_scale(base: int, growth: float, index: int) -> float:
+    # Each rounding matters: without them some levels get another size than tiny-cuda-nn's.
+    exponent = to_float32(index * to_float32(math.log2(growth)))
+    factor = to_float32(2.0 ** min(exponent, 128.0))
+    return to_float32(to_float32(base * factor) - 1)
+
+
+def _indexing(resolution: int, n_dims: int, n_entries: int) -> tuple[bool, int]:
+    """Whether the vertices outnumber the entries, and how many axes a linear index uses."""
+    n_vertices: int = resolution**n_dims
+    return n_vertices > n_entries, n_dims if n_vertices < 2**32 else 0
+
+
+def _indexing_of_release_1(resolution: int, n_dims: int, n_entries: int) -> tuple[bool, int]:
+    stride, n_axes = 1, 0
+    while n_axes < n_dims and stride <= n_entries:
+        stride, n_axes = stride * resolution % 2**32, n_axes + 1
+    return stride > n_entries, n_axes
+
+
+def _warn_about_constant_levels(path: str, levels: list[Level]) -> None:
+    constant = [i for i, level in enumerate(levels) if not (level.hashed or level.n_indexed_axes)]
+    if constant:
+        warnings.warn(
+            f"{path}: levels {constant[0]} to {constant[-1]} have 2^32 vertices or more and are not"
+            " hashed, so each uses a single entry; lower n_levels or per_level_scale",
+            stacklevel=1,
+        )

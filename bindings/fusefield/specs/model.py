@@ -1,0 +1,87 @@
+"""An encoding, perhaps followed by a network: what one module computes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusefield.config.section import Section
+from fusefield.errors import ConfigError
+from fusefield.specs.encoding import EncodingSpec
+from fusefield.specs.encoding_parser import parse_encoding
+from fusefield.specs.grid import Grid
+from fusefield.specs.network import MAX_WIDTH, PADDING, NetworkSpec, parse_network
+
+MAX_PARAMS = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The flat parameter vector holds the network's matrices, then each grid's levels."""
+
+    n_inputs: int
+    encoding: EncodingSpec
+    network: NetworkSpec | None
+
+    @cached_property
+    def n_outputs(self) -> int:
+        return self.network.n_outputs if self.network else self.encoding.width
+
+    @cached_property
+    def matrices(self) -> tuple[tuple[int, int], ...]:
+        return self.network.matrices if self.network else ()
+
+    @cached_property
+    def grids(self) -> tuple[Grid, ...]:
+        return tuple(leaf for leaf in self.encoding.leaves if isinstance(leaf, Grid))
+
+    @cached_property
+    def n_grid_features(self) -> int:
+        return sum(grid.width for grid in self.grids)
+
+    @cached_property
+    def is_stochastic(self) -> bool:
+        return any(grid.stochastic_interpolation for grid in self.grids)
+
+    @cached_property
+    def n_matrix_params(self) -> int:
+        return self.network.n_params if self.network else 0
+
+    @cached_property
+    def n_params(self) -> int:
+        return self.n_matrix_params + sum(grid.n_params for grid in self.grids)
+
+
+def parse_encoding_model(n_input_dims: object, encoding_config: object) -> ModelSpec:
+    n_inputs = _dimension("n_input_dims", n_input_dims)
+    encoding = parse_encoding(encoding_config, n_inputs, feeds_network=False)
+    return _within_limits(ModelSpec(n_inputs, encoding, None))
+
+
+def parse_network_model(
+    n_input_dims: object, n_output_dims: object, encoding_config: object, network_config: object
+) -> ModelSpec:
+    n_inputs = _dimension("n_input_dims", n_input_dims)
+    n_outputs = _dimension("n_output_dims", n_output_dims)
+    encoding = parse_encoding(encoding_config, n_inputs, feeds_network=True)
+    encoding = encoding.padded_to_multiple(PADDING)
+    network = parse_network(network_config, encoding.width, n_outputs)
+    return _within_limits(ModelSpec(n_inputs, encoding, network))
+
+
+def _dimension(name: str, value: object) -> int:
+    return Section({name: value}, "module").integer(name, None, 1, MAX_WIDTH)
+
+
+def _within_limits(spec: ModelSpec) -> ModelSpec:
+    if spec.encoding.width > MAX_WIDTH:
+        raise ConfigError(f"encoding has {spec.encoding.width} outputs; the limit is {MAX_WIDTH}")
+    if spec.n_params > MAX_PARAMS:
+        largest = (
+            "network.n_neurons or network.n_hidden_layers"
+            if 2 * spec.n_matrix_params > spec.n_params
+            else "encoding.log2_hashmap_size, encoding.n_levels or encoding.per_level_scale"
+        )
+        raise ConfigError(
+            f"the model has {spec.n_params:,} parameters; the limit is {MAX_PARAMS:,}."
+            f" Lower {largest}"
+        )
+    return spec

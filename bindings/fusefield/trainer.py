@@ -1,0 +1,111 @@
+"""Training with encoding, network, loss and optimizer planned together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusefield import optimizers
+from fusefield.loss import value_and_gradient
+from fusefield.modules import Module
+from fusefield.reference.model import draw_seed
+from fusefield.runners import KernelRunner, Runner
+from fusefield.specs.loss import parse_loss
+from fusefield.specs.optimizer import parse_optimizer
+from fusefield.tensors import as_dense, as_rows
+
+
+class Trainer:
+    """Trains `model.params` in place, and sees what is written there between steps."""
+
+    def __init__(
+        self, model: Module, loss_config: Mapping[str, Any], optimizer_config: Mapping[str, Any]
+    ) -> None:
+        if not isinstance(model, Module):
+            raise TypeError(
+                f"Trainer takes one Fusefield module, not {type(model).__name__}; for other models"
+                " write a loop with fusefield.Loss and fusefield.Optimizer"
+            )
+        self.model = model
+        spec = model.spec
+        self._loss = parse_loss(loss_config)
+        self._loss.check_width(spec.n_outputs)
+        master = as_dense(model.params.detach())
+        self._rule = optimizers.create(
+            parse_optimizer(optimizer_config), spec.n_params, spec.matrices, master
+        )
+        self._device = master.device
+
+    @property
+    def learning_rate(self) -> float:
+        return self._rule.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self._rule.learning_rate = rate
+
+    def step(self, inputs: Tensor, targets: Tensor, pdf: Tensor | None = None) -> Tensor:
+        """Updates the parameters once. Returns the loss before that, without waiting for the GPU.
+
+        `pdf` is the density that each target was drawn with, in the shape of `targets`.
+        """
+        params = self.model.params
+        runner = self.model._runner_for(params)
+        spec, device = runner.spec, self._follow(params)
+        x = as_rows(inputs, spec.n_inputs, device, "inputs")
+        y = as_rows(targets, spec.n_outputs, device, "targets")
+        if inputs.shape[:-1] != targets.shape[:-1]:
+            raise ValueError(
+                f"inputs has shape {tuple(inputs.shape)} and targets {tuple(targets.shape)},"
+                " but they must agree in all dimensions but the last"
+            )
+        if pdf is not None:
+            density = as_rows(pdf, spec.n_outputs, device, "pdf")
+            if pdf.shape != targets.shape:
+                raise ValueError(
+                    f"pdf has shape {tuple(pdf.shape)}, but targets has {tuple(targets.shape)}"
+                )
+            pdf = density
+        if not x.shape[0]:
+            return torch.zeros((), dtype=torch.float32, device=device)
+
+        master = as_dense(params)
+        if isinstance(runner, KernelRunner) and spec.network:
+            batch = as_dense(x), as_dense(y), None if pdf is None else as_dense(pdf)
+            loss = runner.kernels.train(*batch, master, self._loss, self._rule, draw_seed(spec))
+        else:
+            loss = self._step_through_autograd(runner, x, y, pdf, master)
+        if master is not params:
+            params.detach().copy_(master.detach())
+        return loss
+
+    def predict(self, inputs: Tensor) -> Tensor:
+        """float32 outputs, from the optimizer's averaged weights if it keeps any."""
+        params = self.model.params
+        self._follow(params)
+        averaged = self._rule.inference_params()
+        with torch.no_grad():
+            weights = params if averaged is None else averaged
+            return self.model._evaluate(inputs, weights, torch.float32)
+
+    def _follow(self, params: Tensor) -> torch.device:
+        """Moves the optimizer's state if the model has moved."""
+        device = params.device
+        if device != self._device:
+            self._rule.to(device)
+            self._device = device
+        return device
+
+    def _step_through_autograd(
+        self, runner: Runner, x: Tensor, y: Tensor, pdf: Tensor | None, master: Tensor
+    ) -> Tensor:
+        leaf = master.detach().requires_grad_()
+        with torch.enable_grad():
+            prediction = runner(x.detach(), leaf, torch.float32)
+        loss, upstream = value_and_gradient(self._loss, prediction.detach(), y, pdf)
+        (gradient,) = torch.autograd.grad(prediction, leaf, upstream)
+        self._rule.step(master.detach(), gradient)
+        return loss.detach()

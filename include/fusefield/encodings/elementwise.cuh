@@ -1,0 +1,110 @@
+// Encodings in which each input has its own run of columns: Identity, Frequency, TriangleWave and
+// OneBlob. Each is a `Wave` that gives column k of one input, and its slope.
+#pragma once
+
+#include "fusefield/encodings/tree.cuh"
+#include "fusefield/ptx/math.cuh"
+
+namespace fusefield {
+
+template <typename Wave, int FirstInput, int NInputs>
+struct Elementwise : Featureless {
+  static constexpr int width = NInputs * Wave::n_columns;
+
+  template <typename S>
+  DEVICE static float value(const S& sample, u32 column) {
+    return Wave::at(sample.x[FirstInput + column / Wave::n_columns], column % Wave::n_columns)
+        .value;
+  }
+
+  template <int Shares, typename S, typename Upstream>
+  DEVICE static float input_gradient(const S& sample, int input, int share, Upstream upstream) {
+    float sum = 0.f;
+    if (u32(input - FirstInput) < NInputs) {
+      const float x = sample.x[input];
+#pragma unroll 8
+      for (int k = share; k < Wave::n_columns; k += Shares) {
+        sum += Wave::at(x, k).slope * upstream((input - FirstInput) * Wave::n_columns + k);
+      }
+    }
+    return sum;
+  }
+};
+
+// Reals cannot be template arguments, so these are float32 bit patterns.
+template <u32 Scale, u32 Offset>
+struct Identity {
+  static constexpr int n_columns = 1;
+
+  DEVICE static Tangent at(float x, int) {
+    const float scale = __uint_as_float(Scale);
+    if (scale == 1.f && Offset == 0) return {x, 1.f};
+    return {__fadd_rn(__fmul_rn(x, scale), __uint_as_float(Offset)), scale};
+  }
+};
+
+template <int NFrequencies>
+struct Frequency {
+  static constexpr int n_columns = 2 * NFrequencies;
+
+  DEVICE static Tangent at(float x, int k) {
+    const float frequency = power_of_two(k / 2);
+    // Whole turns come off exactly, so high frequencies are as accurate as low ones.
+    const float turns = 0.5f * frequency * x;
+    const float angle = 2 * pi * (turns - rintf(turns));
+    const float complement = pi / 2 - fabsf(angle);
+    const bool is_cosine = k % 2;
+    return {fast_sin(is_cosine ? complement : angle),
+            pi * frequency * fast_sin(is_cosine ? -angle : complement)};
+  }
+};
+
+template <int NFrequencies>
+struct TriangleWave {
+  static constexpr int n_columns = NFrequencies;
+
+  DEVICE static Tangent at(float x, int k) {
+    const float frequency = power_of_two(k - 1);
+    const float turns = fmaf(frequency, x, 0.25f * k);
+    const float phase = turns - floorf(turns);
+    return {4 * fabsf(phase - 0.5f) - 1, (phase < 0.5f ? -4 : 4) * frequency};
+  }
+};
+
+// A bin is the difference of a cumulative distribution between its edges; for `EdgePeriod` see
+// OneBlob in specs/encoding.py.
+template <int NBins, int EdgePeriod>
+struct OneBlob {
+  static constexpr int n_columns = NBins;
+
+  DEVICE static Tangent at(float x, int k) {
+    int upper_edge = k + 1;
+    if constexpr (EdgePeriod > 0) upper_edge -= (k + 1) & (EdgePeriod - 1) ? 0 : EdgePeriod;
+    const Tangent upper = cumulative(x, upper_edge), lower = cumulative(x, k);
+    const float carry = EdgePeriod > 0 && k == NBins - 1;
+    return {upper.value - lower.value + carry, upper.slope - lower.slope};
+  }
+
+ private:
+  // The mass below `edge` of the blobs at x - 1, x and x + 1, but for a constant.
+  DEVICE static Tangent cumulative(float x, int edge) {
+    const float offset = edge * (1.f / NBins) - x;
+    if constexpr (NBins == 1) {
+      const Tangent a = one_blob(offset - 1), b = one_blob(offset), c = one_blob(offset + 1);
+      return {a.value + b.value + c.value, a.slope + b.slope + c.slope};
+    } else {
+      // Only the nearest blob straddles the edge. The others count as a whole or not at all.
+      const float nearest = offset > 0.5f ? 1.f : offset < -0.5f ? -1.f : 0.f;
+      const Tangent blob = one_blob(offset - nearest);
+      return {blob.value + nearest, blob.slope};
+    }
+  }
+
+  DEVICE static Tangent one_blob(float offset) {
+    const float s = __saturatef(fmaf(offset, 0.5f * NBins, 0.5f));
+    const float bump = s * (1 - s);
+    return {s * s * s * fmaf(s, fmaf(s, 6.f, -15.f), 10.f), -15.f * NBins * bump * bump};
+  }
+};
+
+}  // namespace fusefield

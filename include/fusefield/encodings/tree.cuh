@@ -1,0 +1,212 @@
+// An encoding is a tree of types that gives any one column of a sample on demand, so that the same
+// code serves a standalone kernel and a network's first layer. Grids are looked up beforehand, a
+// level at a time; their leaves only read the result.
+//
+// A node has `width` and three functions, where `upstream(column)` is the loss's derivative:
+//   value(sample, column)
+//   input_gradient(sample, input, share, upstream), of which `Shares` threads each sum a part
+//   feature_gradient(sample, feature, upstream), for one feature of one grid
+#pragma once
+
+#include "fusefield/common.cuh"
+
+namespace fusefield {
+
+// Feature planes hold two features each, side by side, for `stride` samples.
+DEVICE int feature_offset(int feature, int stride) {
+  return feature / 2 * stride * 2 + feature % 2;
+}
+
+// Stores one level's features of `N` consecutive samples, starting at a multiple of `N`.
+template <int N, typename T, int F>
+DEVICE void store_features(T* planes, int stride, int first_feature, int first_sample,
+                           const Vector<float, F>* samples) {
+  T* first = planes + 2 * first_sample;
+  if constexpr (F == 1) {
+#pragma unroll
+    for (int s = 0; s < N; ++s) {
+      first[feature_offset(first_feature, stride) + 2 * s] = from_float<T>(samples[s][0]);
+    }
+  } else {
+#pragma unroll
+    for (int f = 0; f < F; f += 2) {
+      Vector<float, 2 * N> pairs;
+#pragma unroll
+      for (int k = 0; k < 2 * N; ++k) pairs[k] = samples[k / 2][f + k % 2];
+      store_vector(first + (first_feature + f) * stride, narrow<T>(pairs));
+    }
+  }
+}
+
+struct Batch {
+  const float* x;
+  const void* features;
+  i64 n_samples;
+  int stride;
+};
+
+template <typename T>
+struct Sample {
+  const float* x;
+  const T* features;
+  const float* level_gradients;  // planes of each grid level's part of the input gradient
+  int stride;
+};
+
+// Leaves without grid features derive from this.
+struct Featureless {
+  template <typename S, typename Upstream>
+  DEVICE static float feature_gradient(const S&, int, Upstream) {
+    return 0.f;
+  }
+};
+
+struct Empty : Featureless {
+  static constexpr int width = 0;
+
+  template <typename S>
+  DEVICE static float value(const S&, int) {
+    return 0.f;
+  }
+
+  template <int Shares, typename S, typename Upstream>
+  DEVICE static float input_gradient(const S&, int, int, Upstream) {
+    return 0.f;
+  }
+};
+
+template <int FirstInput, int NInputs, int FirstFeature, int Width, int FirstPlane, int NLevels>
+struct GridFeatures {
+  static constexpr int width = Width;
+
+  template <typename S>
+  DEVICE static float value(const S& sample, int column) {
+    return to_float(sample.features[feature_offset(FirstFeature + column, sample.stride)]);
+  }
+
+  template <int Shares, typename S, typename Upstream>
+  DEVICE static float input_gradient(const S& sample, int input, int share, Upstream) {
+    float sum = 0.f;
+    if (u32(input - FirstInput) < NInputs) {
+#pragma unroll 8
+      for (int level = share; level < NLevels; level += Shares) {
+        const int plane = FirstPlane + level * NInputs + input - FirstInput;
+        sum += sample.level_gradients[plane * sample.stride];
+      }
+    }
+    return sum;
+  }
+
+  template <typename S, typename Upstream>
+  DEVICE static float feature_gradient(const S&, int feature, Upstream upstream) {
+    return u32(feature - FirstFeature) < Width ? upstream(feature - FirstFeature) : 0.f;
+  }
+};
+
+template <int Width, int Value>
+struct Padding : Empty {
+  static constexpr int width = Width;
+
+  template <typename S>
+  DEVICE static float value(const S&, int) {
+    return Value;
+  }
+};
+
+// Two children and the rule that joins them. Longer lists nest.
+template <typename Rule, typename Left, typename Right>
+struct Join {
+  static constexpr int width = Rule::side_by_side ? Left::width + Right::width : Left::width;
+
+  template <typename S>
+  DEVICE static float value(const S& sample, int column) {
+    if constexpr (Rule::side_by_side) {
+      if (Right::width == 0 || column < Left::width) return Left::value(sample, column);
+      return Right::value(sample, column - Left::width);
+    } else {
+      const float left = Left::value(sample, column), right = Right::value(sample, column);
+      return Rule::multiplies ? left * right : left + right;
+    }
+  }
+
+  template <int Shares, typename S, typename Upstream>
+  DEVICE static float input_gradient(const S& sample, int input, int share, Upstream upstream) {
+    return Left::template input_gradient<Shares>(sample, input, share,
+                                                 pull_back<Right, 0>(sample, upstream)) +
+           Right::template input_gradient<Shares>(sample, input, share,
+                                                  pull_back<Left, right_start>(sample, upstream));
+  }
+
+  template <typename S, typename Upstream>
+  DEVICE static float feature_gradient(const S& sample, int feature, Upstream upstream) {
+    return Left::feature_gradient(sample, feature, pull_back<Right, 0>(sample, upstream)) +
+           Right::feature_gradient(sample, feature, pull_back<Left, right_start>(sample, upstream));
+  }
+
+ private:
+  static constexpr int right_start = Rule::side_by_side ? Left::width : 0;
+
+  // The upstream gradient as the child that starts at column `Start` sees it.
+  template <typename Sibling, int Start, typename S, typename Upstream>
+  DEVICE static auto pull_back(const S& sample, Upstream upstream) {
+    return [=](int column) {
+      if constexpr (Rule::multiplies) {
+        return upstream(column) * Sibling::value(sample, column);
+      } else {
+        return upstream(Start + column);
+      }
+    };
+  }
+};
+
+struct Concatenation {
+  static constexpr bool side_by_side = true, multiplies = false;
+};
+struct Sum {
+  static constexpr bool side_by_side = false, multiplies = false;
+};
+struct Product {
+  static constexpr bool side_by_side = false, multiplies = true;
+};
+
+// The root. Its first `NVerbatim` columns, an even number, are the first grid features unchanged.
+template <typename Storage, typename Root, int NInputs, int NFeatures, int NVerbatim>
+struct Encoding {
+  using T = Storage;
+  using Tree = Root;
+  static constexpr int width = Root::width, n_inputs = NInputs, n_features = NFeatures;
+  static constexpr bool reads_inputs = NVerbatim < width;
+
+  DEVICE static Sample<T> sample(const Batch& batch, i64 i,
+                                 const float* level_gradients = nullptr) {
+    return {row_of<NInputs>(batch.x, i), static_cast<const T*>(batch.features) + 2 * i,
+            level_gradients + i, batch.stride};
+  }
+
+  // Columns `column` (even) and `column + 1`, in 16 bits each.
+  DEVICE static u32 packed_pair(const Sample<T>& sample, int column) {
+    if (NVerbatim == width || column < NVerbatim) {
+      return *reinterpret_cast<const u32*>(sample.features + column * sample.stride);
+    }
+    return pack<T>(Root::value(sample, column), Root::value(sample, column + 1));
+  }
+};
+
+// The loss's derivative by each column, as a caller of a standalone encoding supplies it.
+template <typename T, int Width>
+struct UpstreamRows {
+  DEVICE static auto of(const void* upstream, i64 i, int) {
+    const T* row = row_of<Width>(static_cast<const T*>(upstream), i);
+    return [=](int column) { return to_float(row[column]); };
+  }
+};
+
+// The same as a network leaves it: a float32 plane per column.
+struct UpstreamPlanes {
+  DEVICE static auto of(const void* upstream, i64 i, int stride) {
+    const float* first = static_cast<const float*>(upstream) + i;
+    return [=](int column) { return first[column * stride]; };
+  }
+};
+
+}  // namespace fusefield

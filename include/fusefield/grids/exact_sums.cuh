@@ -1,0 +1,72 @@
+// Sums in shared memory that do not depend on the order of their terms.
+//
+// Only 32-bit integer atomics are native there, so terms are fixed-point numbers. The largest term
+// gets 27 bits, which keeps terms 2^-16 as large to well under 1%. A sum that wraps around says so
+// in a 16-bit counter, which makes 48 bits in all: enough for 2^19 of the largest terms.
+#pragma once
+
+#include "fusefield/common.cuh"
+
+namespace fusefield {
+
+class ExactSums {
+ public:
+  // `memory` has 6 bytes per sum, and `n_sums` is a multiple of 8.
+  DEVICE ExactSums(int* memory, int n_sums) : low_(memory), wraps_(memory + n_sums), n_(n_sums) {}
+
+  // What to multiply terms by, if all are below 2^(largest_exponent + 1).
+  DEVICE static int scale_exponent(int largest_exponent) { return 26 - largest_exponent; }
+
+  // What to multiply totals by. If a term was not finite, no total is.
+  DEVICE static float unit(int largest_exponent) {
+    if (largest_exponent == non_finite_exponent) return __int_as_float(0x7fffffff);
+    return power_of_two(-scale_exponent(largest_exponent));
+  }
+
+  DEVICE void clear() const {
+    for (int i = 4 * threadIdx.x; i < n_ + n_ / 2; i += 4 * blockDim.x) {
+      store_vector(low_ + i, Vector<int, 4>{});
+    }
+  }
+
+  // Adds several scaled terms at once, so that their latencies overlap.
+  template <int N>
+  DEVICE void add(const u32 (&indices)[N], const float (&terms)[N]) const {
+    u32 values[N], wrapped[N], any_wrapped = 0;
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      values[k] = __float2int_rn(terms[k]);
+      const u32 before = atomicAdd(low_ + indices[k], int(values[k])), after = before + values[k];
+      wrapped[k] = (before ^ after) & (values[k] ^ after);
+      any_wrapped |= wrapped[k];
+    }
+    if (int(any_wrapped) >= 0) return;
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      const int one = indices[k] % 2 ? 1 << 16 : 1;
+      if (int(wrapped[k]) < 0) atomicAdd(wraps_ + indices[k] / 2, int(values[k]) < 0 ? -one : one);
+    }
+  }
+
+  DEVICE float total(u32 index) const {
+    const u32 both = wraps_[index / 2];
+    // A negative count in the low half has borrowed from the high half.
+    const int n_wraps = index % 2 ? int(both + 0x8000) >> 16 : int(both << 16) >> 16;
+    return fmaf(float(n_wraps), 0x1p32f, float(low_[index]));
+  }
+
+ private:
+  int* low_;
+  int* wraps_;
+  int n_;
+};
+
+// The largest of all threads' values. `scratch` has a word per warp. Includes one barrier.
+DEVICE u32 block_max(u32 value, u32* scratch) {
+  value = warp_max(value);
+  if (lane_index() == 0) scratch[threadIdx.x / 32] = value;
+  __syncthreads();
+  return warp_max(lane_index() < blockDim.x / 32 ? scratch[lane_index()] : 0);
+}
+
+}  // namespace fusefield

@@ -1,0 +1,265 @@
+// Matrix products on tiles of 64 samples, by a *group* of four warps with 16 samples each.
+//
+// One set of layouts serves both kinds of tensor core. Hopper's wgmma and the older mma.sync agree
+// on registers, and a matrix of contiguous 8x8 blocks suits wgmma and ldmatrix alike, transposed or
+// not, without bank conflicts.
+#pragma once
+
+#include "fusefield/common.cuh"
+#include "fusefield/ptx/mma.cuh"
+#include "fusefield/ptx/wgmma.cuh"
+
+namespace fusefield {
+
+constexpr int tile_rows = 64;
+constexpr int group_threads = 128;
+constexpr int block_bytes = 128;
+
+// The shuffle tells the compiler that a warp's lanes agree, which frees registers.
+DEVICE int group_index() { return __shfl_sync(all_lanes, int(threadIdx.x / group_threads), 0); }
+
+DEVICE int warp_in_group() { return threadIdx.x % group_threads / 32; }
+
+// A thread holds pairs of adjacent columns. Its pair number i lies here in the tile.
+DEVICE int row_of_pair(int i) { return 16 * warp_in_group() + lane_index() / 4 + i % 2 * 8; }
+DEVICE int column_of_pair(int i) { return i / 2 * 8 + 2 * int(threadIdx.x % 4); }
+
+// A thread's part of a tile in 16 bits: the left operand of a product.
+template <int Columns>
+struct Operand {
+  static constexpr int n_pairs = Columns / 4;
+  u32 pairs[n_pairs];
+};
+
+// The same in float32: the result of a product. Pair i is values 2i and 2i + 1.
+template <int Columns>
+struct Sums {
+  static constexpr int n_pairs = Columns / 4, n_values = Columns / 2;
+  float values[n_values];
+};
+
+// A matrix of 8x8 blocks, each row-major. Blocks run down the rows first, so that any range of
+// columns is contiguous.
+template <int Rows>
+struct Blocked {
+  static constexpr int column_stride = Rows / 8 * block_bytes;
+  char* bytes;
+
+  DEVICE Blocked from_column(int column) const { return {bytes + column / 8 * column_stride}; }
+};
+
+// Call after writing shared memory that a product will read, before the barrier.
+DEVICE void publish_operands() {
+#if FUSEFIELD_ARCH == 90
+  publish_to_wgmma();
+#endif
+}
+
+#if FUSEFIELD_ARCH == 90
+template <typename Value, int N>
+DEVICE void pin_all(Value (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pin(values[i]);
+}
+
+// Covers N columns with the widths that wgmma() offers: visit(first column, Constant<width>).
+template <int N, int First = 0, typename Visit>
+DEVICE void for_each_wgmma_piece(Visit visit) {
+  constexpr int left = N - First;
+  if constexpr (left > 0) {
+    constexpr int width = left >= 128 ? 128 : left >= 64 ? 64 : left >= 32 ? 32 : 16;
+    visit(First, Constant<width>{});
+    for_each_wgmma_piece<N, First + width>(visit);
+  }
+}
+#endif
+
+// sums (+)= operand times the N x K matrix's transpose, or if `Backward` times the K x N matrix.
+template <typename T, bool Backward, bool Add, int N, int K>
+DEVICE void multiply(Sums<N>& sums, Operand<K>& operand, Blocked<Backward ? K : N> matrix) {
+  constexpr int n_stride = Backward ? matrix.column_stride : block_bytes;
+  constexpr int k_stride = Backward ? block_bytes : matrix.column_stride;
+#if FUSEFIELD_ARCH == 90
+  const u64 descriptor = operand_descriptor(matrix.bytes, k_stride, n_stride);
+  pin_all(operand.pairs);
+  if constexpr (Add) pin_all(sums.values);
+  wgmma_begin();
+  static_for<K / 16>([&](auto step) {
+    constexpr int k = decltype(step)::value;
+    for_each_wgmma_piece<N>([&](int n, auto width) {
+      wgmma<T, decltype(width)::value, Add || k != 0, Backward>(
+          sums.values + n / 2, operand.pairs + 4 * k,
+          advance_descriptor(descriptor, 2 * k * k_stride + n / 8 * n_stride));
+    });
+  });
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin_all(sums.values);
+  pin_all(operand.pairs);
+#else
+  if constexpr (!Add) sums = {};
+  const int lane = lane_index();
+  const char* row = matrix.bytes + lane / 16 * n_stride + lane / 8 % 2 * k_stride + lane % 8 * 16;
+#pragma unroll
+  for (int k = 0; k < K / 16; ++k) {
+#pragma unroll
+    for (int n = 0; n < N / 16; ++n) {
+      u32 blocks[4];
+      load_four_blocks<Backward>(blocks, row + 2 * k * k_stride + 2 * n * n_stride);
+      mma<T>(sums.values + 8 * n, operand.pairs + 4 * k, blocks);
+      mma<T>(sums.values + 8 * n + 4, operand.pairs + 4 * k, blocks + 2);
+    }
+  }
+#endif
+}
+
+// An M x N matrix that sums outer products over samples: a weight gradient.
+//
+// Its 16x16 patches are dealt to the group's warps. Where M is a multiple of 64, a warp's patches
+// form whole rows, as wgmma needs.
+template <typename T, int M, int N>
+class OuterSums {
+  static constexpr bool whole_rows = M % 64 == 0;
+  static constexpr int n_all_patches = M / 16 * (N / 16), n_patches = ceil_div(n_all_patches, 4);
+
+ public:
+  static constexpr int n_values = 8 * n_patches;
+  float values[n_values];
+
+  // Adds the transpose of `left` (64 x M) times `right` (64 x N). See add_outer_products.
+  DEVICE void add(Blocked<tile_rows> left, Blocked<tile_rows> right) {
+    constexpr int stride = Blocked<tile_rows>::column_stride;
+#if FUSEFIELD_ARCH == 90
+    if constexpr (whole_rows) {
+      const u64 a = operand_descriptor(left.bytes, block_bytes, stride);
+      const u64 b = operand_descriptor(right.bytes, block_bytes, stride);
+#pragma unroll
+      for (int k = 0; k < tile_rows / 8; k += 2) {
+#pragma unroll
+        for (int m = 0; m < M / 64; ++m) {
+          for_each_wgmma_piece<N>([&](int n, auto width) {
+            wgmma_outer<T, decltype(width)::value>(
+                values + (m * N + n) / 2, advance_descriptor(a, k * block_bytes + m * 8 * stride),
+                advance_descriptor(b, k * block_bytes + n / 8 * stride));
+          });
+        }
+      }
+      return;
+    }
+#endif
+    const int lane = lane_index(), low = lane / 8 % 2, high = lane / 16;
+    const char* a_row = left.bytes + low * stride + high * block_bytes + lane % 8 * 16;
+    const char* b_row = right.bytes + high * stride + low * block_bytes + lane % 8 * 16;
+#pragma unroll
+    for (int k = 0; k < tile_rows / 8; k += 2) {
+      u32 a[4], b[4];
+#pragma unroll
+      for (int patch = 0; patch < n_patches; ++patch) {
+        if (!exists(patch)) continue;
+        if (whole_rows ? patch % (N / 16) == 0 : patch == 0 || 64 % M != 0) {
+          load_four_blocks<true>(a, a_row + k * block_bytes + first_row(patch) / 8 * stride);
+        }
+        load_four_blocks<true>(b, b_row + k * block_bytes + first_column(patch) / 8 * stride);
+        mma<T>(values + 8 * patch, a, b);
+        mma<T>(values + 8 * patch + 4, a, b + 2);
+      }
+    }
+  }
+
+  // Calls visit(row, column, pair) for this thread's pairs of adjacent columns.
+  template <typename Visit>
+  DEVICE void for_each_pair(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < n_values / 2; ++i) {
+      if (!exists(i / 4)) continue;
+      visit(first_row(i / 4) + lane_index() / 4 + i % 2 * 8,
+            first_column(i / 4) + column_of_pair(i % 4), Pair{values[2 * i], values[2 * i + 1]});
+    }
+  }
+
+ private:
+  DEVICE static bool exists(int patch) {
+    return 4 * patch + 3 < n_all_patches || 4 * patch + warp_in_group() < n_all_patches;
+  }
+
+  DEVICE static int first_row(int patch) {
+    if (whole_rows) return 64 * (patch / (N / 16)) + 16 * warp_in_group();
+    return 16 * ((4 * patch + warp_in_group()) % (M / 16));
+  }
+
+  DEVICE static int first_column(int patch) {
+    return 16 * (whole_rows ? patch % (N / 16) : (4 * patch + warp_in_group()) / (M / 16));
+  }
+};
+
+// Runs `add_all`, which calls OuterSums::add, and waits for the results. `for_each_sums` passes
+// each OuterSums involved to its argument.
+template <int M, typename ForEachSums, typename AddAll>
+DEVICE void add_outer_products(ForEachSums for_each_sums, AddAll add_all) {
+#if FUSEFIELD_ARCH == 90
+  if constexpr (M % 64 == 0) {
+    for_each_sums([](auto& sums) { pin_all(sums.values); });
+    wgmma_begin();
+    add_all();
+    wgmma_commit();
+    wgmma_wait<0>();
+    for_each_sums([](auto& sums) { pin_all(sums.values); });
+    return;
+  }
+#endif
+  add_all();
+}
+
+// A tile's activations and their gradients side by side, in shared or in global memory.
+template <bool InShared>
+struct Stash : Blocked<tile_rows> {
+  template <int Columns>
+  DEVICE void store(int first_column, const Operand<Columns>& operand) const {
+#if FUSEFIELD_ARCH >= 90
+    if constexpr (InShared) {
+#pragma unroll
+      for (int i = 0; i < operand.n_pairs; i += 4) {
+        store_four_blocks(row_for_four_blocks(first_column, i), operand.pairs + i);
+      }
+      return;
+    }
+#endif
+#pragma unroll
+    for (int i = 0; i < operand.n_pairs; ++i) *pair(first_column, i) = operand.pairs[i];
+  }
+
+  // Returns what this warp stored there.
+  template <int Columns>
+  DEVICE Operand<Columns> load(int first_column) const {
+    Operand<Columns> operand;
+    if constexpr (InShared) {
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < operand.n_pairs; i += 4) {
+        load_four_blocks<false>(operand.pairs + i, row_for_four_blocks(first_column, i));
+      }
+      __syncwarp();
+    } else {
+#pragma unroll
+      for (int i = 0; i < operand.n_pairs; ++i) operand.pairs[i] = *pair(first_column, i);
+    }
+    return operand;
+  }
+
+ private:
+  DEVICE char* block_of_pair(int first_column, int i) const {
+    return from_column(first_column).bytes + i / 2 * column_stride +
+           (2 * warp_in_group() + i % 2) * block_bytes;
+  }
+
+  DEVICE u32* pair(int first_column, int i) const {
+    return reinterpret_cast<u32*>(block_of_pair(first_column, i)) + lane_index();
+  }
+
+  DEVICE char* row_for_four_blocks(int first_column, int first_pair) const {
+    return block_of_pair(first_column, lane_index() / 8) + first_pair / 2 * column_stride +
+           lane_index() % 8 * 16;
+  }
+};
+
+}  // namespace fusefield

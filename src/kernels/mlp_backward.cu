@@ -1,0 +1,177 @@
+// A whole network's backward pass. It runs the forward pass again, which is cheaper than storing
+// it, and with a loss as its head is a complete training pass. Work maps to threads as in
+// mlp_forward.
+#include "fusefield/networks/heads.cuh"
+#include "fusefield/networks/weight_gradients.cuh"
+
+namespace fusefield {
+
+// Where the loss's derivative by the network's inputs goes.
+struct NoTail {
+  static constexpr int n_columns = 0;
+};
+
+// A plane for each of the first `Columns` columns, for the encoding's kernels.
+template <int Columns>
+struct PlanesTail {
+  static constexpr int n_columns = Columns;
+
+  template <int N>
+  DEVICE static void store(float* planes, int stride, Rows rows, int first, const Sums<N>& sums) {
+    for_each_value<N, Columns>(first, [&](int pair, int column, int v) {
+      if ((Columns % 16 || column < Columns) && rows.exists(pair)) {
+        planes[column * stride + rows.first + pair % 2 * 8] = sums.values[v];
+      }
+    });
+  }
+};
+
+// Rows of `Columns`: the input gradient itself, where the encoding changes nothing.
+template <int Columns>
+struct RowsTail {
+  static constexpr int n_columns = Columns;
+
+  template <int N>
+  DEVICE static void store(float* matrix, int, Rows rows, int first, const Sums<N>& sums) {
+    store_rows<Columns>(matrix, rows, first, sums);
+  }
+};
+
+template <typename Shape, typename Encoding, typename Activation, typename Weights,
+          typename Gradients, typename Head, typename Tail, int Groups, int SharedBytes>
+struct MlpBackward {
+  static constexpr int min_blocks = 1;
+  using T = typename Shape::T;
+  static constexpr int width = Shape::width, n_layers = Shape::n_layers;
+  static constexpr int maxima_offset = Weights::bytes + Groups * Gradients::bytes_per_group;
+  static_assert(maxima_offset + Groups * 32 == SharedBytes);
+
+  struct Args {
+    Batch batch;
+    const void* weights;
+    HeadArgs head;
+    WeightGradientArgs gradients;
+    float* tail;
+  };
+
+  DEVICE static void run(const Args& args) {
+    const int n = args.batch.n_samples, group = group_index();
+    Head head(args.head);
+    const auto prefetch = [&](int tile) {
+      prefetch_inputs<Encoding>(args.batch, tile);
+      head.prefetch(tile, n);
+    };
+    prefetch(group * gridDim.x + blockIdx.x);
+    Weights weights(args.weights);
+    Gradients gradients(args.gradients, shared_memory<char>() + Weights::bytes);
+    int parity = 0;
+
+    for_each_tile<Weights::couples_groups>(n, [&](int tile, int next_tile) {
+      prefetch(next_tile);
+      const Rows rows(tile, n);
+      gradients.begin_tile(tile);
+      auto hidden =
+          run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, weights, gradients);
+
+      int exponent;
+      const auto choose_scale = [&](u32 largest) {
+        exponent = gradients.settle_exponent(exponent_of(group_max(largest, group, parity ^= 1)));
+        return power_of_two(delta_scale_exponent(exponent));
+      };
+      Sums<width> sums = through_outputs(hidden, rows, weights, gradients, head, choose_scale);
+
+      Operand<width> deltas;
+      auto gates = gradients.load_gates(n_layers - 1);
+      const auto deactivate = [&](int layer) {
+#pragma unroll
+        for (int i = 0; i < deltas.n_pairs; ++i) {
+          deltas.pairs[i] =
+              gradients.apply_gate(sums.values[2 * i], sums.values[2 * i + 1], gates, i);
+        }
+        gradients.record_deltas(layer, 0, deltas);
+      };
+      for_each_later_layer<n_layers>([&](int step) {
+        const int layer = n_layers - step;
+        deactivate(layer);
+        gates = gradients.load_gates(layer - 1);
+        multiply<T, true, false>(sums, deltas, {weights.acquire(Shape::hidden_panel(layer))});
+      });
+      deactivate(0);
+
+      if constexpr (Tail::n_columns > 0) {
+        const float unit = power_of_two(-delta_scale_exponent(exponent));
+        for_each_chunk<Shape::n_inputs>([&](int first, auto columns) {
+          Sums<decltype(columns)::value> dL_dinputs;
+          multiply<T, true, false>(dL_dinputs, deltas,
+                                   {weights.acquire(Shape::input_panel(first))});
+#pragma unroll
+          for (float& value : dL_dinputs.values) value *= unit;
+          Tail::store(args.tail, args.batch.stride, rows, first, dL_dinputs);
+        });
+      }
+      gradients.end_tile();
+    });
+    weights.finish();
+    head.finish();
+    gradients.finish();
+  }
+
+  // From the last hidden layer to the loss's scaled derivative by it.
+  template <typename ChooseScale>
+  DEVICE static Sums<width> through_outputs(Operand<width>& hidden, Rows rows, Weights& weights,
+                                            Gradients& gradients, Head& head,
+                                            ChooseScale choose_scale) {
+    constexpr bool several_chunks = Shape::n_output_chunks > 1;
+    const auto deltas_of = [&](char* panel, int first, auto columns, bool counts) {
+      constexpr int n_columns = decltype(columns)::value;
+      const auto loaded = head.template load<n_columns>(rows, first);
+      Sums<n_columns> outputs;
+      if constexpr (Head::needs_outputs) multiply<T, false, false>(outputs, hidden, {panel});
+      return head.to_deltas(outputs, loaded, rows, first, counts);
+    };
+    u32 largest = 0;
+    const auto note_largest = [&](const auto& deltas) {
+#pragma unroll
+      for (float value : deltas.values) largest = greater(largest, magnitude_bits(value));
+    };
+
+    // The scale needs all outputs. If they do not fit in registers, they are computed twice.
+    float scale;
+    Sums<width> sums;
+    if constexpr (several_chunks) {
+      for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
+        note_largest(deltas_of(weights.acquire(Shape::output_panel(first)), first, columns, false));
+      });
+      scale = choose_scale(largest);
+      sums = {};
+    }
+    for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
+      char* panel = weights.acquire(Shape::output_panel(first));
+      const auto deltas = deltas_of(panel, first, columns, true);
+      if constexpr (!several_chunks) {
+        note_largest(deltas);
+        scale = choose_scale(largest);
+      }
+      Operand<decltype(columns)::value> scaled;
+#pragma unroll
+      for (int i = 0; i < scaled.n_pairs; ++i) {
+        scaled.pairs[i] = pack<T>(deltas.values[2 * i] * scale, deltas.values[2 * i + 1] * scale);
+      }
+      gradients.record_deltas(n_layers, first, scaled);
+      multiply<T, true, several_chunks>(sums, scaled, {panel});
+    });
+    return sums;
+  }
+
+  // Tiles alternate between two places, so that one barrier per tile is enough.
+  DEVICE static u32 group_max(u32 value, int group, int parity) {
+    u32* maxima = shared_memory<u32>() + maxima_offset / 4 + 8 * group + 4 * parity;
+    value = warp_max(value);
+    if (lane_index() == 0) maxima[warp_in_group()] = value;
+    sync_threads(1 + group, group_threads);
+    const Vector<u32, 4> all = load_vector<4>(maxima);
+    return greater(greater(all[0], all[1]), greater(all[2], all[3]));
+  }
+};
+
+}  // namespace fusefield

@@ -1,0 +1,51 @@
+// A whole network's forward pass, from the encoding to the outputs.
+//
+// A block per multiprocessor holds the weights. Its groups take tiles independently of each other,
+// so one group's loads and activations overlap another's products.
+#include "fusefield/networks/forward.cuh"
+
+namespace fusefield {
+
+struct NoRecorder {
+  template <typename Inputs>
+  DEVICE void record_inputs(int, const Inputs&) const {}
+  template <typename Layer>
+  DEVICE void record_layer(int, const Layer&, const Layer&) const {}
+};
+
+template <typename Shape, typename Encoding, typename Activation, typename OutputActivation,
+          typename Weights, typename Output, int SharedBytes>
+struct MlpForward {
+  static constexpr int min_blocks = 1;
+  static_assert(Weights::bytes == SharedBytes);
+
+  struct Args {
+    Batch batch;
+    const void* weights;
+    Output* outputs;
+  };
+
+  DEVICE static void run(const Args& args) {
+    const int n = args.batch.n_samples;
+    prefetch_inputs<Encoding>(args.batch, group_index() * gridDim.x + blockIdx.x);
+    Weights weights(args.weights);
+    NoRecorder recorder;
+    for_each_tile<Weights::couples_groups>(n, [&](int tile, int next_tile) {
+      prefetch_inputs<Encoding>(args.batch, next_tile);
+      const Rows rows(tile, n);
+      auto hidden =
+          run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, weights, recorder);
+      for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
+        Sums<decltype(columns)::value> outputs;
+        multiply<typename Shape::T, false, false>(outputs, hidden,
+                                                  {weights.acquire(Shape::output_panel(first))});
+#pragma unroll
+        for (float& value : outputs.values) value = OutputActivation::at(value).value;
+        store_rows<Shape::n_outputs>(args.outputs, rows, first, outputs);
+      });
+    });
+    weights.finish();
+  }
+};
+
+}  // namespace fusefield

@@ -1,0 +1,104 @@
+// Weight gradients from the stashes that mlp_backward spilled. Bound by memory.
+//
+// blockIdx.y is a piece of one matrix, with 64 columns for each of the block's groups. blockIdx.x
+// is a share of the tiles, which stream through shared memory. Each block writes a partial sum.
+#include "fusefield/networks/weight_gradients.cuh"
+
+namespace fusefield {
+
+template <typename Shape, int Groups, int Stages>
+struct MlpWeightGradient {
+  static constexpr int min_blocks = 1;
+  static constexpr int width = Shape::width, piece_columns = 64 * Groups;
+  static constexpr int column_bytes = tile_rows * sizeof(typename Shape::T);
+  static constexpr int stage_bytes = (width + piece_columns) * column_bytes;
+  using Outer = OuterSums<typename Shape::T, width, 64>;
+
+  struct Args {
+    WeightGradientArgs gradients;
+    i64 n_samples;
+  };
+
+  // Matrix `layer`'s gradient is the product of a `width`-wide operand and this part of another.
+  struct Piece {
+    int layer, first, n_columns;
+
+    DEVICE bool is_last() const { return layer == Shape::n_layers; }
+    DEVICE int left_column() const {
+      return is_last() ? Shape::activation_column(layer - 1) : Shape::delta_column(layer);
+    }
+    DEVICE int right_column() const {
+      if (is_last()) return Shape::delta_column(layer) + first;
+      return (layer ? Shape::activation_column(layer - 1) : 0) + first;
+    }
+  };
+
+  DEVICE static Piece piece_number(int index) {
+    constexpr int n_first = ceil_div(Shape::n_inputs, piece_columns);
+    constexpr int per_hidden = ceil_div(width, piece_columns);
+    const auto piece = [](int layer, int index, int n_columns) {
+      const int first = index * piece_columns;
+      return Piece{layer, first, lesser(piece_columns, n_columns - first)};
+    };
+    if (index < n_first) return piece(0, index, Shape::n_inputs);
+    index -= n_first;
+    const int layer = lesser(1 + index / per_hidden, Shape::n_layers);
+    return piece(layer, index - (layer - 1) * per_hidden,
+                 layer < Shape::n_layers ? width : Shape::padded_outputs);
+  }
+
+  DEVICE static void run(const Args& args) {
+    const Piece piece = piece_number(blockIdx.y);
+    const int own_first = 64 * group_index();
+    // The last tiles come first, while they are still in the cache.
+    const int start = ceil_div<int>(args.n_samples, tile_rows) - 1 - blockIdx.x, step = gridDim.x;
+    const auto stage = [](int i) { return shared_memory<char>() + i % Stages * stage_bytes; };
+    const auto start_copy = [&](int i) {
+      if (const int tile = start - i * step; tile >= 0) {
+        const char* stash = args.gradients.stashes + i64(tile) * Shape::stash_bytes;
+        copy_columns(stage(i), stash + piece.left_column() * column_bytes, width);
+        copy_columns(stage(i) + width * column_bytes, stash + piece.right_column() * column_bytes,
+                     piece.n_columns);
+      }
+      commit_copies();
+    };
+
+    Outer total = {};
+    for (int i = 0; i < Stages - 1; ++i) start_copy(i);
+    for (int i = 0, tile = start; tile >= 0; ++i, tile -= step) {
+      const int exponent = args.gradients.exponents[tile];
+      wait_for_copies<Stages - 2>();
+      publish_operands();
+      __syncthreads();
+      start_copy(i + Stages - 1);
+      if (own_first >= piece.n_columns) continue;
+
+      // Columns past the piece's end hold stale data. It reaches only sums that are not stored.
+      const Blocked<tile_rows> operands = {stage(i)};
+      Outer sums = {};
+      add_outer_products<width>(
+          [&](auto visit) { visit(sums); },
+          [&] { sums.add(operands, operands.from_column(width + own_first)); });
+      const float unit = power_of_two(-delta_scale_exponent(exponent));
+#pragma unroll
+      for (int v = 0; v < sums.n_values; ++v) total.values[v] += unit * sums.values[v];
+    }
+
+    float* matrix = args.gradients.partials + i64(blockIdx.x) * Shape::n_params +
+                    Shape::matrix_offset(piece.layer);
+    total.for_each_pair([&](int row, int column, Pair pair) {
+      if (own_first + column >= piece.n_columns) return;
+      store_weight_pair(matrix, piece.layer ? width : Shape::n_inputs, piece.is_last(), row,
+                        piece.first + own_first + column, pair);
+    });
+  }
+
+  DEVICE static void copy_columns(char* shared, const char* global, int n_columns) {
+#pragma unroll 4
+    for (int i = 16 * threadIdx.x; i < n_columns * column_bytes; i += 16 * Groups * group_threads) {
+      start_copy_of_16_bytes(shared + i, global + i);
+    }
+  }
+};
+
+}  // namespace fusefield
