@@ -1,0 +1,5 @@
+"""The error of a task that cannot go on."""
+
+
+class TaskError(Exception):
+    """A file or an option cannot be used. The message is one line that names the cause."""

@@ -1,0 +1,69 @@
+"""Fit an image with an ordinary PyTorch loop over a Fusefield module.
+
+    python samples/fit_image.py [IMAGE] [--steps N] [--batch N] [--out FILE]
+
+It takes 8-bit images. `fusefield fit` does the same job faster, with a Trainer.
+"""
+
+import argparse
+from pathlib import Path
+
+import imageio.v3 as iio
+import torch
+from torch.nn.functional import grid_sample
+
+import fusefield
+from fusefield.resources import DATA_DIR
+
+on_gpu = torch.cuda.is_available()
+device = torch.device("cuda" if on_gpu else "cpu")
+
+parser = argparse.ArgumentParser(description="Fit an image with an ordinary PyTorch loop.")
+parser.add_argument("image", nargs="?", type=Path, default=DATA_DIR / "astronaut.png")
+parser.add_argument("--steps", type=int, default=1000 if on_gpu else 400)
+parser.add_argument("--batch", type=int, default=2**18 if on_gpu else 2**13)
+parser.add_argument("--out", type=Path, default=Path("reconstruction.png"))
+args = parser.parse_args()
+
+if iio.improps(args.image, plugin="pillow", index=0).dtype.itemsize > 1:
+    parser.error(f"{args.image} has more than 8 bits per value; use `fusefield fit`")
+levels = iio.imread(args.image, plugin="pillow", index=0, mode="RGB", rotate=True)
+image = torch.from_numpy(levels.copy()).to(device) / 255
+height, width, n_channels = image.shape
+
+
+def sample_image(points: torch.Tensor) -> torch.Tensor:
+    """Bilinear colours at (x, y) points of the unit square."""
+    planes, grid = image.permute(2, 0, 1)[None], (2 * points - 1)[None, None]
+    return grid_sample(planes, grid, padding_mode="border", align_corners=False)[0, :, 0].T
+
+
+config = fusefield.load_config(DATA_DIR / "config_hash.json")
+model = fusefield.NetworkWithInputEncoding(2, n_channels, config["encoding"], config["network"])
+optimizer = torch.optim.Adam(model.parameters(), lr=1e-2, betas=(0.9, 0.99), eps=1e-15)
+# On a GPU the output is float16, and so is its gradient, which a mean over a large batch would
+# round to zero without loss scaling.
+scaler = torch.GradScaler(device.type, enabled=on_gpu)
+
+torch.manual_seed(0)
+for step in range(1, args.steps + 1):
+    points = torch.rand(args.batch, 2, device=device)
+    colours = model(points).float()
+    relative_errors = (colours - sample_image(points)) ** 2 / (colours.detach() ** 2 + 0.01)
+    loss = relative_errors.mean()
+
+    optimizer.zero_grad()
+    torch.autograd.backward(scaler.scale(loss))
+    scaler.step(optimizer)
+    scaler.update()
+    if step % 100 == 0:
+        print(f"step {step}: loss {loss.item():.5f}")
+
+x = (torch.arange(width, device=device) + 0.5) / width
+y = (torch.arange(height, device=device) + 0.5) / height
+pixel_centres = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=-1)
+with torch.no_grad():
+    fit = torch.cat([model(rows).float().clamp(0, 1) for rows in pixel_centres.split(32)])
+
+iio.imwrite(args.out, (fit * 255).round().byte().cpu().numpy())
+print(f"PSNR {-10 * (fit - image).square().mean().log10():.2f} dB; wrote {args.out}")
