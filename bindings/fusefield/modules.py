@@ -12,6 +12,7 @@ from torch import Tensor
 from fusefield.backend import kernel_device
 from fusefield.reference.initialization import initial_params
 from fusefield.runners import Runner, choose_runner
+from fusefield.specs.mismatch import explain_size_mismatch
 from fusefield.specs.model import ModelSpec, parse_encoding_model, parse_network_model
 from fusefield.tensors import as_rows
 
@@ -60,6 +61,12 @@ class Module(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_runners": {}}  # loaded kernels belong to this process
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        stored, errors = state_dict.get(f"{prefix}params"), rest[-1]
+        if isinstance(stored, Tensor) and stored.numel() != self.spec.n_params:
+            errors.append(f"{prefix}params: {explain_size_mismatch(self.spec, stored.numel())}")
 
     def _evaluate(
         self, x: Tensor, params: Tensor, output_dtype: torch.dtype | None = None

@@ -50,6 +50,10 @@ class Grid(Leaf):
         return self.n_features_per_level
 
     @property
+    def end_feature(self) -> int:
+        return self.levels[0].first_feature + self.width
+
+    @property
     def n_params(self) -> int:
         return self.n_features_per_level * sum(level.n_entries for level in self.levels)
 
@@ -75,13 +79,14 @@ def parse_grid(
 
     levels = []
     first_param = sum(grid.n_params for grid in earlier)
-    first_feature = sum(grid.width for grid in earlier)
+    first_feature = earlier[-1].end_feature if earlier else 0
+    first_feature += first_feature % min(n_features, 2)  # kernels store features in pairs
     for index in range(n_levels):
         scale = _level_scale(base, growth, index)
         if not -1 < scale < math.inf:
             raise section.error("per_level_scale", f"keep level {index}'s scale within float32")
         resolution = math.ceil(scale) + 1
-        n_entries = min(-(-min(resolution**n_dims, 2**31) // 8) * 8, max_entries)
+        n_entries = min(uncapped_entries(resolution, n_dims), max_entries)
         rule = _indexing_of_release_1 if trained_with == "tcnn-1" else _indexing
         overflows, n_axes = rule(resolution, n_dims, n_entries)
         hashed = overflows and kind == "Hash"
@@ -108,6 +113,12 @@ def parse_grid(
         and trained_with not in ("tcnn-1", "tcnn-2"),
         levels=tuple(levels),
     )
+
+
+def uncapped_entries(resolution: int, n_dims: int) -> int:
+    """A level's size before a hash table or a tile caps it."""
+    n_vertices: int = min(resolution**n_dims, 2**31)
+    return n_vertices + -n_vertices % 8
 
 
 def _count_levels(section: Section, n_features: int) -> int:

@@ -1,0 +1,93 @@
+"""Why stored parameters do not fit a model: the one change that would give their number."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusefield.specs.grid import Grid, uncapped_entries
+from fusefield.specs.model import ModelSpec
+from fusefield.specs.network import PADDING, NetworkSpec
+
+# Each is a cause, and how many parameters it would add to the model.
+_Changes = Iterator[tuple[str, int]]
+
+_USUAL_WIDTHS = (16, 32, 64, 128, 256, 512)
+_USUAL_DEPTHS = range(17)
+
+
+def explain_size_mismatch(spec: ModelSpec, n_found: int) -> str:
+    surplus = n_found - spec.n_params
+    causes = [cause for cause, change in _changes(spec) if change == surplus]
+    cause = ", or ".join(dict.fromkeys(causes)) or _vague_cause(spec, surplus)
+    return (
+        f"this model has {spec.n_params:,} parameters, but {n_found:,} were stored."
+        f" They are probably from {cause}."
+    )
+
+
+def _changes(spec: ModelSpec) -> _Changes:
+    yield from _grid_changes(spec.grids)
+    if len(spec.grids) > 1:
+        for grid in spec.grids:
+            yield from _grid_changes((grid,))
+    if spec.network:
+        yield from _network_changes(spec.network)
+    if spec.network and spec.grids:
+        yield "the encoding alone", -spec.n_matrix_params
+        yield "the network alone", spec.n_matrix_params - spec.n_params
+
+
+def _grid_changes(grids: tuple[Grid, ...]) -> _Changes:
+    hashed = [grid for grid in grids if grid.type == "Hash"]
+    for log2_size in range(33):
+        change = sum(_size_with_table(grid, 2**log2_size) - grid.n_params for grid in hashed)
+        is_unreached = log2_size == 32 or all(
+            _size_with_table(grid, 2**log2_size) == _size_with_table(grid, 2**32) for grid in hashed
+        )
+        yield f"a grid with log2_hashmap_size {log2_size}{' or more' * is_unreached}", change
+        if is_unreached:
+            break
+
+    n_entries = sum(level.n_entries for grid in grids for level in grid.levels)
+    for n_features in (1, 2, 4, 8):
+        change = n_features * n_entries - sum(grid.n_params for grid in grids)
+        yield f"a grid with n_features_per_level {n_features}", change
+
+    if len(grids) == 1:
+        (grid,) = grids
+        end = grid.levels[0].first_param + grid.n_params
+        for n_levels, level in enumerate(grid.levels[1:], start=1):
+            yield f"a grid with n_levels {n_levels}", level.first_param - end
+
+
+def _size_with_table(grid: Grid, max_entries: int) -> int:
+    sizes = (uncapped_entries(level.resolution, len(grid.inputs)) for level in grid.levels)
+    return grid.n_features_per_level * sum(min(size, max_entries) for size in sizes)
+
+
+def _network_changes(network: NetworkSpec) -> _Changes:
+    for width in _USUAL_WIDTHS:
+        change = replace(network, n_neurons=width).n_params - network.n_params
+        yield f"a network with n_neurons {width}", change
+    for depth in _USUAL_DEPTHS:
+        change = replace(network, n_hidden_layers=depth).n_params - network.n_params
+        yield f"a network with n_hidden_layers {depth}", change
+    if network.otype == "CutlassMLP":
+        cause = "tiny-cuda-nn before 1.6, whose CutlassMLP pads to multiples of 8 instead of 16"
+        for n_inputs in (network.n_inputs, network.n_inputs - 8):
+            narrower = replace(network, n_inputs=n_inputs)
+            spare_rows = (network.n_padded_outputs - network.n_outputs) // 8 * 8
+            n_params = narrower.n_params - spare_rows * narrower.matrices[-1][1]
+            yield cause, n_params - network.n_params
+
+
+def _vague_cause(spec: ModelSpec, surplus: int) -> str:
+    if spec.network and (not spec.grids or abs(surplus) <= spec.n_matrix_params):
+        if surplus % (PADDING * spec.network.n_neurons) == 0:
+            return "a network with another number of inputs or outputs"
+        if not spec.grids:
+            return "a network of another shape, or one with a grid"
+    if spec.grids:
+        return "a grid with another per_level_scale, base_resolution, n_levels or number of inputs"
+    return "a model with a grid or a network"
