@@ -5,12 +5,13 @@ import os
 import torch
 
 from fusefield.cuda.device import Device, device_for
+from fusefield.errors import ConfigError
 
 
 def forced_backend() -> str | None:
     name = os.environ.get("FUSEFIELD_BACKEND") or None
     if name not in (None, "cuda", "reference"):
-        raise ValueError(f"FUSEFIELD_BACKEND is {name!r}, but must be cuda or reference")
+        raise ConfigError(f"FUSEFIELD_BACKEND is {name!r}, but must be cuda or reference")
     return name
 
 
@@ -21,5 +22,5 @@ def kernel_device(device: torch.device) -> Device | None:
         return None
     gpu = device_for(device)
     if gpu is None and forced == "cuda":
-        raise RuntimeError(f"FUSEFIELD_BACKEND is cuda, but there are no kernels for {device}")
+        raise ConfigError(f"FUSEFIELD_BACKEND is cuda, but there are no kernels for {device}")
     return gpu

@@ -9,6 +9,7 @@ from fusefield.autograd import run_kernels
 from fusefield.backend import forced_backend
 from fusefield.cuda.device import Device
 from fusefield.cuda.model import ModelKernels, missing_kernel
+from fusefield.errors import ConfigError
 from fusefield.reference.model import draw_seed, evaluate
 from fusefield.reference.network import run_network
 from fusefield.specs.model import ModelSpec
@@ -66,7 +67,7 @@ def choose_runner(spec: ModelSpec, dtype: torch.dtype, gpu: Device | None) -> Ru
     if missing is None:
         return KernelRunner(spec, dtype, gpu)
     if forced_backend() == "cuda":
-        raise RuntimeError(f"FUSEFIELD_BACKEND is cuda, but there is no kernel for {missing}")
+        raise ConfigError(f"FUSEFIELD_BACKEND is cuda, but there is no kernel for {missing}")
     if missing_kernel(ModelSpec(spec.n_inputs, spec.encoding, None), dtype) is None:
         return KernelEncodingRunner(spec, dtype, gpu)
     return Runner(spec, dtype)

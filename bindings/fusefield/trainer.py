@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fusefield import optimizers
 from fusefield.loss import value_and_gradient
@@ -76,6 +77,8 @@ class Trainer:
         if isinstance(runner, KernelRunner) and spec.network:
             batch = as_dense(x), as_dense(y), None if pdf is None else as_dense(pdf)
             loss = runner.kernels.train(*batch, master, self._loss, self._rule, draw_seed(spec))
+            # Autograd cannot see a kernel's writes, and must refuse graphs from before them.
+            increment_version(master)
         else:
             loss = self._step_through_autograd(runner, x, y, pdf, master)
         if master is not params:
@@ -86,7 +89,7 @@ class Trainer:
         """float32 outputs, from the optimizer's averaged weights if it keeps any."""
         params = self.model.params
         self._follow(params)
-        averaged = self._rule.inference_params()
+        averaged = self._rule.inference_params(params)
         with torch.no_grad():
             weights = params if averaged is None else averaged
             return self.model._evaluate(inputs, weights, torch.float32)

@@ -1,6 +1,7 @@
 // Where a finished parameter gradient goes: into a tensor, or straight into the optimizer.
 #pragma once
 
+#include "fusefield/common.cuh"
 #include "fusefield/optimizers/adam.cuh"
 
 namespace fusefield {

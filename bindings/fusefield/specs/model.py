@@ -35,7 +35,7 @@ class ModelSpec:
 
     @cached_property
     def n_grid_features(self) -> int:
-        return sum(grid.width for grid in self.grids)
+        return self.grids[-1].end_feature if self.grids else 0
 
     @cached_property
     def is_stochastic(self) -> bool:

@@ -18,7 +18,8 @@ struct SphericalHarmonics : Featureless {
     const Factors f(sample.x + FirstInput);
     float result = 0.f;
     for_each_column([&](int index, int l, int m, float norm) {
-      const float harmonic = norm * f.polar[l][abs(m)] * (m < 0 ? f.imaginary[-m] : f.real[m]);
+      const float harmonic =
+          norm * f.polar[l][greater(m, -m)] * (m < 0 ? f.imaginary[-m] : f.real[m]);
       result = index == column ? harmonic : result;
     });
     return result;
@@ -31,7 +32,7 @@ struct SphericalHarmonics : Featureless {
     const Factors f(sample.x + FirstInput);
     float by_x = 0.f, by_y = 0.f, by_z = 0.f;
     for_each_column([&](int index, int l, int m, float norm) {
-      const int order = abs(m);
+      const int order = greater(m, -m);
       const float weight = 2 * norm * upstream(index);
       if (order < l) by_z += weight * f.polar[l][order + 1] * (m < 0 ? f.imaginary[-m] : f.real[m]);
       if (order > 0) {

@@ -14,6 +14,7 @@ namespace fusefield {
 constexpr int tile_rows = 64;
 constexpr int group_threads = 128;
 constexpr int block_bytes = 128;
+constexpr bool has_wgmma = FUSEFIELD_ARCH == 90;
 
 // The shuffle tells the compiler that a warp's lanes agree, which frees registers.
 DEVICE int group_index() { return __shfl_sync(all_lanes, int(threadIdx.x / group_threads), 0); }
@@ -128,25 +129,46 @@ class OuterSums {
 
   // Adds the transpose of `left` (64 x M) times `right` (64 x N). See add_outer_products.
   DEVICE void add(Blocked<tile_rows> left, Blocked<tile_rows> right) {
-    constexpr int stride = Blocked<tile_rows>::column_stride;
+    if constexpr (has_wgmma && whole_rows) {
+      add_by_group(left, right);
+    } else {
+      add_by_warp(left, right);
+    }
+  }
+
+  // Calls visit(row, column, pair) for this thread's pairs of adjacent columns.
+  template <typename Visit>
+  DEVICE void for_each_pair(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < n_values / 2; ++i) {
+      if (!exists(i / 4)) continue;
+      visit(first_row(i / 4) + lane_index() / 4 + i % 2 * 8,
+            first_column(i / 4) + column_of_pair(i % 4), Pair{values[2 * i], values[2 * i + 1]});
+    }
+  }
+
+ private:
+  static constexpr int stride = Blocked<tile_rows>::column_stride;
+
+  DEVICE void add_by_group(Blocked<tile_rows> left, Blocked<tile_rows> right) {
 #if FUSEFIELD_ARCH == 90
-    if constexpr (whole_rows) {
-      const u64 a = operand_descriptor(left.bytes, block_bytes, stride);
-      const u64 b = operand_descriptor(right.bytes, block_bytes, stride);
+    const u64 a = operand_descriptor(left.bytes, block_bytes, stride);
+    const u64 b = operand_descriptor(right.bytes, block_bytes, stride);
 #pragma unroll
-      for (int k = 0; k < tile_rows / 8; k += 2) {
+    for (int k = 0; k < tile_rows / 8; k += 2) {
 #pragma unroll
-        for (int m = 0; m < M / 64; ++m) {
-          for_each_wgmma_piece<N>([&](int n, auto width) {
-            wgmma_outer<T, decltype(width)::value>(
-                values + (m * N + n) / 2, advance_descriptor(a, k * block_bytes + m * 8 * stride),
-                advance_descriptor(b, k * block_bytes + n / 8 * stride));
-          });
-        }
+      for (int m = 0; m < M / 64; ++m) {
+        for_each_wgmma_piece<N>([&](int n, auto width) {
+          wgmma_outer<T, decltype(width)::value>(
+              values + (m * N + n) / 2, advance_descriptor(a, k * block_bytes + m * 8 * stride),
+              advance_descriptor(b, k * block_bytes + n / 8 * stride));
+        });
       }
-      return;
     }
 #endif
+  }
+
+  DEVICE void add_by_warp(Blocked<tile_rows> left, Blocked<tile_rows> right) {
     const int lane = lane_index(), low = lane / 8 % 2, high = lane / 16;
     const char* a_row = left.bytes + low * stride + high * block_bytes + lane % 8 * 16;
     const char* b_row = right.bytes + high * stride + low * block_bytes + lane % 8 * 16;
@@ -166,18 +188,6 @@ class OuterSums {
     }
   }
 
-  // Calls visit(row, column, pair) for this thread's pairs of adjacent columns.
-  template <typename Visit>
-  DEVICE void for_each_pair(Visit visit) const {
-#pragma unroll
-    for (int i = 0; i < n_values / 2; ++i) {
-      if (!exists(i / 4)) continue;
-      visit(first_row(i / 4) + lane_index() / 4 + i % 2 * 8,
-            first_column(i / 4) + column_of_pair(i % 4), Pair{values[2 * i], values[2 * i + 1]});
-    }
-  }
-
- private:
   DEVICE static bool exists(int patch) {
     return 4 * patch + 3 < n_all_patches || 4 * patch + warp_in_group() < n_all_patches;
   }
@@ -215,17 +225,16 @@ template <bool InShared>
 struct Stash : Blocked<tile_rows> {
   template <int Columns>
   DEVICE void store(int first_column, const Operand<Columns>& operand) const {
+#pragma unroll
+    for (int i = 0; i < operand.n_pairs; ++i) {
 #if FUSEFIELD_ARCH >= 90
-    if constexpr (InShared) {
-#pragma unroll
-      for (int i = 0; i < operand.n_pairs; i += 4) {
-        store_four_blocks(row_for_four_blocks(first_column, i), operand.pairs + i);
+      if (InShared) {
+        if (i % 4 == 0) store_four_blocks(row_for_four_blocks(first_column, i), operand.pairs + i);
+        continue;
       }
-      return;
-    }
 #endif
-#pragma unroll
-    for (int i = 0; i < operand.n_pairs; ++i) *pair(first_column, i) = operand.pairs[i];
+      *pair(first_column, i) = operand.pairs[i];
+    }
   }
 
   // Returns what this warp stored there.

@@ -22,6 +22,7 @@ void sincosf(float, float*, float*);
 double fabs(double), floor(double), sqrt(double), exp(double), exp2(double), expm1(double);
 double log(double), log2(double), log1p(double), pow(double, double), fma(double, double, double);
 int printf(const char*, ...);
+void* memcpy(void*, const void*, __SIZE_TYPE__);
 }
 
 inline float rsqrtf(float x) { return 1.f / sqrtf(x); }

@@ -1,0 +1,111 @@
+"""Holds a module on the kernels to the float64 reference."""
+
+import pytest
+import torch
+
+import fusefield
+from fusefield.reference.model import draw_seed, evaluate
+
+NETWORK_TOLERANCE = 5e-3
+GRID_GRADIENT_TOLERANCE = 1e-3
+
+
+def grid(**changes):
+    small = {"n_levels": 4, "log2_hashmap_size": 10, "base_resolution": 4, "per_level_scale": 2.3}
+    return {"otype": "HashGrid", **small, **changes}
+
+
+def mlp(width=64, n_layers=2, activation="ReLU", output_activation="None"):
+    return {
+        "otype": "FullyFusedMLP",
+        "n_neurons": width,
+        "n_hidden_layers": n_layers,
+        "activation": activation,
+        "output_activation": output_activation,
+    }
+
+
+def build(gpu, n_inputs, encoding, network=None, n_outputs=3, dtype=torch.float16):
+    """A module on the kernels whose tables are large enough to matter."""
+    if network is None:
+        module = fusefield.Encoding(n_inputs, encoding, dtype=dtype)
+    else:
+        module = fusefield.NetworkWithInputEncoding(
+            n_inputs, n_outputs, encoding, network, dtype=dtype
+        )
+    module.to(gpu.device).params.data[module.spec.n_matrix_params :] *= 1e4
+    assert module.backend == "cuda"
+    return module
+
+
+def random(gpu, *shape, seed=0, low=0.0, high=1.0):
+    values = torch.rand(shape, generator=torch.Generator().manual_seed(seed))
+    return (low + (high - low) * values).to(gpu.device)
+
+
+def relative_error(got, want):
+    return float((got.double() - want).norm() / want.norm().clamp(min=1e-300))
+
+
+def assert_close(got, want, tolerance, name, outliers=0.0):
+    """By norm, and element by element but for a share of `outliers`."""
+    assert got.shape == want.shape, name
+    assert got.isfinite().all(), name
+    if want.numel():
+        assert relative_error(got, want) <= tolerance, name
+        bound = 4 * tolerance * (want.abs() + want[want != 0].square().mean().sqrt().nan_to_num())
+        assert ((got.double() - want).abs() > bound).double().mean() <= outliers, name
+
+
+def by_kernels(module, x, upstream):
+    x = x.clone().requires_grad_()
+    torch.manual_seed(5)
+    outputs = module(x)
+    return outputs.detach(), *torch.autograd.grad(outputs, (x, module.params), upstream)
+
+
+def by_reference(module, x, upstream):
+    x, params = x.clone().requires_grad_(), module.params.detach().double().requires_grad_()
+    torch.manual_seed(5)
+    outputs = evaluate(module.spec, x, params, module.dtype, draw_seed(module.spec))
+    dL_dx, dL_dparams = torch.autograd.grad(outputs, (x, params), upstream.double())
+    return outputs.detach(), dL_dx.double(), dL_dparams
+
+
+def param_ranges(spec):
+    """Each matrix and each level."""
+    sizes = [rows * columns for rows, columns in spec.matrices]
+    return sizes + [lv.n_entries * g.n_features_per_level for g in spec.grids for lv in g.levels]
+
+
+def assert_params_close(spec, got, want, tolerance):
+    # One sample whose ReLU falls the other way changes a few table entries outright.
+    outliers = 0.01 if spec.network else 0.0
+    sizes = param_ranges(spec)
+    for i, pair in enumerate(zip(got.split(sizes), want.split(sizes), strict=True)):
+        assert_close(*pair, tolerance, f"gradient of matrix or level {i}", outliers)
+
+
+def check(gpu, module, x, upstream=None):
+    """Compares outputs and both gradients. `x` may be a number of random samples."""
+    spec = module.spec
+    if isinstance(x, int):
+        x = random(gpu, x, spec.n_inputs)
+    if upstream is None:
+        upstream = random(gpu, len(x), spec.n_outputs, seed=1, low=-0.8).to(module.dtype)
+    got, want = by_kernels(module, x, upstream), by_reference(module, x, upstream)
+    if spec.network:
+        value_tolerance = input_tolerance = param_tolerance = NETWORK_TOLERANCE
+    else:
+        value_tolerance = 3e-4 if module.dtype is torch.float16 else 2e-5
+        input_tolerance, param_tolerance = value_tolerance, GRID_GRADIENT_TOLERANCE
+    assert got[0].dtype is module.dtype
+    assert_close(got[0], want[0], value_tolerance, "outputs")
+    assert_close(got[1], want[1], input_tolerance, "input gradient", 0.01 if spec.network else 0)
+    assert_params_close(spec, got[2], want[2], param_tolerance)
+    return got
+
+
+def skip_if_emulated(gpu):
+    if gpu.emulated:
+        pytest.skip("too large for the emulator")

@@ -1,0 +1,151 @@
+"""Standalone grids on the kernels."""
+
+import pytest
+import torch
+
+from comparing import (
+    assert_params_close,
+    build,
+    by_kernels,
+    by_reference,
+    check,
+    grid,
+    random,
+    skip_if_emulated,
+)
+from fusefield.cuda import grid as grid_planner
+from fusefield.cuda import grid_gradient
+
+# Dense and hashed levels, both small enough for shared memory and not.
+MIXED = grid(n_levels=5, log2_hashmap_size=16, base_resolution=6, per_level_scale=2.0)
+VARIANTS = {
+    "one_feature": (3, {**MIXED, "n_features_per_level": 1}),
+    "four_features": (2, {**MIXED, "n_features_per_level": 4, "per_level_scale": 6}),
+    "eight_features": (3, {**MIXED, "n_features_per_level": 8, "n_levels": 4}),
+    "nearest": (3, {**MIXED, "interpolation": "Nearest"}),
+    "smoothstep": (3, {**MIXED, "interpolation": "Smoothstep"}),
+    "dense": (3, {**MIXED, "otype": "DenseGrid", "n_levels": 4}),
+    "tiled_odd": (3, grid(otype="TiledGrid", base_resolution=35, n_features_per_level=1)),
+    "one_axis": (1, {**MIXED, "per_level_scale": 12}),
+    "four_axes": (4, MIXED),
+    "seven_axes": (7, {**MIXED, "n_levels": 2, "base_resolution": 3}),
+    "prime": (3, {**MIXED, "hash": "Prime"}),
+    "reversed_prime": (2, {**MIXED, "hash": "ReversedPrime", "per_level_scale": 4}),
+    "base_convert": (3, {**MIXED, "hash": "BaseConvert"}),
+    "rng": (3, {**MIXED, "hash": "Rng"}),
+    "stochastic": (3, {**MIXED, "stochastic_interpolation": True}),
+    "release_1": (3, {**MIXED, "n_levels": 3, "per_level_scale": 105, "trained_with": "tcnn-1"}),
+    "many_levels": (3, {**MIXED, "n_levels": 36, "base_resolution": 12, "per_level_scale": 1.06}),
+    "shared_bins": (3, grid(n_levels=1, base_resolution=300, log2_hashmap_size=22)),
+}
+
+
+@pytest.fixture
+def staged(monkeypatch):
+    monkeypatch.setattr(grid_planner, "MIN_SAMPLES_TO_STAGE", 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("n_samples", [0, 1, 127, 129, 100_003])
+def test_batch_sizes(gpu, n_samples, dtype):
+    if n_samples > 1000:
+        skip_if_emulated(gpu)
+    check(gpu, build(gpu, 3, MIXED, dtype=dtype), n_samples)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants(any_gpu, name, staged):
+    module = build(any_gpu, *VARIANTS[name])
+    check(any_gpu, module, 131 if any_gpu.emulated else 20_001)
+
+
+@pytest.mark.parametrize("n_features", [1, 4, 8])
+def test_float32_features(any_gpu, n_features, staged):
+    config = {**MIXED, "n_levels": 4, "n_features_per_level": n_features}
+    check(any_gpu, build(any_gpu, 3, config, dtype=torch.float32), 300)
+
+
+def test_fixed_point_positions(any_gpu):
+    module = build(any_gpu, 3, {**MIXED, "fixed_point_pos": True}, dtype=torch.float32)
+    bits = torch.randint(-(2**31), 2**31, (300, 3), generator=torch.Generator().manual_seed(0))
+    bits[:3] = torch.tensor([0, -1, 2**31 - 1])[:, None]
+    check(any_gpu, module, bits.int().view(torch.float32).to(any_gpu.device))
+
+
+def test_staging_does_not_change_a_bit(any_gpu, monkeypatch):
+    x = random(any_gpu, 333, 3)
+    direct = build(any_gpu, 3, MIXED)(x)
+    monkeypatch.setattr(grid_planner, "MIN_SAMPLES_TO_STAGE", 0)
+    assert torch.equal(build(any_gpu, 3, MIXED)(x), direct)
+
+
+def test_outside_the_unit_cube(any_gpu, staged):
+    check(any_gpu, build(any_gpu, 3, MIXED), random(any_gpu, 1500, 3, low=-3, high=4))
+
+
+def test_pairs_that_all_straddle_slices(any_gpu):
+    x = random(any_gpu, 1100, 3)
+    x[:, 0] = -0.75 / 95  # cell -1 of the finest level, whose neighbour is cell 0
+    check(any_gpu, build(any_gpu, 3, MIXED), x)
+
+
+def test_wild_coordinates_leave_other_samples_alone(any_gpu, staged):
+    module = build(any_gpu, 3, MIXED)
+    x = random(any_gpu, 200, 3)
+    wild = torch.tensor([torch.nan, torch.inf, -torch.inf, 3e38, -3e38, 2.0**31, -(2.0**24)])
+    x[:49, :2] = torch.cartesian_prod(wild, wild).to(x.device)
+    upstream = torch.ones(200, module.n_output_dims, dtype=torch.float16, device=x.device)
+    got, want = by_kernels(module, x, upstream), by_kernels(module, x[49:], upstream[49:])
+    assert torch.equal(got[0][49:], want[0])
+    assert torch.equal(got[1][49:], want[1])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_all_samples_in_one_cell(any_gpu, sign):
+    n = 2100 if any_gpu.emulated else 2**19
+    module = build(any_gpu, 3, MIXED)
+    upstream = sign * random(any_gpu, n, module.n_output_dims, low=1.9, high=1.99).half()
+    check(any_gpu, module, random(any_gpu, n, 3, low=0.4, high=0.4001), upstream)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e-6, 1e3, 1e20])
+def test_any_gradient_scale(any_gpu, scale):
+    module = build(any_gpu, 3, MIXED, dtype=torch.float32)
+    check(any_gpu, module, 300, scale * random(any_gpu, 300, module.n_output_dims, low=-1))
+
+
+def test_small_gradients_beside_large_ones(any_gpu):
+    module = build(any_gpu, 3, MIXED, dtype=torch.float32)
+    x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, module.n_output_dims, low=-1)
+    touched_by_large = by_reference(module, x[:5], upstream[:5])[2] != 0
+    upstream[5:] *= 2.0**-16
+    got, want = by_kernels(module, x, upstream)[2], by_reference(module, x, upstream)[2]
+    assert_params_close(module.spec, got * ~touched_by_large, want * ~touched_by_large, 0.01)
+
+
+@pytest.mark.parametrize("poison", [torch.inf, torch.nan])
+@pytest.mark.parametrize("level", [0, 4])
+def test_non_finite_upstream_comes_through(any_gpu, poison, level):
+    module = build(any_gpu, 3, MIXED)
+    x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, module.n_output_dims).half()
+    upstream[77, 2 * level] = poison
+    got, want = by_kernels(module, x, upstream)[2], by_reference(module, x, upstream)[2]
+    assert not want.isfinite().all()
+    assert not got[~want.isfinite()].isfinite().any()
+
+
+def test_chunks_add_up(any_gpu, monkeypatch):
+    monkeypatch.setattr(grid_gradient, "MAX_SAMPLES", 128)
+    check(any_gpu, build(any_gpu, *VARIANTS["stochastic"]), 300)
+
+
+@pytest.mark.parametrize("n_axes, log2_size, growth", [(2, 15, 1.5), (3, 19, 1.3819)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_full_size(any_gpu, n_axes, log2_size, growth, dtype):
+    skip_if_emulated(any_gpu)
+    config = grid(
+        n_levels=16, base_resolution=16, log2_hashmap_size=log2_size, per_level_scale=growth
+    )
+    module = build(any_gpu, n_axes, config, dtype=dtype)
+    first, second = check(any_gpu, module, 2**18), check(any_gpu, module, 2**18)
+    assert all(map(torch.equal, first, second)), "two runs differ"

@@ -1,0 +1,139 @@
+"""The fused network on the kernels."""
+
+import pytest
+import torch
+
+from comparing import (
+    assert_params_close,
+    build,
+    by_kernels,
+    by_reference,
+    check,
+    grid,
+    mlp,
+    random,
+    skip_if_emulated,
+)
+from fusefield.cuda import grid_gradient
+from fusefield.specs.network import ACTIVATIONS
+
+IDENTITY = {"otype": "Identity"}
+# inputs, width, hidden layers, outputs: between them, every strategy on every architecture.
+SHAPES = [
+    (7, 16, 1, 5),
+    (40, 32, 3, 16),
+    (32, 64, 2, 3),
+    (10, 128, 1, 2),
+    (20, 48, 2, 33),
+    (3, 64, 9, 1),
+    (70, 128, 3, 4),
+    (16, 128, 8, 3),
+    (193, 64, 2, 512),
+    (400, 16, 30, 70),
+]
+
+
+def n_samples(gpu):
+    return 200 if gpu.emulated else 70_001
+
+
+def keep_signal(module):
+    """Scales the weights so that deep ReLU networks neither fade nor explode."""
+    module.params.data[: module.spec.n_matrix_params] *= 1.4
+    return module
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape)))
+def test_shapes(gpu, shape):
+    n_inputs, width, n_layers, n_outputs = shape
+    module = keep_signal(build(gpu, n_inputs, IDENTITY, mlp(width, n_layers), n_outputs))
+    check(gpu, module, random(gpu, n_samples(gpu), n_inputs, low=-1))
+
+
+@pytest.mark.parametrize("n", [0, 1, 127, 129, 100_003, 2**18])
+@pytest.mark.parametrize("network", [mlp(64, 2), mlp(128, 3)], ids=["in_registers", "spilled"])
+def test_batch_sizes(gpu, network, n):
+    if n > 1000:
+        skip_if_emulated(gpu)
+    check(gpu, build(gpu, 3, grid(log2_hashmap_size=16), network), n)
+
+
+def test_several_tiles_per_group(gpu):
+    module = build(gpu, 7, IDENTITY, mlp(16, 1), 5)
+    n = 1300 * gpu.runtime.limits.n_multiprocessors
+    rising = torch.logspace(-3, 0, n, device=gpu.device)[:, None]  # so that the scale changes
+    check(gpu, module, n, (random(gpu, n, 5, low=-1) * rising).half())
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(any_gpu, activation):
+    module = build(any_gpu, 6, IDENTITY, mlp(32, 2, activation, activation), 4)
+    if activation == "Exponential":
+        module.params.data *= 0.3
+    check(any_gpu, module, random(any_gpu, n_samples(any_gpu), 6, low=-1))
+
+
+@pytest.mark.parametrize("activation", ["None", "SiLU"])
+def test_activations_with_spilled_gradients(any_gpu, activation):
+    check(any_gpu, build(any_gpu, 6, IDENTITY, mlp(128, 3, activation), 4), n_samples(any_gpu))
+
+
+@pytest.mark.parametrize("activation", ["Sine", "Tanh", "SiLU"])
+def test_activations_near_zero(any_gpu, activation):
+    module = build(any_gpu, 2, grid(), mlp(32, 2, activation))
+    module.params.data[module.spec.n_matrix_params :] *= 1e-3
+    check(any_gpu, module, 200)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e3])
+@pytest.mark.parametrize("network", [mlp(64, 2), mlp(128, 3)], ids=["in_registers", "spilled"])
+def test_any_gradient_scale(any_gpu, network, scale):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
+    n = n_samples(any_gpu)
+    check(any_gpu, module, n, (scale * random(any_gpu, n, 3, low=-1)).half())
+
+
+def test_small_gradients_beside_large_ones(any_gpu):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), mlp())
+    x, upstream = random(any_gpu, 200, 3), 1e3 * random(any_gpu, 200, 3, low=-1)
+    only_small = by_reference(module, x[::50], upstream[::50])[2] == 0
+    upstream[torch.arange(200) % 50 > 0] *= 2.0**-16
+    upstream = upstream.half()
+    got, want = by_kernels(module, x, upstream)[2], by_reference(module, x, upstream)[2]
+    only_small[: module.spec.n_matrix_params] = False
+    assert_params_close(module.spec, got * only_small, want * only_small, 0.01)
+
+
+@pytest.mark.parametrize("poison", [torch.inf, torch.nan])
+@pytest.mark.parametrize("network", [mlp(64, 2), mlp(128, 3)], ids=["in_registers", "spilled"])
+def test_non_finite_upstream_comes_through(any_gpu, network, poison):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
+    x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, 3).half()
+    upstream[77, 1] = poison
+    _, dL_dx, dL_dparams = by_kernels(module, x, upstream)
+    matrices, tables = dL_dparams.tensor_split([module.spec.n_matrix_params])
+    assert not matrices.isfinite().all()
+    assert not tables.isfinite().all()
+    assert not dL_dx[77].isfinite().any()
+
+
+def test_nan_inputs_give_nan_outputs(gpu):
+    x = random(gpu, 70, 32)
+    x[3, 5] = torch.nan
+    outputs = build(gpu, 32, IDENTITY, mlp())(x)
+    assert outputs.isnan().all(dim=1).tolist() == [i == 3 for i in range(70)]
+
+
+def test_chunks_add_up(any_gpu, monkeypatch):
+    monkeypatch.setattr(grid_gradient, "MAX_SAMPLES", 128)
+    check(any_gpu, build(any_gpu, 3, grid(log2_hashmap_size=16), mlp()), 300)
+
+
+@pytest.mark.parametrize("network", [mlp(64, 2), mlp(128, 3)], ids=["in_registers", "spilled"])
+def test_one_gradient_at_a_time(any_gpu, network):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
+    x, upstream = random(any_gpu, 100, 3), random(any_gpu, 100, 3).half()
+    _, dL_dx, dL_dparams = by_kernels(module, x, upstream)
+    assert torch.equal(torch.autograd.grad(module(x), module.params, upstream)[0], dL_dparams)
+    module.requires_grad_(False)
+    assert torch.equal(torch.autograd.grad(module(x.requires_grad_()), x, upstream)[0], dL_dx)
