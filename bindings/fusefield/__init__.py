@@ -5,6 +5,7 @@ from fusefield.errors import ConfigError, KernelError
 from fusefield.loss import Loss
 from fusefield.modules import Encoding, Network, NetworkWithInputEncoding
 from fusefield.optimizer import Optimizer
+from fusefield.snapshots import load_snapshot, save_snapshot
 from fusefield.trainer import Trainer
 
 __all__ = [
@@ -17,4 +18,6 @@ __all__ = [
     "Optimizer",
     "Trainer",
     "load_config",
+    "load_snapshot",
+    "save_snapshot",
 ]

@@ -1,0 +1,173 @@
+"""Fusefield's modules, with the attributes and private names that tiny-cuda-nn's have."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusefield import modules as core
+from tinycudann import _C
+from tinycudann._C import free_temporary_memory, supports_jit_fusion
+from tinycudann._old_pickles import PickledPrecision, make_extension_importable
+from tinycudann._precision import dtype_of as _torch_precision
+from tinycudann._precision import precision_of
+
+__all__ = [
+    "_C",
+    "Encoding",
+    "Module",
+    "Network",
+    "NetworkWithInputEncoding",
+    "_module_function",
+    "_torch_precision",
+    "free_temporary_memory",
+    "supports_jit_fusion",
+]
+
+make_extension_importable()
+
+
+class _module_function:
+    @staticmethod
+    def apply(native: _C.Module, input: Tensor, params: Tensor, loss_scale: float) -> Tensor:
+        """The padded outputs, differentiable to any order. Gradients need no `loss_scale`."""
+        return native.evaluate(input, params)
+
+
+class _ShadowableBackend:
+    """Unlike a property, this gives way to a subclass that stores its own `backend`."""
+
+    def __get__(self, module: Module | None, owner: type) -> Any:
+        return self if module is None else core.Module.backend.__get__(module)
+
+
+class Module(core.Module):
+    """A subclass defines `_native_tcnn_module`, and sets what that needs before `__init__`."""
+
+    backend = _ShadowableBackend()
+    _chosen_precision: _C.Precision | None = None
+
+    def __init__(self, seed: int = 1337) -> None:
+        native = self._native_tcnn_module()
+        if not isinstance(native, _C.Module):
+            raise TypeError(
+                f"{type(self).__name__}._native_tcnn_module returned a {type(native).__name__},"
+                " but must return what one of tinycudann.modules._C's create functions does"
+            )
+        core.Module.__init__(self, native.spec, seed, native.chosen_dtype)
+        self.native_tcnn_module = native
+        self.loss_scale = _C.default_loss_scale(native.param_precision())
+
+    def _native_tcnn_module(self) -> _C.Module:
+        raise NotImplementedError(f"{type(self).__name__} must define _native_tcnn_module")
+
+    @property
+    def jit_fusion(self) -> bool:
+        return self.native_tcnn_module.jit_fusion
+
+    @jit_fusion.setter
+    def jit_fusion(self, enabled: bool) -> None:
+        self.native_tcnn_module.jit_fusion = bool(enabled)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if getattr(x, "is_cpu", False) and not self.params.is_cpu:
+            device = self.params.device
+            warnings.warn(
+                f"the input is on the CPU, so each call copies it to {device}", stacklevel=1
+            )
+            x = x.to(device)
+        return core.Module.forward(self, x)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, hyperparams={self.native_tcnn_module.hyperparams()}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "native_tcnn_module" not in state:
+            state = self._rebuild_from(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+    def _rebuild_from(self, state: dict[str, Any]) -> dict[str, Any]:
+        """tiny-cuda-nn pickles only the plain attributes. Returns those that still apply."""
+        state = dict(state)
+        precision = precision_of(state.pop("dtype", None))
+        for name, value in state.items():
+            if isinstance(value, PickledPrecision):
+                state[name] = precision
+        if precision is _C.Precision.Fp32 and "precision" in state:
+            state["_chosen_precision"] = precision
+        self.__dict__.update(state)
+        Module.__init__(self, state["seed"])
+        return state
+
+    def _choose_precision(self, dtype: torch.dtype | None) -> None:
+        self._chosen_precision = None if dtype is None else precision_of(dtype)
+
+
+class Encoding(Module, core.Encoding):
+    def __init__(
+        self,
+        n_input_dims: int,
+        encoding_config: Mapping[str, Any],
+        seed: int = 1337,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.n_input_dims = n_input_dims
+        self.encoding_config = encoding_config
+        self.precision = precision_of(dtype)
+        self._choose_precision(dtype)
+        super().__init__(seed)
+
+    def _native_tcnn_module(self) -> _C.Module:
+        return _C.create_encoding(self.n_input_dims, self.encoding_config, self._chosen_precision)
+
+
+class Network(Module, core.Network):
+    def __init__(
+        self,
+        n_input_dims: int,
+        n_output_dims: int,
+        network_config: Mapping[str, Any],
+        seed: int = 1337,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.n_input_dims = n_input_dims
+        self.n_output_dims = n_output_dims
+        self.network_config = network_config
+        self._choose_precision(dtype)
+        super().__init__(seed)
+
+    def _native_tcnn_module(self) -> _C.Module:
+        return _C.create_network(
+            self.n_input_dims, self.n_output_dims, self.network_config, self._chosen_precision
+        )
+
+
+class NetworkWithInputEncoding(Module, core.NetworkWithInputEncoding):
+    def __init__(
+        self,
+        n_input_dims: int,
+        n_output_dims: int,
+        encoding_config: Mapping[str, Any],
+        network_config: Mapping[str, Any],
+        seed: int = 1337,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.n_input_dims = n_input_dims
+        self.n_output_dims = n_output_dims
+        self.encoding_config = encoding_config
+        self.network_config = network_config
+        self._choose_precision(dtype)
+        super().__init__(seed)
+
+    def _native_tcnn_module(self) -> _C.Module:
+        return _C.create_network_with_input_encoding(
+            self.n_input_dims,
+            self.n_output_dims,
+            self.encoding_config,
+            self.network_config,
+            self._chosen_precision,
+        )
