@@ -13,6 +13,7 @@ from fusefield.specs.encoding import (
     EncodingSpec,
     Frequency,
     Identity,
+    Leaf,
     OneBlob,
     Padded,
     SphericalHarmonics,
@@ -61,9 +62,9 @@ class _Parser:
             case "Identity":
                 return Identity(section.real("scale", 1), section.real("offset", 0), inputs=inputs)
             case "Frequency":
-                return Frequency(_count_frequencies(section), inputs=inputs)
+                return _periodic(Frequency, section, inputs)
             case "TriangleWave":
-                return TriangleWave(_count_frequencies(section), inputs=inputs)
+                return _periodic(TriangleWave, section, inputs)
             case "OneBlob":
                 return self._oneblob(section, inputs, default_bins=16)
             case "SphericalHarmonics":
@@ -91,7 +92,7 @@ class _Parser:
         if len(inputs) < 8:
             raise _wrong_input_count(section, inputs, "NRC takes at least 8")
         children = (
-            TriangleWave(_count_frequencies(section), inputs=inputs[:3]),
+            _periodic(TriangleWave, section, inputs[:3]),
             self._oneblob(section, inputs[3:8], default_bins=4),
             Identity(1.0, 0.0, inputs=inputs[8:]),
         )
@@ -122,8 +123,9 @@ class _Parser:
         return Composite(reduction, tuple(children))
 
 
-def _count_frequencies(section: Section) -> int:
-    return section.integer("n_frequencies", 12, 1, MAX_FREQUENCIES)
+def _periodic(kind: type[Frequency | TriangleWave], section: Section, inputs: range) -> Leaf:
+    n_frequencies = section.integer("n_frequencies", 12, 0, MAX_FREQUENCIES)
+    return kind(n_frequencies, inputs=inputs) if n_frequencies else Empty(inputs=inputs)
 
 
 def _wrong_input_count(section: Section, inputs: range, rule: str) -> ConfigError:
