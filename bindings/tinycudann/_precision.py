@@ -5,7 +5,7 @@ import enum
 import torch
 
 
-class Precision(enum.IntEnum):
+class Precision(enum.Enum):
     Fp32 = 0
     Fp16 = 1
 

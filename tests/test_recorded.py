@@ -1,0 +1,147 @@
+"""Both import names against modules recorded from tiny-cuda-nn. See recorded/README.md."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import fusefield
+import tinycudann
+from fusefield.cuda.model import missing_kernel
+
+ROWS = 64
+CPU_PARAM_LIMIT = 40_000_000
+CPU_PARAM_LIMIT_FOR_BOTH_NAMES = 2_000_000
+
+FOLDER = Path(__file__).parent / "recorded"
+CASES = json.loads((FOLDER / "modules.json").read_text())
+with np.load(FOLDER / "modules.npz") as _arrays:
+    RECORDED = dict(_arrays)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is unknown and has no effect")
+
+
+def pattern(n, salt, device):
+    """n reproducible values in [0, 1), multiples of 2^-24."""
+    values = torch.empty(n, device=device)
+    chunk = 2**16 if values.is_cpu else 2**24  # a CPU is several times as fast within its cache
+    for first in range(0, n, chunk):
+        h = torch.arange(first, min(first + chunk, n), device=device)
+        h = (h + salt * 1_000_003) & 0xFFFFFFFF
+        for _ in range(2):
+            h = ((h ^ (h >> 16)) * 0x45D9F3B) & 0xFFFFFFFF
+        values[first : first + chunk] = ((h ^ (h >> 16)) >> 8).float() / 2**24
+    return values
+
+
+@functools.lru_cache(maxsize=1)
+def random_signs(n, device):
+    return torch.where(pattern(n, 9, device) < 0.5, -1, 1).to(torch.int8)
+
+
+def sketch(values):
+    """Folds a vector of any length into 251 randomly signed sums."""
+    signs = random_signs(len(values), values.device)
+    signed = torch.nn.functional.pad(values.detach().double() * signs, (0, -len(values) % 251))
+    return signed.view(-1, 251).sum(0)
+
+
+def build(package, case):
+    n_inputs, seed = case["n_input_dims"], case.get("seed", 1337)
+    if "network" not in case:
+        dtype = getattr(torch, case["dtype"]) if "dtype" in case else None
+        return package.Encoding(n_inputs, case["encoding"], seed, dtype)
+    if "encoding" not in case:
+        return package.Network(n_inputs, case["n_output_dims"], case["network"], seed)
+    return package.NetworkWithInputEncoding(
+        n_inputs, case["n_output_dims"], case["encoding"], case["network"], seed
+    )
+
+
+def observe(module, case):
+    n, device = module.params.numel(), module.params.device
+    seen = {"sizes": torch.tensor([n, module.n_output_dims]), "initial": sketch(module.params)}
+
+    params = 2 * pattern(n, 1, device) - 1
+    if "network" in case:
+        params[: case["n_matrix_params"]] *= (4 / case["network"].get("n_neurons", 128)) ** 0.5
+    module.params.data.copy_(params.half())
+
+    low, high = case.get("input_range", (0, 1))
+    x = (low + (high - low) * pattern(ROWS * module.n_input_dims, 2, "cpu")).view(ROWS, -1)
+    x = x.to(device).requires_grad_()
+    y = module(x)
+    upstream = ((pattern(y.numel(), 3, device) - 0.5) / 16).half().view(y.shape).to(y.dtype)
+    second_order = case.get("second_order", False)
+    dx, dparams = torch.autograd.grad(y, (x, module.params), upstream, create_graph=second_order)
+    seen |= {"output": y, "input_grad": dx, "params_grad": sketch(dparams)}
+    if second_order:
+        direction = (pattern(dx.numel(), 4, device).view(dx.shape) - 0.5) / 64
+        ddx, ddparams = torch.autograd.grad(dx, (x, module.params), direction)
+        seen |= {"input_grad2": ddx, "params_grad2": sketch(ddparams)}
+    return {quantity: value.detach().double().cpu().numpy() for quantity, value in seen.items()}
+
+
+def tolerance(case, quantity):
+    if quantity in case.get("tolerance", {}):
+        return case["tolerance"][quantity]
+    if quantity in ("sizes", "initial"):
+        return 0 if quantity == "sizes" else 1e-6
+    if "network" not in case:
+        return 5e-3
+    return 1e-2 if quantity == "output" else 0.12
+
+
+def assert_as_recorded(module, case):
+    too_large = {}
+    for quantity, got in observe(module, case).items():
+        if quantity not in case.get("skip", ()):
+            want = RECORDED[f"{case['name']}/{quantity}"].astype("float64")
+            assert got.shape == want.shape, quantity
+            error = np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)
+            if not error <= tolerance(case, quantity):
+                too_large[quantity] = error
+    assert not too_large
+
+
+def name_of(case):
+    return case["name"]
+
+
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_on_the_cpu(case, monkeypatch):
+    n_params = RECORDED[f"{case['name']}/sizes"][0]
+    if n_params > CPU_PARAM_LIMIT:
+        pytest.skip(f"{n_params:,} parameters are left to the GPU")
+    compatible = build(tinycudann, case).cpu()
+    assert_as_recorded(compatible, case)
+    if n_params <= CPU_PARAM_LIMIT_FOR_BOTH_NAMES:
+        assert_as_recorded(build(fusefield, case).cpu(), case)
+    else:
+        # Large tables are slow, and the same spec and precision run the same code.
+        monkeypatch.setattr(fusefield.modules, "initial_params", lambda *_: torch.zeros(0))
+        own = build(fusefield, case).cpu()
+        assert (own.spec, own.seed, own.dtype) == (
+            compatible.spec,
+            compatible.seed,
+            compatible.dtype,
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("package", [fusefield, tinycudann], ids=["fusefield", "tinycudann"])
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_on_a_gpu(case, package, monkeypatch):
+    monkeypatch.delenv("FUSEFIELD_BACKEND", raising=False)
+    module = build(package, case)
+    assert module.params.is_cuda
+    assert module.dtype is getattr(torch, case.get("dtype", "float16"))
+    network = module.spec.network
+    is_fusable = not network or (network.n_neurons <= 128 and network.n_hidden_layers > 0)
+    if is_fusable or missing_kernel(module.spec, module.dtype) is None:
+        assert module.backend == "cuda"
+    assert_as_recorded(module, case)
