@@ -33,7 +33,7 @@ def build(gpu, n_inputs, encoding, network=None, n_outputs=3, dtype=torch.float1
         module = fusefield.NetworkWithInputEncoding(
             n_inputs, n_outputs, encoding, network, dtype=dtype
         )
-    module.to(gpu.device).params.data[module.spec.n_matrix_params :] *= 1e4
+    module.to(gpu.device).params.data[module._spec.n_matrix_params :] *= 1e4
     assert module.backend == "cuda"
     return module
 
@@ -52,9 +52,11 @@ def assert_close(got, want, tolerance, name, outliers=0.0):
     assert got.shape == want.shape, name
     assert got.isfinite().all(), name
     if want.numel():
-        assert relative_error(got, want) <= tolerance, name
+        error = relative_error(got, want)
+        assert error <= tolerance, f"{name} is off by {error:.2g}"
         bound = 4 * tolerance * (want.abs() + want[want != 0].square().mean().sqrt().nan_to_num())
-        assert ((got.double() - want).abs() > bound).double().mean() <= outliers, name
+        share = float(((got.double() - want).abs() > bound).double().mean())
+        assert share <= outliers, f"{name} has a share of {share:.2g} of wrong elements"
 
 
 def by_kernels(module, x, upstream):
@@ -67,7 +69,7 @@ def by_kernels(module, x, upstream):
 def by_reference(module, x, upstream):
     x, params = x.clone().requires_grad_(), module.params.detach().double().requires_grad_()
     torch.manual_seed(5)
-    outputs = evaluate(module.spec, x, params, module.dtype, draw_seed(module.spec))
+    outputs = evaluate(module._spec, x, params, module.dtype, draw_seed(module._spec))
     dL_dx, dL_dparams = torch.autograd.grad(outputs, (x, params), upstream.double())
     return outputs.detach(), dL_dx.double(), dL_dparams
 
@@ -88,7 +90,7 @@ def assert_params_close(spec, got, want, tolerance):
 
 def check(gpu, module, x, upstream=None):
     """Compares outputs and both gradients. `x` may be a number of random samples."""
-    spec = module.spec
+    spec = module._spec
     if isinstance(x, int):
         x = random(gpu, x, spec.n_inputs)
     if upstream is None:

@@ -3,7 +3,6 @@ import json
 import random
 import re
 
-import commentjson
 import pytest
 
 from fusefield import ConfigError, load_config
@@ -72,7 +71,12 @@ def spell(value, rng, block_comments=False):
     return gap() + "".join(token + gap() for token in tokens_of(value, rng))
 
 
-def test_agrees_with_commentjson_on_its_dialect(load):
+@pytest.fixture
+def commentjson():
+    return pytest.importorskip("commentjson")
+
+
+def test_agrees_with_commentjson_on_its_dialect(load, commentjson):
     rng = random.Random(1)
     for _ in range(150):
         config = random_object(rng)
@@ -81,7 +85,7 @@ def test_agrees_with_commentjson_on_its_dialect(load):
         assert repr(load(data)) == repr(commentjson.loads(data)) == repr(config), data
 
 
-def test_accepts_and_refuses_the_same_typing_errors_as_commentjson(load):
+def test_accepts_and_refuses_the_same_typing_errors_as_commentjson(load, commentjson):
     rng = random.Random(2)
     n_accepted = 0
     for _ in range(400):

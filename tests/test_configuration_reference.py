@@ -196,7 +196,7 @@ def test_fixed_encodings(otype, keys):
 )
 def test_grids(keys):
     module = fusefield.Encoding(3, grid(n_features_per_level=1, **keys)).cpu().double()
-    spec, x = module.spec.encoding, [0.3, -0.2, 0.99]
+    spec, x = module._spec.encoding, [0.3, -0.2, 0.99]
     tables = module.params.data.uniform_(-1, 1).split([level.n_entries for level in spec.levels])
     hash_of = run(f"lambda v: {formulas('Hash')[spec.hash][0]}", D=3)
     expected = [

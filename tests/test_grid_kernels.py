@@ -42,7 +42,7 @@ VARIANTS = {
 
 @pytest.fixture
 def staged(monkeypatch):
-    monkeypatch.setattr(grid_planner, "MIN_SAMPLES_TO_STAGE", 0)
+    monkeypatch.setattr(grid_planner, "MIN_LOOKUPS_TO_STAGE", 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -75,7 +75,7 @@ def test_fixed_point_positions(any_gpu):
 def test_staging_does_not_change_a_bit(any_gpu, monkeypatch):
     x = random(any_gpu, 333, 3)
     direct = build(any_gpu, 3, MIXED)(x)
-    monkeypatch.setattr(grid_planner, "MIN_SAMPLES_TO_STAGE", 0)
+    monkeypatch.setattr(grid_planner, "MIN_LOOKUPS_TO_STAGE", 0)
     assert torch.equal(build(any_gpu, 3, MIXED)(x), direct)
 
 
@@ -120,7 +120,7 @@ def test_small_gradients_beside_large_ones(any_gpu):
     touched_by_large = by_reference(module, x[:5], upstream[:5])[2] != 0
     upstream[5:] *= 2.0**-16
     got, want = by_kernels(module, x, upstream)[2], by_reference(module, x, upstream)[2]
-    assert_params_close(module.spec, got * ~touched_by_large, want * ~touched_by_large, 0.01)
+    assert_params_close(module._spec, got * ~touched_by_large, want * ~touched_by_large, 0.01)
 
 
 @pytest.mark.parametrize("poison", [torch.inf, torch.nan])

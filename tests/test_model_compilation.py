@@ -31,9 +31,9 @@ def all_families(limits):
     return [
         *passes.train(work(small), parse_loss({}), parse_optimizer({})),
         *passes.forward(work(deep), torch.float32),
-        *passes.backward(work(deep), torch.float16, True, True),
+        *passes.backward(work(deep), torch.float16, (True, True)),
         *passes.forward(work(encoding, torch.float32), torch.float32),
-        *passes.backward(work(encoding, torch.float32), torch.float32, True, True),
+        *passes.backward(work(encoding, torch.float32), torch.float32, (True, True)),
     ]
 
 
@@ -58,10 +58,7 @@ def test_every_fused_shape_gets_a_plan_that_fits(arch):
                 spec = parse_network_model(n_inputs, n_outputs, {"otype": "Identity"}, network)
                 work = Workspace(spec, torch.float16, limits, 4096)
                 forward = passes.forward(work, torch.float16)
-                for launch in forward + passes.backward(work, torch.float16, True, True):
+                for launch in forward + passes.backward(work, torch.float16, (True, True)):
                     require_fit(launch, limits)
                     assert launch.threads > 0
-                    assert launch.shared_bytes > 0 or launch.file in (
-                        "pack_weights",
-                        "reduce_gradient",
-                    )
+                    assert launch.shared_bytes > 0 or launch.file == "pack_weights"

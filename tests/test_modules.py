@@ -97,7 +97,7 @@ def test_second_derivatives(any_gpu, network):
         return torch.autograd.grad((normals.norm(dim=1) - 1).square().mean(), (x, params))
 
     got = eikonal_gradients(module, module.params)
-    want = eikonal_gradients(lambda x: evaluate(module.spec, x, wide, module.dtype), wide)
+    want = eikonal_gradients(lambda x: evaluate(module._spec, x, wide, module.dtype), wide)
     for name, a, b in zip(("inputs", "params"), got, want, strict=True):
         assert_close(a, b.double(), NETWORK_TOLERANCE, name, outliers=0.01)
 

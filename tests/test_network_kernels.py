@@ -11,10 +11,12 @@ from comparing import (
     check,
     grid,
     mlp,
+    param_ranges,
     random,
     skip_if_emulated,
 )
 from fusefield.cuda import grid_gradient
+from fusefield.reference.encoding import encode
 from fusefield.specs.network import ACTIVATIONS
 
 IDENTITY = {"otype": "Identity"}
@@ -39,15 +41,33 @@ def n_samples(gpu):
 
 def keep_signal(module):
     """Scales the weights so that deep ReLU networks neither fade nor explode."""
-    module.params.data[: module.spec.n_matrix_params] *= 1.4
+    module.params.data[: module._spec.n_matrix_params] *= 1.4
     return module
+
+
+def away_from_kinks(module, x):
+    """The samples for which no ReLU's input is within float16's rounding of zero.
+
+    A sum that rounds the other way sets off further differences of that size in later layers. In
+    a deep network some then flip a ReLU, where the gradient jumps and has no one right value.
+    """
+    spec, params = module._spec, module.params.detach().half().double()
+    values = encode(spec.encoding, x, params[:0], torch.float16, 0)
+    keep = torch.ones_like(x[:, 0], dtype=torch.bool)
+    for matrix, shape in zip(params.split(param_ranges(spec)), spec.matrices[:-1], strict=False):
+        sums = values @ matrix.view(shape).T
+        keep &= sums.abs().amin(1) > 2.0**-11 * sums.square().mean(1).sqrt()
+        values = sums.relu().half().double()
+    assert keep.sum() > len(x) / 2
+    return x[keep]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape)))
 def test_shapes(gpu, shape):
     n_inputs, width, n_layers, n_outputs = shape
     module = keep_signal(build(gpu, n_inputs, IDENTITY, mlp(width, n_layers), n_outputs))
-    check(gpu, module, random(gpu, n_samples(gpu), n_inputs, low=-1))
+    x = random(gpu, n_samples(gpu), n_inputs, low=-1)
+    check(gpu, module, away_from_kinks(module, x) if n_layers > 5 else x)
 
 
 @pytest.mark.parametrize("n", [0, 1, 127, 129, 100_003, 2**18])
@@ -81,7 +101,7 @@ def test_activations_with_spilled_gradients(any_gpu, activation):
 @pytest.mark.parametrize("activation", ["Sine", "Tanh", "SiLU"])
 def test_activations_near_zero(any_gpu, activation):
     module = build(any_gpu, 2, grid(), mlp(32, 2, activation))
-    module.params.data[module.spec.n_matrix_params :] *= 1e-3
+    module.params.data[module._spec.n_matrix_params :] *= 1e-3
     check(any_gpu, module, 200)
 
 
@@ -100,8 +120,8 @@ def test_small_gradients_beside_large_ones(any_gpu):
     upstream[torch.arange(200) % 50 > 0] *= 2.0**-16
     upstream = upstream.half()
     got, want = by_kernels(module, x, upstream)[2], by_reference(module, x, upstream)[2]
-    only_small[: module.spec.n_matrix_params] = False
-    assert_params_close(module.spec, got * only_small, want * only_small, 0.01)
+    only_small[: module._spec.n_matrix_params] = False
+    assert_params_close(module._spec, got * only_small, want * only_small, 0.01)
 
 
 @pytest.mark.parametrize("poison", [torch.inf, torch.nan])
@@ -111,7 +131,7 @@ def test_non_finite_upstream_comes_through(any_gpu, network, poison):
     x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, 3).half()
     upstream[77, 1] = poison
     _, dL_dx, dL_dparams = by_kernels(module, x, upstream)
-    matrices, tables = dL_dparams.tensor_split([module.spec.n_matrix_params])
+    matrices, tables = dL_dparams.tensor_split([module._spec.n_matrix_params])
     assert not matrices.isfinite().all()
     assert not tables.isfinite().all()
     assert not dL_dx[77].isfinite().any()

@@ -150,13 +150,13 @@ def test_padding_under_jit(origin):
 
 def test_the_environment_is_only_a_default_and_only_for_tinycudann(monkeypatch):
     config = dict(TILED_GRID)
-    current = fusefield.Encoding(3, config).spec
-    old = fusefield.Encoding(3, {**config, "trained_with": "tcnn-1"}).spec
+    current = fusefield.Encoding(3, config)._spec
+    old = fusefield.Encoding(3, {**config, "trained_with": "tcnn-1"})._spec
     monkeypatch.setenv("FUSEFIELD_TRAINED_WITH", "tcnn-1")
-    assert tinycudann.Encoding(3, config).spec == old != current
+    assert tinycudann.Encoding(3, config)._spec == old != current
     assert config == TILED_GRID
-    assert tinycudann.Encoding(3, {**config, "trained_with": "tcnn-2"}).spec == current
-    assert fusefield.Encoding(3, config).spec == current
+    assert tinycudann.Encoding(3, {**config, "trained_with": "tcnn-2"})._spec == current
+    assert fusefield.Encoding(3, config)._spec == current
     monkeypatch.setenv("FUSEFIELD_TRAINED_WITH", "1.7")
     with pytest.raises(fusefield.ConfigError, match="FUSEFIELD_TRAINED_WITH is '1.7', .* tcnn-1"):
         tinycudann.Encoding(3, config)

@@ -124,8 +124,8 @@ def test_on_the_cpu(case, monkeypatch):
         # Large tables are slow, and the same spec and precision run the same code.
         monkeypatch.setattr(fusefield.modules, "initial_params", lambda *_: torch.zeros(0))
         own = build(fusefield, case).cpu()
-        assert (own.spec, own.seed, own.dtype) == (
-            compatible.spec,
+        assert (own._spec, own.seed, own.dtype) == (
+            compatible._spec,
             compatible.seed,
             compatible.dtype,
         )
@@ -140,8 +140,8 @@ def test_on_a_gpu(case, package, monkeypatch):
     module = build(package, case)
     assert module.params.is_cuda
     assert module.dtype is getattr(torch, case.get("dtype", "float16"))
-    network = module.spec.network
+    network = module._spec.network
     is_fusable = not network or (network.n_neurons <= 128 and network.n_hidden_layers > 0)
-    if is_fusable or missing_kernel(module.spec, module.dtype) is None:
+    if is_fusable or missing_kernel(module._spec, module.dtype) is None:
         assert module.backend == "cuda"
     assert_as_recorded(module, case)

@@ -29,14 +29,14 @@ def cpu_field():
 
 def assert_step_follows_the_gradient(model, loss_config, x, targets, pdf=None):
     before = model.params.detach().double().requires_grad_()
-    prediction = evaluate(model.spec, x, before, model.dtype)
+    prediction = evaluate(model._spec, x, before, model.dtype)
     want = fusefield.Loss(loss_config)(prediction, targets.double(), pdf)
     want.backward()
     loss = fusefield.Trainer(model, loss_config, PLAIN_SGD).step(x, targets, pdf)
     assert loss.shape == ()
     assert loss.item() == pytest.approx(want.item(), rel=1e-3)
     gradient = (before.detach() - model.params.detach()) / PLAIN_SGD["learning_rate"]
-    assert_params_close(model.spec, gradient, before.grad, NETWORK_TOLERANCE)
+    assert_params_close(model._spec, gradient, before.grad, NETWORK_TOLERANCE)
 
 
 @pytest.mark.parametrize("otype", LOSSES)
@@ -65,7 +65,7 @@ def test_chunks_make_one_step(any_gpu, monkeypatch):
 
 def test_a_network_without_a_kernel_still_trains(any_gpu):
     model = fusefield.NetworkWithInputEncoding(3, 3, grid(), mlp(257, 2), dtype=torch.float16)
-    model.to(any_gpu.device).params.data[model.spec.n_matrix_params :] *= 1e4
+    model.to(any_gpu.device).params.data[model._spec.n_matrix_params :] *= 1e4
     assert model.backend == "reference"
     assert_step_follows_the_gradient(
         model, L2, random(any_gpu, 99, 3), random(any_gpu, 99, 3, seed=1)

@@ -1,5 +1,6 @@
 """The kernels as autograd functions. Orders beyond the first go through the reference."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,34 +11,30 @@ from fusefield.reference.model import draw_seed, evaluate
 from fusefield.tensors import as_dense
 
 
-def run_kernels(
-    kernels: ModelKernels, x: Tensor, params: Tensor, output_dtype: torch.dtype
-) -> Tensor:
-    if torch.is_grad_enabled() and (params.requires_grad or x.requires_grad):
-        outputs: Tensor = _Forward.apply(x, params, kernels, output_dtype)  # type: ignore[no-untyped-call]
-        return outputs
-    return kernels.forward(x, params, output_dtype, keep_features=False)[0]
-
-
 class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, params: Tensor, kernels: ModelKernels, output_dtype: torch.dtype
     ) -> Tensor:
-        outputs, features = kernels.forward(x, params, output_dtype, keep_features=True)
-        ctx.save_for_backward(x, params, features)
+        outputs, features = kernels.forward(x, params, output_dtype)
+        ctx.save_for_backward(x, params, *features)
         ctx.call = kernels, output_dtype, draw_seed(kernels.spec)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         kernels, output_dtype, seed = ctx.call
-        x, params, features = ctx.saved_tensors
+        x, params, *features = ctx.saved_tensors
         wanted = ctx.needs_input_grad[:2]
         arguments = (x, params, as_dense(upstream, output_dtype), features, wanted, seed)
         if torch.is_grad_enabled():
             return *_Backward.apply(kernels, *arguments), None, None  # type: ignore[no-untyped-call]
         return *kernels.backward(*arguments), None, None
+
+
+differentiable_forward: Callable[[Tensor, Tensor, ModelKernels, torch.dtype], Tensor] = (
+    _Forward.apply
+)
 
 
 class _Backward(torch.autograd.Function):
@@ -48,7 +45,7 @@ class _Backward(torch.autograd.Function):
         x: Tensor,
         params: Tensor,
         upstream: Tensor,
-        features: Tensor | None,
+        features: list[Tensor],
         wanted: tuple[bool, bool],
         seed: int,
     ) -> tuple[Tensor | None, Tensor | None]:
@@ -74,8 +71,9 @@ class _Backward(torch.autograd.Function):
             first = torch.autograd.grad(
                 outputs, [t for t, _ in pairs], upstream.float(), create_graph=True
             )
-            # The second term adds zero, and gives a gradient to what the first does not reach.
-            total = sum((g * d).sum() for g, (_, d) in zip(first, pairs, strict=True))
-            total = total + sum(alias[:0].sum() for alias in aliases)
-            second = torch.autograd.grad(total, aliases, create_graph=keep_graph)  # type: ignore[arg-type]
+            terms = [(g * d).sum() for g, (_, d) in zip(first, pairs, strict=True)]
+            terms += [
+                alias[:0].sum().float() for alias in aliases
+            ]  # zeros, so that all are reached
+            second = torch.autograd.grad(torch.stack(terms).sum(), aliases, create_graph=keep_graph)
         return None, *second, None, None, None

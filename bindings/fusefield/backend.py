@@ -1,15 +1,14 @@
 """Which implementation serves a tensor's device."""
 
-import os
-
 import torch
 
+from fusefield._native import getenv
 from fusefield.cuda.device import Device, device_for
 from fusefield.errors import ConfigError
 
 
 def forced_backend() -> str | None:
-    name = os.environ.get("FUSEFIELD_BACKEND") or None
+    name = getenv("FUSEFIELD_BACKEND") or None
     if name not in (None, "cuda", "reference"):
         raise ConfigError(f"FUSEFIELD_BACKEND is {name!r}, but must be cuda or reference")
     return name

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusefield._native import getenv
 from fusefield.backend import kernel_device
-from fusefield.reference.initialization import initial_params
+from fusefield.initialization import initial_params
 from fusefield.runners import Runner, choose_runner
 from fusefield.specs.mismatch import explain_size_mismatch
 from fusefield.specs.model import ModelSpec, parse_encoding_model, parse_network_model
-from fusefield.tensors import as_rows
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -27,7 +27,7 @@ class Module(torch.nn.Module):
 
     def __init__(self, spec: ModelSpec, seed: int, dtype: torch.dtype | None) -> None:
         super().__init__()
-        self.spec = spec
+        self._spec = spec
         self.n_input_dims = spec.n_inputs
         self.n_output_dims = spec.n_outputs
         self.seed = _checked_seed(seed)
@@ -53,11 +53,13 @@ class Module(torch.nn.Module):
         return self._runner_for(self.params).backend
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._evaluate(x, self.params)
+        params = self._current_params()
+        runner = self._runner_for(params)
+        return runner(x, params, runner.dtype)
 
     def extra_repr(self) -> str:
-        sizes = f"n_input_dims={self.spec.n_inputs}, n_output_dims={self.spec.n_outputs}"
-        return f"{sizes}, n_params={self.spec.n_params}, seed={self.seed}, dtype={self.dtype}"
+        sizes = f"n_input_dims={self._spec.n_inputs}, n_output_dims={self._spec.n_outputs}"
+        return f"{sizes}, n_params={self._spec.n_params}, seed={self.seed}, dtype={self.dtype}"
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_runners": {}}  # loaded kernels belong to this process
@@ -65,16 +67,13 @@ class Module(torch.nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)
         stored, errors = state_dict.get(f"{prefix}params"), rest[-1]
-        if isinstance(stored, Tensor) and stored.numel() != self.spec.n_params:
-            errors.append(f"{prefix}params: {explain_size_mismatch(self.spec, stored.numel())}")
+        if isinstance(stored, Tensor) and stored.numel() != self._spec.n_params:
+            errors.append(f"{prefix}params: {explain_size_mismatch(self._spec, stored.numel())}")
 
-    def _evaluate(
-        self, x: Tensor, params: Tensor, output_dtype: torch.dtype | None = None
-    ) -> Tensor:
-        runner = self._runner_for(params)
-        rows = as_rows(x, runner.spec.n_inputs, params.device, "the input")
-        outputs = runner(rows, params, output_dtype or runner.dtype)
-        return outputs if rows is x else outputs.view(*x.shape[:-1], outputs.shape[1])
+    def _current_params(self) -> Tensor:
+        # Module.__getattr__ is slow, but only it sees parametrizations and replicas.
+        params = self._parameters.get("params")
+        return self.params if params is None else params
 
     def _dtype_for(self, params: Tensor) -> torch.dtype:
         if self._chosen_dtype:
@@ -84,15 +83,17 @@ class Module(torch.nn.Module):
         return torch.float16 if params.is_cuda else torch.float32
 
     def _runner_for(self, params: Tensor) -> Runner:
-        if params.shape != (self.spec.n_params,):
-            raise ValueError(
-                f"params has shape {tuple(params.shape)}, but this configuration needs a vector"
-                f" of {self.spec.n_params}"
-            )
-        key = self._dtype_for(params), kernel_device(params.device)
+        forced = getenv("FUSEFIELD_BACKEND")
+        key = params.device, params.dtype, params.shape, self._chosen_dtype, forced
         runner = self._runners.get(key)
         if runner is None:
-            runner = self._runners[key] = choose_runner(self.spec, *key)
+            if params.shape != (self._spec.n_params,):
+                raise ValueError(
+                    f"params has shape {tuple(params.shape)}, but this configuration needs a"
+                    f" vector of {self._spec.n_params}"
+                )
+            gpu = kernel_device(params.device)
+            runner = self._runners[key] = choose_runner(self._spec, self._dtype_for(params), gpu)
         return runner
 
 

@@ -43,7 +43,7 @@ class Optimizer(torch.optim.Optimizer):
         self.spec = parse_optimizer(config)
         self.spec.check_size(sum(param.numel() for param in model.parameters()))
         self._matrices: dict[Tensor, tuple[tuple[int, int], ...]] = {
-            module.params: module.spec.matrices
+            module.params: module._spec.matrices
             for module in model.modules()
             if isinstance(module, Module)
         }

@@ -68,9 +68,9 @@ def load_snapshot(target: Module | Trainer, path: str | os.PathLike[str]) -> Non
     try:
         snapshot = _unpack(Path(path).read_bytes())
         resumes = isinstance(target, Trainer) and "optimizer" in snapshot
-        params = _read_params(snapshot, model.spec, resumes)
+        params = _read_params(snapshot, model._spec, resumes)
         if isinstance(target, Trainer):
-            rule, spec = target._rule, model.spec
+            rule, spec = target._rule, model._spec
             if resumes:
                 from_snapshot(rule, snapshot["optimizer"])
             else:
@@ -89,10 +89,10 @@ def _model_of(owner: object) -> Module:
         raise TypeError(
             f"a snapshot holds one Fusefield module or Trainer, not a {type(owner).__name__}"
         )
-    if model.params.shape != (model.spec.n_params,):
+    if model.params.shape != (model._spec.n_params,):
         raise ValueError(
             f"params has shape {tuple(model.params.shape)}, but this configuration needs a vector"
-            f" of {model.spec.n_params}"
+            f" of {model._spec.n_params}"
         )
     return model
 

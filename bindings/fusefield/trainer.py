@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from fusefield import optimizers
+from fusefield.cuda.training import TrainingKernels
 from fusefield.loss import value_and_gradient
 from fusefield.modules import Module
 from fusefield.reference.model import draw_seed
@@ -31,14 +32,15 @@ class Trainer:
                 " write a loop with fusefield.Loss and fusefield.Optimizer"
             )
         self.model = model
-        spec = model.spec
+        spec = model._spec
         self._loss = parse_loss(loss_config)
         self._loss.check_width(spec.n_outputs)
         master = as_dense(model.params.detach())
         self._rule = optimizers.create(
             parse_optimizer(optimizer_config), spec.n_params, spec.matrices, master
         )
-        self._device = master.device
+        self._runner: Runner | None = None
+        self._kernels: TrainingKernels | None = None
 
     @property
     def learning_rate(self) -> float:
@@ -53,54 +55,50 @@ class Trainer:
 
         `pdf` is the density that each target was drawn with, in the shape of `targets`.
         """
-        params = self.model.params
+        params = self.model._current_params()
         runner = self.model._runner_for(params)
-        spec, device = runner.spec, self._follow(params)
+        if runner is not self._runner:
+            self._follow(runner, params)
+        spec, device = runner.spec, params.device
         x = as_rows(inputs, spec.n_inputs, device, "inputs")
         y = as_rows(targets, spec.n_outputs, device, "targets")
-        if inputs.shape[:-1] != targets.shape[:-1]:
-            raise ValueError(
-                f"inputs has shape {tuple(inputs.shape)} and targets {tuple(targets.shape)},"
-                " but they must agree in all dimensions but the last"
-            )
-        if pdf is not None:
-            density = as_rows(pdf, spec.n_outputs, device, "pdf")
-            if pdf.shape != targets.shape:
-                raise ValueError(
-                    f"pdf has shape {tuple(pdf.shape)}, but targets has {tuple(targets.shape)}"
-                )
-            pdf = density
-        if not x.shape[0]:
+        n_samples = x.shape[0]
+        if x is not inputs or y is not targets or y.shape[0] != n_samples or pdf is not None:
+            pdf = _checked_batch(inputs, targets, pdf)
+        if not n_samples:
             return torch.zeros((), dtype=torch.float32, device=device)
 
         master = as_dense(params)
-        if isinstance(runner, KernelRunner) and spec.network:
-            batch = as_dense(x), as_dense(y), None if pdf is None else as_dense(pdf)
-            loss = runner.kernels.train(*batch, master, self._loss, self._rule, draw_seed(spec))
+        if self._kernels is None:
+            loss = self._step_through_autograd(runner, x, y, pdf, master)
+        else:
+            loss = self._kernels.step(as_dense(x), as_dense(y), pdf, master, draw_seed(spec))
             # Autograd cannot see a kernel's writes, and must refuse graphs from before them.
             increment_version(master)
-        else:
-            loss = self._step_through_autograd(runner, x, y, pdf, master)
         if master is not params:
             params.detach().copy_(master.detach())
         return loss
 
     def predict(self, inputs: Tensor) -> Tensor:
         """float32 outputs, from the optimizer's averaged weights if it keeps any."""
-        params = self.model.params
-        self._follow(params)
+        params = self.model._current_params()
+        runner = self.model._runner_for(params)
+        if runner is not self._runner:
+            self._follow(runner, params)
         averaged = self._rule.inference_params(params)
-        with torch.no_grad():
-            weights = params if averaged is None else averaged
-            return self.model._evaluate(inputs, weights, torch.float32)
+        return runner(inputs, params if averaged is None else averaged, torch.float32, False)
 
-    def _follow(self, params: Tensor) -> torch.device:
-        """Moves the optimizer's state if the model has moved."""
-        device = params.device
-        if device != self._device:
-            self._rule.to(device)
-            self._device = device
-        return device
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_runner": None, "_kernels": None}
+
+    def _follow(self, runner: Runner, params: Tensor) -> None:
+        """Catches up with a model whose device, precision or back end has changed."""
+        if params.device != self._rule.device:
+            self._rule.to(params.device)
+        self._kernels = None
+        if isinstance(runner, KernelRunner) and runner.spec.network:
+            self._kernels = TrainingKernels(runner.kernels, self._loss, self._rule)
+        self._runner = runner
 
     def _step_through_autograd(
         self, runner: Runner, x: Tensor, y: Tensor, pdf: Tensor | None, master: Tensor
@@ -112,3 +110,20 @@ class Trainer:
         (gradient,) = torch.autograd.grad(prediction, leaf, upstream)
         self._rule.step(master.detach(), gradient)
         return loss.detach()
+
+
+def _checked_batch(inputs: Tensor, targets: Tensor, pdf: Tensor | None) -> Tensor | None:
+    """Returns `pdf` as dense rows."""
+    if inputs.shape[:-1] != targets.shape[:-1]:
+        raise ValueError(
+            f"inputs has shape {tuple(inputs.shape)} and targets {tuple(targets.shape)},"
+            " but they must agree in all dimensions but the last"
+        )
+    if pdf is None:
+        return None
+    rows = as_rows(pdf, targets.shape[-1], targets.device, "pdf")
+    if pdf.shape != targets.shape:
+        raise ValueError(
+            f"pdf has shape {tuple(pdf.shape)}, but targets has {tuple(targets.shape)}"
+        )
+    return as_dense(rows)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusefield.backend import kernel_device
-from fusefield.reference.initialization import initial_params
+from fusefield.initialization import initial_params
 from fusefield.runners import Runner, choose_runner
 from fusefield.specs.model import ModelSpec
 from fusefield.tensors import as_rows

@@ -23,7 +23,7 @@ struct Encode {
         const u32 element = lesser(first + k, n_elements - 1);
         const u32 row = width % 4 ? element / width : first / width;
         const u32 column = width % 4 ? element % width : first / 4 % ceil_div(width, 4) * 4 + k;
-        values[k] = Encoding::Tree::value(Encoding::sample(args.batch, row), column);
+        values[k] = Encoding::Tree::value(Encoding::sample(args.batch, row), int(column));
         if (sizeof(Output) > sizeof(typename Encoding::T)) {
           values[k] = round_to<typename Encoding::T>(values[k]);
         }

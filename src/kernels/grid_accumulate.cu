@@ -11,7 +11,8 @@
 namespace fusefield {
 
 // Tables start and end at multiples of `Alignment` parameters.
-template <typename T, int F, int Alignment, int MaxSliceEntries, typename Sink, int MinBlocks>
+template <typename T, int F, int Alignment, int MaxSliceEntries, typename Sink, int MinBlocks,
+          int Prefetch>
 struct GridAccumulate {
   static constexpr int min_blocks = MinBlocks;
   using Item = Record<T, F>;
@@ -44,6 +45,20 @@ struct GridAccumulate {
     };
     const int team = threadIdx.x / team_size, n_teams = blockDim.x / team_size;
     Run next = run_of(team);
+    const u32 n_params = lesser(job.level.n_entries - first_entry, 1u << job.slice_bits) * F;
+    const i64 first_param = job.level.first_param + i64(first_entry) * F;
+    const auto prefetch = [&] {
+      if (Prefetch % 2) {
+        if (32 * threadIdx.x < n_params)
+          Sink::for_each_input(args.sink, first_param + 32 * threadIdx.x,
+                               [](const void* address, int) { prefetch_to_l2(address); });
+      } else if (threadIdx.x == 0) {
+        Sink::for_each_input(args.sink, first_param, [&](const void* address, int size) {
+          prefetch_range_to_l2(address, n_params * size);
+        });
+      }
+    };
+    if (Prefetch == 1 || Prefetch == 2) prefetch();
 
     u32 largest = 0;
     for (int source = threadIdx.x; source < n_sources; source += blockDim.x) {
@@ -55,6 +70,7 @@ struct GridAccumulate {
 
     for (int source = team; source < n_sources; source += n_teams) {
       const Run run = next;
+      if ((Prefetch == 3 || Prefetch == 4) && source == team + 2 * n_teams) prefetch();
       next = run_of(source + n_teams);
       const Item* records =
           reinterpret_cast<const Item*>(args.store.records) +
@@ -76,8 +92,6 @@ struct GridAccumulate {
     }
     __syncthreads();
 
-    const u32 n_params = lesser(job.level.n_entries - first_entry, 1u << job.slice_bits) * F;
-    const i64 first_param = job.level.first_param + i64(first_entry) * F;
     const float unit = ExactSums::unit(exponent);
     for (u32 p = Alignment * threadIdx.x; p < n_params; p += Alignment * blockDim.x) {
       Vector<float, Alignment> gradient;

@@ -1,8 +1,9 @@
 // First half of the parameter gradient of large levels: sorts contributions by region of the table.
 //
-// A block takes a run of samples (blockIdx.x) on one level (blockIdx.y). It counts its records per
-// bin, turns the counts into starts, and writes the records in that order through shared memory.
-// A thread handles `Units` groups of corners.
+// A block takes a run of samples (blockIdx.x) through every gridDim.y-th level, loading the next
+// level's gradients while it works. For each it counts its records per bin, turns the counts into
+// starts, and writes the records in that order through shared memory. A thread handles `Units`
+// groups of corners.
 #include "fusefield/grids/exact_sums.cuh"
 #include "fusefield/grids/records.cuh"
 #include "fusefield/ptx/memory.cuh"
@@ -15,6 +16,7 @@ struct GridBin {
   static constexpr int F = Grid::n_features;
   using Corners = typename Grid::Writes;
   using Item = Record<T, F>;
+  using Upstream = Vector<Vector<float, F>, Units>;
   static constexpr int size = Corners::group_size;
   static constexpr int n_pairs = Threads * Units * size;
   static constexpr int samples_per_source = Threads * Units / Corners::n_groups;
@@ -26,130 +28,162 @@ struct GridBin {
     i64 seed;
     RecordStore store;
     int stride;
+    int n_levels;
+    int n_counters;  // at least store.max_starts, and a multiple of 128
+    int n_staged;    // how many records shared memory holds
     BinnedLevel jobs[max_levels_per_launch];
   };
 
   struct Unit {
     Cell<Grid::n_dims> cell;
-    Vector<float, F> upstream;
-    Vector<u32, size> first, second;
-    u32 ranks[size];  // within their bins: the first record's, and above it any second one's
+    Vector<u32, size> first;
+    // The rank within its bin of the first record, in the low 16 bits. The high bits hold the
+    // pair's Record::run_length, or if `is_split` is set the second record's rank.
+    u32 ranks[size];
   };
+  static constexpr u32 is_split = 1u << 31;
 
   DEVICE static void run(const Args& args) {
-    const BinnedLevel job = args.jobs[blockIdx.y];
-    const int n = args.n_samples, first_sample = blockIdx.x * samples_per_source;
-    if (first_sample >= n) return;
-    const int n_bins = ((job.level.n_entries - 1) >> job.bin_bits) + 1;
-    Item* staged = shared_memory<Item>();
-    u32* scratch = reinterpret_cast<u32*>(staged + n_pairs);
-    u32* starts = scratch + 32;  // n_bins + 1 counters, padded to a multiple of 128
+    if (blockIdx.x * samples_per_source >= args.n_samples) return;
+    u32* maxima = shared_memory<u32>();
+    u32* counts = maxima + 32;
+    u32* starts = counts + args.n_counters;
+    Item* staged = reinterpret_cast<Item*>(starts + args.n_counters);
 
-    Unit units[Units];
-    u32 largest = 0;
+    typename Grid::Position positions[Units];
 #pragma unroll
-    for (int u = 0; u < Units; ++u) {
-      const int i = lesser(first_sample + sample_of(u), n - 1);
-      units[u].cell = Grid::locate_for_writing(job.level, Grid::position(args.x, i), args.seed, i);
-#pragma unroll
-      for (int f = 0; f < F; ++f) {
-        units[u].upstream[f] =
-            args.upstream[(job.level.first_upstream_plane + f) * args.stride + i];
-        largest = greater(largest, magnitude_bits(units[u].upstream[f]));
-      }
-    }
-    for (int bin = threadIdx.x; bin < ceil_div(n_bins + 1, 128) * 128; bin += Threads) {
-      starts[bin] = 0;
-    }
-    const int exponent = exponent_of(block_max(largest, scratch));
-
-#pragma unroll
-    for (int u = 0; u < Units; ++u) {
-      if (first_sample + sample_of(u) < n) count(units[u], job, group_of(u), starts);
-    }
-    __syncthreads();
-    if (threadIdx.x < 32) counts_to_starts(starts, n_bins + 1);
+    for (int u = 0; u < Units; ++u) positions[u] = Grid::position(args.x, loaded_sample(args, u));
+    Upstream next = load_upstream(args, blockIdx.y);
+    for (int bin = threadIdx.x; bin < args.n_counters; bin += Threads) counts[bin] = 0;
     __syncthreads();
 
-    const i64 source = i64(blockIdx.y) * args.store.max_sources + blockIdx.x;
-    Item* records = reinterpret_cast<Item*>(args.store.records) + source * 2 * n_pairs;
-    const float scale = power_of_two(Item::scale_exponent(exponent));
+    for (int index = blockIdx.y; index < args.n_levels; index += gridDim.y) {
+      const BinnedLevel job = args.jobs[index];
+      const int n_bins = ((job.level.n_entries - 1) >> job.bin_bits) + 1;
+      Unit units[Units];
+      with_known_indexing(job.level, [&](const Level& level) {
 #pragma unroll
-    for (int u = 0; u < Units; ++u) {
-      if (first_sample + sample_of(u) >= n) continue;
-      emit(units[u], job, group_of(u), scale, [&](u32 entry, u32 rank, const Item& record) {
-        // Shared memory has room for one record per pair. The rare surplus goes out directly.
-        const u32 place = starts[entry >> job.bin_bits] + rank;
-        if (place < n_pairs) {
-          staged[place] = record;
-        } else {
-          records[place] = record;
+        for (int u = 0; u < Units; ++u) {
+          units[u].cell = Grid::locate_for_writing(level, positions[u], args.seed, sample_of(u));
+          if (sample_of(u) < args.n_samples) count(units[u], level, job, group_of(u), counts);
         }
       });
-    }
-    for (int bin = threadIdx.x; bin <= n_bins; bin += Threads) {
-      args.store.starts_of(blockIdx.y, bin)[blockIdx.x] = starts[bin];
-    }
-    if (threadIdx.x == 0) args.store.exponents_of(blockIdx.y)[blockIdx.x] = exponent;
-    __syncthreads();
 
-    const int n_words = lesser<int>(starts[n_bins], n_pairs) * Item::n_words;
-    for (int word = 4 * threadIdx.x; word < n_words; word += 4 * Threads) {
-      store_vector(&records->words[0] + word, load_vector<4>(shared_memory<u32>() + word));
+      const Upstream upstream = next;
+      if (index + gridDim.y < args.n_levels) next = load_upstream(args, index + gridDim.y);
+      u32 largest = 0;
+#pragma unroll
+      for (int k = 0; k < Units * F; ++k) {
+        largest = greater(largest, magnitude_bits(upstream[k / F][k % F]));
+      }
+      const int exponent = exponent_of(block_max(largest, maxima));
+      if (threadIdx.x < 32) counts_to_starts(counts, starts, n_bins);
+      __syncthreads();
+
+      const i64 source = i64(index) * args.store.max_sources + blockIdx.x;
+      Item* records = reinterpret_cast<Item*>(args.store.records) + source * 2 * n_pairs;
+      const int n_records = starts[n_bins];
+      const auto emit_to = [&](Item* sorted) {
+        const float scale = power_of_two(Item::scale_exponent(exponent));
+#pragma unroll
+        for (int u = 0; u < Units; ++u) {
+          if (sample_of(u) >= args.n_samples) continue;
+          emit(units[u], upstream[u], scale, job, group_of(u), starts, sorted);
+        }
+      };
+      if (n_records <= args.n_staged) {
+        emit_to(staged);
+      } else {
+        emit_to(records);  // so many pairs were split that shared memory is too small
+      }
+      for (int bin = threadIdx.x; bin <= n_bins; bin += Threads) {
+        args.store.starts_of(index, bin)[blockIdx.x] = starts[bin];
+      }
+      if (threadIdx.x == 0) args.store.exponents_of(index)[blockIdx.x] = exponent;
+      __syncthreads();
+
+      const int n_words = n_records <= args.n_staged ? n_records * Item::n_words : 0;
+#pragma unroll 4
+      for (int word = 4 * threadIdx.x; word < n_words; word += 4 * Threads) {
+        store_vector(&records->words[0] + word, load_vector<4>(&staged->words[0] + word));
+      }
     }
   }
 
   DEVICE static int sample_of(int unit) {
-    return (unit * Threads + threadIdx.x) / Corners::n_groups;
+    return blockIdx.x * samples_per_source + (unit * Threads + threadIdx.x) / Corners::n_groups;
+  }
+
+  DEVICE static int loaded_sample(const Args& args, int unit) {
+    return lesser<int>(sample_of(unit), args.n_samples - 1);
   }
 
   DEVICE static int group_of(int unit) {
     return (unit * Threads + threadIdx.x) % Corners::n_groups;
   }
 
-  DEVICE static void count(Unit& unit, const BinnedLevel& job, int group, u32* counts) {
-    unit.first = Grid::template entries<Corners>(job.level, unit.cell, 0, group);
-    unit.second = Grid::template entries<Corners>(job.level, unit.cell, 1, group);
+  DEVICE static Upstream load_upstream(const Args& args, int index) {
+    const float* planes = args.upstream + args.jobs[index].level.first_upstream_plane * args.stride;
+    Upstream upstream;
 #pragma unroll
-    for (int k = 0; k < size; ++k) {
-      unit.ranks[k] = atomicAdd(counts + (unit.first[k] >> job.bin_bits), 1u);
+    for (int k = 0; k < Units * F; ++k) {
+      upstream[k / F][k % F] = planes[k % F * args.stride + loaded_sample(args, k / F)];
     }
+    return upstream;
+  }
+
+  DEVICE static void count(Unit& unit, const Level& level, const BinnedLevel& job, int group,
+                           u32* counts) {
+    unit.first = Grid::template entries<Corners>(level, unit.cell, 0, group);
+    const auto second = Grid::template entries<Corners>(level, unit.cell, 1, group);
+    bool all_pair = true;
 #pragma unroll
     for (int k = 0; k < size; ++k) {
-      if (!Item::can_pair(unit.first[k], unit.second[k], job.slice_bits)) {
-        unit.ranks[k] |= atomicAdd(counts + (unit.second[k] >> job.bin_bits), 1u) << 16;
-      }
+      const u32 rank = atomicAdd(counts + (unit.first[k] >> job.bin_bits), 1u);
+      unit.ranks[k] = rank + (Item::run_length(unit.first[k], second[k]) << 16);
+      all_pair &= Item::can_pair(unit.first[k], second[k], job.slice_bits);
+    }
+    if (all_pair) return;
+#pragma unroll
+    for (int k = 0; k < size; ++k) {
+      const u32 rank = atomicAdd(counts + (second[k] >> job.bin_bits), 1u);
+      unit.ranks[k] = is_split | rank << 16 | (unit.ranks[k] & 0xffff);
     }
   }
 
-  template <typename Put>
-  DEVICE static void emit(const Unit& unit, const BinnedLevel& job, int group, float scale,
-                          Put put) {
+  DEVICE static void emit(const Unit& unit, const Vector<float, F>& upstream, float scale,
+                          const BinnedLevel& job, int group, const u32* starts, Item* sorted) {
     const float share = Corners::n_sides == 2 ? unit.cell.upper_weight[0] : 0.f;
+    const auto put = [&](int k, u32 entry, u32 rank, u32 run_length, float factor) {
+      const float weight = factor * Corners::weight(unit.cell, 0, group * size + k, 0);
+      Vector<float, F> values;
+#pragma unroll
+      for (int f = 0; f < F; ++f) values[f] = upstream[f] * weight;
+      sorted[starts[entry >> job.bin_bits] + rank] =
+          Item::make(entry, run_length, share, values, job.bin_bits);
+    };
+    if (unit.ranks[0] < is_split) {
+#pragma unroll
+      for (int k = 0; k < size; ++k) {
+        put(k, unit.first[k], unit.ranks[k] & 0xffff, unit.ranks[k] >> 16, scale);
+      }
+      return;
+    }
+    const auto second = Grid::template entries<Corners>(job.level, unit.cell, 1, group);
 #pragma unroll
     for (int k = 0; k < size; ++k) {
-      const u32 first = unit.first[k], second = unit.second[k];
-      const float weight = scale * Corners::weight(unit.cell, 0, group * size + k, 0);
-      const auto record = [&](u32 entry, u32 neighbour, float part) {
-        Vector<float, F> values;
-#pragma unroll
-        for (int f = 0; f < F; ++f) values[f] = unit.upstream[f] * weight * part;
-        return Item::make(entry, neighbour, share, values, job.bin_bits);
-      };
-      if (Item::can_pair(first, second, job.slice_bits)) {
-        put(first, unit.ranks[k], record(first, second, 1.f));
-      } else {
-        put(first, unit.ranks[k] & 0xffff, record(first, first, 1 - share));
-        put(second, unit.ranks[k] >> 16, record(second, second, share));
-      }
+      put(k, unit.first[k], unit.ranks[k] & 0xffff, 0, scale * (1 - share));
+      put(k, second[k], (unit.ranks[k] - is_split) >> 16, 0, scale * share);
     }
   }
 
-  // An exclusive prefix sum by one warp.
-  DEVICE static void counts_to_starts(u32* counts, int n) {
+  // An exclusive prefix sum by one warp, which also clears the counts for the next level.
+  DEVICE static void counts_to_starts(u32* counts, u32* starts, int n) {
     u32 before = 0;
-    for (int base = 0; base < n; base += 128) {
-      Vector<u32, 4> four = load_vector<4>(counts + base + 4 * lane_index());
+#pragma unroll 1
+    for (int base = 4 * lane_index(); base - 4 * lane_index() < n; base += 128) {
+      Vector<u32, 4> four = load_vector<4>(counts + base);
+      store_vector(counts + base, Vector<u32, 4>{});
       const u32 own = four[0] + four[1] + four[2] + four[3];
       u32 inclusive = own;
 #pragma unroll
@@ -164,9 +198,10 @@ struct GridBin {
         four[k] = start;
         start += count;
       }
-      store_vector(counts + base + 4 * lane_index(), four);
+      store_vector(starts + base, four);
       before += __shfl_sync(all_lanes, inclusive, 31);
     }
+    if (n % 128 == 0 && lane_index() == 0) starts[n] = before;
   }
 };
 

@@ -2,7 +2,7 @@
 //
 // A block sums one feature of one level (blockIdx.y) over its share of the batch (blockIdx.x), and
 // writes that partial sum for reduce_gradient. A thread takes four consecutive samples: its loads
-// are wide, and a warp's lanes lie further apart on a ray, so fewer of them meet in one cell.
+// are wide, and neighbours on a ray that share a cell are added up before they reach an atomic.
 #include "fusefield/grids/exact_sums.cuh"
 #include "fusefield/grids/grid.cuh"
 #include "fusefield/ptx/memory.cuh"
@@ -59,10 +59,14 @@ struct GridScatter {
         typename Grid::Position positions[4];
         Grid::four_positions(positions, args.x, first, n);
         const auto values = four_upstream(first);
+        Cell<Grid::n_dims> cells[4];
 #pragma unroll
         for (int s = 0; s < 4; ++s) {
-          const auto cell = Grid::locate_for_writing(level, positions[s], args.seed, first + s);
-          add_sample(sums, level, cell, values[s] * scale);
+          cells[s] = Grid::locate_for_writing(level, positions[s], args.seed, first + s);
+        }
+#pragma unroll 1
+        for (int group = 0; group < Corners::n_groups; ++group) {
+          add_four(sums, level, cells, group, values, scale);
         }
       }
     });
@@ -76,23 +80,35 @@ struct GridScatter {
     }
   }
 
-  DEVICE static void add_sample(const ExactSums& sums, const Level& level,
-                                const Cell<Grid::n_dims>& cell, float value) {
-    constexpr int size = Corners::group_size;
-#pragma unroll 1
-    for (int group = 0; group < Corners::n_groups; ++group) {
-      u32 indices[Corners::n_sides * size];
-      float terms[Corners::n_sides * size];
+  DEVICE static void add_four(const ExactSums& sums, const Level& level,
+                              const Cell<Grid::n_dims> (&cells)[4], int group,
+                              const Vector<float, 4>& values, float scale) {
+    constexpr int size = Corners::group_size, n_corners = Corners::n_sides * size;
+    float terms[n_corners] = {};
+#pragma unroll
+    for (int s = 0; s < 4; ++s) {
+#pragma unroll
+      for (int k = 0; k < n_corners; ++k) {
+        terms[k] +=
+            values[s] * scale * Corners::weight(cells[s], k / size, group * size + k % size);
+      }
+      bool next_is_in_same_cell = s < 3;
+#pragma unroll
+      for (int d = 0; d < Grid::n_dims; ++d) {
+        next_is_in_same_cell &= cells[s].lower[d] == cells[(s + 1) % 4].lower[d];
+      }
+      if (next_is_in_same_cell) continue;
+
+      u32 indices[n_corners];
 #pragma unroll
       for (int side = 0; side < Corners::n_sides; ++side) {
-        const auto entries = Grid::template entries<Corners>(level, cell, side, group);
+        const auto entries = Grid::template entries<Corners>(level, cells[s], side, group);
 #pragma unroll
-        for (int k = 0; k < size; ++k) {
-          indices[side * size + k] = entries[k];
-          terms[side * size + k] = value * Corners::weight(cell, side, group * size + k);
-        }
+        for (int k = 0; k < size; ++k) indices[side * size + k] = entries[k];
       }
       sums.add(indices, terms);
+#pragma unroll
+      for (float& term : terms) term = 0.f;
     }
   }
 };

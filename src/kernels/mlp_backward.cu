@@ -18,11 +18,15 @@ struct PlanesTail {
 
   template <int N>
   DEVICE static void store(float* planes, int stride, Rows rows, int first, const Sums<N>& sums) {
-    for_each_value<N, Columns>(first, [&](int pair, int column, int v) {
-      if ((Columns % 16 || column < Columns) && rows.exists(pair)) {
-        planes[column * stride + rows.first + pair % 2 * 8] = sums.values[v];
+    if (rows.first >= stride) return;  // planes are whole tiles long
+    float* own = planes + (first + column_of_pair(0)) * stride + rows.first;
+#pragma unroll
+    for (int v = 0; v < sums.n_values; ++v) {
+      const int column = v / 4 * 8 + v % 2;
+      if (first + column + column_of_pair(0) < Columns) {
+        own[column * stride + v / 2 % 2 * 8] = sums.values[v];
       }
-    });
+    }
   }
 };
 
@@ -43,6 +47,8 @@ struct MlpBackward {
   static constexpr int min_blocks = 1;
   using T = typename Shape::T;
   static constexpr int width = Shape::width, n_layers = Shape::n_layers;
+  // With so few outputs, the head loads before the forward pass and never waits.
+  static constexpr int early_columns = 16;
   static constexpr int maxima_offset = Weights::bytes + Groups * Gradients::bytes_per_group;
   static_assert(maxima_offset + Groups * 32 == SharedBytes);
 
@@ -70,6 +76,7 @@ struct MlpBackward {
       prefetch(next_tile);
       const Rows rows(tile, n);
       gradients.begin_tile(tile);
+      const auto early = head.template load<early_columns>(rows, 0);
       auto hidden =
           run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, weights, gradients);
 
@@ -78,7 +85,8 @@ struct MlpBackward {
         exponent = gradients.settle_exponent(exponent_of(group_max(largest, group, parity ^= 1)));
         return power_of_two(delta_scale_exponent(exponent));
       };
-      Sums<width> sums = through_outputs(hidden, rows, weights, gradients, head, choose_scale);
+      Sums<width> sums =
+          through_outputs(hidden, rows, weights, gradients, head, early, choose_scale);
 
       Operand<width> deltas;
       auto gates = gradients.load_gates(n_layers - 1);
@@ -97,6 +105,7 @@ struct MlpBackward {
         multiply<T, true, false>(sums, deltas, {weights.acquire(Shape::hidden_panel(layer))});
       });
       deactivate(0);
+      gradients.end_records();
 
       if constexpr (Tail::n_columns > 0) {
         const float unit = power_of_two(-delta_scale_exponent(exponent));
@@ -117,14 +126,20 @@ struct MlpBackward {
   }
 
   // From the last hidden layer to the loss's scaled derivative by it.
-  template <typename ChooseScale>
+  template <typename Loaded, typename ChooseScale>
   DEVICE static Sums<width> through_outputs(Operand<width>& hidden, Rows rows, Weights& weights,
-                                            Gradients& gradients, Head& head,
+                                            Gradients& gradients, Head& head, const Loaded& early,
                                             ChooseScale choose_scale) {
     constexpr bool several_chunks = Shape::n_output_chunks > 1;
     const auto deltas_of = [&](char* panel, int first, auto columns, bool counts) {
       constexpr int n_columns = decltype(columns)::value;
-      const auto loaded = head.template load<n_columns>(rows, first);
+      const auto loaded = [&] {
+        if constexpr (Shape::padded_outputs == early_columns) {
+          return early;
+        } else {
+          return head.template load<n_columns>(rows, first);
+        }
+      }();
       Sums<n_columns> outputs;
       if constexpr (Head::needs_outputs) multiply<T, false, false>(outputs, hidden, {panel});
       return head.to_deltas(outputs, loaded, rows, first, counts);

@@ -2,11 +2,12 @@
 //
 // blockIdx.y is a piece of one matrix, with 64 columns for each of the block's groups. blockIdx.x
 // is a share of the tiles, which stream through shared memory. Each block writes a partial sum.
+#include "fusefield/networks/forward.cuh"
 #include "fusefield/networks/weight_gradients.cuh"
 
 namespace fusefield {
 
-template <typename Shape, int Groups, int Stages>
+template <typename Shape, typename Encoding, int Groups, int Stages>
 struct MlpWeightGradient {
   static constexpr int min_blocks = 1;
   static constexpr int width = Shape::width, piece_columns = 64 * Groups;
@@ -15,8 +16,8 @@ struct MlpWeightGradient {
   using Outer = OuterSums<typename Shape::T, width, 64>;
 
   struct Args {
+    Batch batch;
     WeightGradientArgs gradients;
-    i64 n_samples;
   };
 
   // Matrix `layer`'s gradient is the product of a `width`-wide operand and this part of another.
@@ -29,7 +30,7 @@ struct MlpWeightGradient {
     }
     DEVICE int right_column() const {
       if (is_last()) return Shape::delta_column(layer) + first;
-      return (layer ? Shape::activation_column(layer - 1) : 0) + first;
+      return Shape::activation_column(layer - 1) + first;
     }
   };
 
@@ -51,14 +52,20 @@ struct MlpWeightGradient {
     const Piece piece = piece_number(blockIdx.y);
     const int own_first = 64 * group_index();
     // The last tiles come first, while they are still in the cache.
-    const int start = ceil_div<int>(args.n_samples, tile_rows) - 1 - blockIdx.x, step = gridDim.x;
+    const int start = ceil_div<int>(args.batch.n_samples, tile_rows) - 1 - blockIdx.x,
+              step = gridDim.x;
     const auto stage = [](int i) { return shared_memory<char>() + i % Stages * stage_bytes; };
     const auto start_copy = [&](int i) {
       if (const int tile = start - i * step; tile >= 0) {
-        const char* stash = args.gradients.stashes + i64(tile) * Shape::stash_bytes;
+        const char* stash = spilled_stash<Shape>(args.gradients, tile);
         copy_columns(stage(i), stash + piece.left_column() * column_bytes, width);
-        copy_columns(stage(i) + width * column_bytes, stash + piece.right_column() * column_bytes,
-                     piece.n_columns);
+        if (piece.layer > 0) {
+          copy_columns(stage(i) + width * column_bytes, stash + piece.right_column() * column_bytes,
+                       piece.n_columns);
+        } else {
+          prefetch_inputs<Encoding>(args.batch, greater(tile - 2 * step, 0));
+          encode(args.batch, tile, piece.first + own_first, stage(i), width + own_first);
+        }
       }
       commit_copies();
     };
@@ -90,6 +97,16 @@ struct MlpWeightGradient {
       if (own_first + column >= piece.n_columns) return;
       store_weight_pair(matrix, piece.layer ? width : Shape::n_inputs, piece.is_last(), row,
                         piece.first + own_first + column, pair);
+    });
+  }
+
+  // Writes the chunk of inputs that starts at `wanted`, if there is one.
+  DEVICE static void encode(const Batch& batch, int tile, int wanted, char* stage, int column) {
+    for_each_chunk<Shape::n_inputs>([&](int first, auto columns) {
+      if (first != wanted) return;
+      const Rows rows(tile, batch.n_samples);
+      const auto inputs = encode_chunk<Encoding, decltype(columns)::value>(batch, rows, first);
+      Stash<true>{{stage}}.store_pairs(column, inputs);
     });
   }
 

@@ -2,6 +2,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cstdlib>
+
+#include "pcg32.h"
 #include "plan.h"
 
 namespace py = pybind11;
@@ -45,6 +48,15 @@ void translate_error(std::exception_ptr thrown) {
 
 PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(translate_error);
+
+  // Programs may change the environment at any time, and os.environ is slow to say "not set".
+  module.def("getenv", [](const char* name) -> const char* { return std::getenv(name); });
+
+  module.def("draw_uniform",
+             [](uintptr_t address, size_t count, uint64_t seed, uint64_t first, uint64_t stride) {
+               const py::gil_scoped_release release;
+               draw_uniform(reinterpret_cast<float*>(address), count, seed, first, stride);
+             });
 
   py::class_<Gpu, std::shared_ptr<Gpu>>(module, "Gpu")
       .def(py::init<const std::string&, int>())

@@ -6,6 +6,8 @@ import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
+
 from emulator import build
 from fusefield.cuda.architectures import require_fit
 from fusefield.cuda.launch import pack_arguments
@@ -38,6 +40,13 @@ class EmulatedDevice:
                 )
             if error:
                 raise KernelError(f"{launch.kernel}: {error.decode()}")
+
+    def run_with_scratch(self, plan, n_bytes, *values):
+        guard = 4096
+        scratch = torch.full((guard + n_bytes + guard,), 0xFF, dtype=torch.uint8)
+        self.run(plan, scratch.data_ptr() + guard, *values)
+        if (scratch[:guard] != 0xFF).any() or (scratch[-guard:] != 0xFF).any():
+            raise KernelError("a kernel wrote outside its scratch memory")
 
     def _kernel(self, launch):
         return build.kernel(launch.source, launch.file, self.limits.arch)

@@ -59,6 +59,25 @@ class Device:
         """Issues the plan on this device's current stream, with `values[i]` for `Slot(i)`."""
         plan.run(self._current_stream(self._index), values)
 
+    def run_with_scratch(self, plan: Plan, n_bytes: int, *values: int) -> None:
+        """Like `run`, with scratch memory as the first value.
+
+        The memory goes back to PyTorch at once. Only later work on the same stream can get it.
+        """
+        stream = self._current_stream(self._index)
+        if not n_bytes:
+            plan.run(stream, (0, *values))
+        elif torch._C._cuda_getDevice() != self._index:
+            with torch.cuda.device(self._index):
+                self.run_with_scratch(plan, n_bytes, *values)
+        else:
+            # A third of the cost of a tensor.
+            scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(n_bytes, stream)
+            try:
+                plan.run(stream, (scratch, *values))
+            finally:
+                torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+
     def _kernels_of(self, launches: Sequence[Launch]) -> list[_native.Kernel]:
         sources = [launch.source for launch in launches]
         if not all(source in self._kernels for source in sources):

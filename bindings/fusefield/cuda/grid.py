@@ -14,9 +14,8 @@ from fusefield.specs.grid import Grid, Level
 MAX_LEVELS_PER_LAUNCH = 16
 _THREADS = 256
 WHOLE_TABLE_THREADS = 1024
-GATHER_SAMPLES_PER_THREAD = 1
-# Copying a table to shared memory pays from this many samples on.
-MIN_SAMPLES_TO_STAGE = 2**15
+# Copying tables to shared memory pays from this many samples times levels on.
+MIN_LOOKUPS_TO_STAGE = 2**20
 
 Item = TypeVar("Item")
 
@@ -90,7 +89,7 @@ def gather(work: Workspace, grid: Grid) -> list[Launch]:
         return X, PARAMS, work.features, N_SAMPLES, work.capacity, jobs
 
     staged = [level for level in grid.levels if table_bytes(level) <= work.limits.shared_bytes]
-    if work.capacity < MIN_SAMPLES_TO_STAGE:
+    if work.capacity * len(staged) < MIN_LOOKUPS_TO_STAGE:
         staged = []
     launches = []
     for levels in in_launches(staged):
@@ -106,8 +105,10 @@ def gather(work: Workspace, grid: Grid) -> list[Launch]:
             )
         )
     lanes_per_sample = 1 if grid.interpolation == "Nearest" else 2
-    n_blocks = ceil_div(work.capacity * lanes_per_sample, _THREADS * GATHER_SAMPLES_PER_THREAD)
-    kernel = template("GridGather", *types, GATHER_SAMPLES_PER_THREAD)
+    values_per_sample = grid.n_features_per_level << len(grid.inputs)
+    per_thread = 4 if values_per_sample <= 16 else 2 if values_per_sample <= 32 else 1
+    n_blocks = ceil_div(work.capacity * lanes_per_sample, _THREADS * per_thread)
+    kernel = template("GridGather", *types, per_thread)
     for levels in in_launches([level for level in grid.levels if level not in staged]):
         launches.append(
             Launch("grid_gather", kernel, (n_blocks, len(levels)), _THREADS, arguments(levels))

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusefield.cuda.grid import (
-    MAX_LEVELS_PER_LAUNCH,
     WHOLE_TABLE_THREADS,
     fill_array,
     grid_type,
@@ -29,7 +28,8 @@ _MAX_SCRATCH_BYTES = 128  # what block_max needs
 SLICE_SUMS = 8192
 BIN_THREADS, BIN_MIN_BLOCKS = 512, 2
 ACCUMULATE_THREADS, ACCUMULATE_MIN_BLOCKS = 512, 2
-BINNED_LEVELS_PER_PASS = MAX_LEVELS_PER_LAUNCH
+PREFETCH = 0
+BIN_SPLIT = 0
 
 
 def parameter_gradient(
@@ -103,6 +103,16 @@ class _Regions:
         return ceil_div(self.n_entries, 2**self.bin_bits) + 1
 
 
+def _split_levels(work: Workspace, n_sources: int, n_levels: int) -> int:
+    """Among how many blocks to deal a source's levels, so that the last wave is nearly full."""
+    n_resident = work.limits.n_multiprocessors * BIN_MIN_BLOCKS
+
+    def duration(split: int) -> float:
+        return ceil_div(n_sources * split, n_resident) * (ceil_div(n_levels, split) + 0.5)
+
+    return min(range(1, n_levels + 1), key=duration)
+
+
 def _bin_and_accumulate(
     work: Workspace, grid: Grid, large: list[Level], upstream: Slot, plane_shift: int, sink: Sink
 ) -> list[Launch]:
@@ -122,7 +132,7 @@ def _bin_and_accumulate(
     slice_entries = SLICE_SUMS // n_features
     regions = {level: _Regions.of(level, slice_entries) for level in large}
     n_starts = max(region.n_starts for region in regions.values())
-    passes = list(in_launches(large, BINNED_LEVELS_PER_PASS))
+    passes = list(in_launches(large))
     n_runs = max(map(len, passes)) * n_sources
     store: Argument = (
         work.allocate(n_runs * 2 * n_pairs * record_bytes),
@@ -131,6 +141,11 @@ def _bin_and_accumulate(
         n_sources,
         n_starts,
     )
+    n_counters = 128 * ceil_div(n_starts, 128)
+    counter_bytes = _MAX_SCRATCH_BYTES + 8 * n_counters
+    # Other hashes scatter neighbours, so that every pair becomes two records.
+    n_wanted = n_pairs + n_pairs // 8 if grid.hash == "CoherentPrime" else 2 * n_pairs
+    n_staged = min(n_wanted, (work.limits.shared_bytes - counter_bytes) // record_bytes // 4 * 4)
     storage, alignment = work.storage_type, table_alignment(work, grid)
     bin_kernel = template("GridBin", storage, grid_type(work, grid), threads, units, BIN_MIN_BLOCKS)
     accumulate_kernel = template(
@@ -141,6 +156,7 @@ def _bin_and_accumulate(
         slice_entries,
         sink.type,
         ACCUMULATE_MIN_BLOCKS,
+        PREFETCH,
     )
 
     launches = []
@@ -159,10 +175,21 @@ def _bin_and_accumulate(
             Launch(
                 "grid_bin",
                 bin_kernel,
-                (n_sources, len(levels)),
+                (n_sources, BIN_SPLIT or _split_levels(work, n_sources, len(levels))),
                 threads,
-                (X, upstream, N_SAMPLES, SEED, store, work.capacity, jobs),
-                n_pairs * record_bytes + _MAX_SCRATCH_BYTES + 4 * 128 * ceil_div(n_starts, 128),
+                (
+                    X,
+                    upstream,
+                    N_SAMPLES,
+                    SEED,
+                    store,
+                    work.capacity,
+                    len(levels),
+                    n_counters,
+                    n_staged,
+                    jobs,
+                ),
+                counter_bytes + n_staged * record_bytes,
             ),
             Launch(
                 "grid_accumulate",

@@ -13,7 +13,7 @@ import torch
 from fusefield.cuda.encoding import ENCODING_HEADERS, encoding_type
 from fusefield.cuda.launch import CUDA_TYPES, NULL, Argument, Launch, Slot, ceil_div, template
 from fusefield.cuda.reduction import Partials
-from fusefield.cuda.workspace import N_BATCH_SAMPLES, N_SAMPLES, PARAMS, PDF, ROWS, Workspace
+from fusefield.cuda.workspace import N_BATCH_SAMPLES, PARAMS, PDF, ROWS, Workspace
 from fusefield.specs.network import NetworkSpec
 
 MAX_WIDTH = 128
@@ -103,7 +103,7 @@ def backward(
             second_pass.n_parts,
         )
         gradients = (sums, *_allocate_spills(work, network, n_blocks * n_groups))
-        later = [second_pass.launch(shape, gradients)] if wants_weights else []
+        later = [second_pass.launch(work, shape, gradients)] if wants_weights else []
 
     own_bytes = n_groups * (group_bytes + _MAXIMA_BYTES)
     room = work.limits.shared_bytes - own_bytes
@@ -199,7 +199,8 @@ def _allocate_spills(
 ) -> tuple[Slot, ...]:
     n_tiles = tiles_per_round * ceil_div(work.capacity // _TILE_ROWS, tiles_per_round)
     sign_bytes = 4 * _GROUP_THREADS * network.n_hidden_layers * ceil_div(network.n_neurons, 64)
-    return tuple(work.allocate(n_tiles * size) for size in (_stash_bytes(network), sign_bytes, 4))
+    stash_bytes = _stash_bytes(network) - network.n_inputs * _COLUMN_BYTES
+    return tuple(work.allocate(n_tiles * size) for size in (stash_bytes, sign_bytes, 4))
 
 
 @dataclass(frozen=True)
@@ -253,12 +254,13 @@ class _SecondPass:
         n_parts = max(1, min(n_resident // n_pieces, work.capacity // (4 * _TILE_ROWS)))
         return cls(n_groups, n_stages, n_stages * stage_bytes, n_pieces, n_parts)
 
-    def launch(self, shape: str, gradients: Argument) -> Launch:
+    def launch(self, work: Workspace, shape: str, gradients: Argument) -> Launch:
         return Launch(
             "mlp_weight_gradient",
-            template("MlpWeightGradient", shape, self.n_groups, self.n_stages),
+            template("MlpWeightGradient", shape, encoding_type(work), self.n_groups, self.n_stages),
             (self.n_parts, self.n_pieces),
             self.n_groups * _GROUP_THREADS,
-            (gradients, N_SAMPLES),
+            (work.batch, gradients),
             self.shared_bytes,
+            ENCODING_HEADERS,
         )

@@ -1,29 +1,24 @@
-"""Runs a model's passes on tensors: plans by batch size, scratch memory, and chunks.
+"""Runs a model's passes on tensors that are already checked, contiguous and aligned.
 
-Tensors arrive checked, contiguous and aligned. Large batches go through in chunks, which bounds
-the scratch memory and keeps offsets within a chunk to 32 bits.
+Large batches go through in chunks, which bounds the scratch memory. A small batch takes less time
+on the GPU than in Python, so the way for a single chunk is kept short.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
 
-from fusefield.cuda import grid_gradient, mlp, passes
-from fusefield.cuda.device import Device, Plan
-from fusefield.cuda.launch import CUDA_TYPES, Launch, ceil_div
-from fusefield.cuda.workspace import Workspace
-from fusefield.optimizers import Rule
+from fusefield.cuda import mlp, passes
+from fusefield.cuda.device import Device
+from fusefield.cuda.encoding import grid_columns
+from fusefield.cuda.launch import CUDA_TYPES
+from fusefield.cuda.schedule import Planner, Schedule, largest_chunk
 from fusefield.reference.grid import SAMPLE_SALT
-from fusefield.specs.loss import LossSpec
 from fusefield.specs.model import ModelSpec
-
-MAX_SCRATCH_BYTES = 900 * 2**20
-_MAX_ELEMENTS = 2**30
-_MIN_CAPACITY = 64
 
 
 def missing_kernel(spec: ModelSpec, dtype: torch.dtype) -> str | None:
@@ -37,58 +32,52 @@ def missing_kernel(spec: ModelSpec, dtype: torch.dtype) -> str | None:
     return None if spec.encoding.width else "an encoding without outputs"
 
 
-def capacity_for(n_samples: int) -> int:
-    """Rounds up by a quarter at most, so that changing batch sizes need few plans."""
-    step = max(1 << (n_samples - 1).bit_length() >> 3, _MIN_CAPACITY)
-    return -(-n_samples // step) * step
-
-
-class _Pass(NamedTuple):
-    plan: Plan
-    scratch_bytes: int
-    feature_bytes: int
-
-
-def _forward_in_scratch(work: Workspace, output_dtype: torch.dtype) -> list[Launch]:
-    work.features = work.allocate(work.feature_bytes)
-    return passes.forward(work, output_dtype)
+def chunk_seed(seed: int, first_sample: int) -> int:
+    """The seed with which a chunk draws what the whole batch would have drawn."""
+    return (seed + first_sample * SAMPLE_SALT) % 2**32
 
 
 class ModelKernels:
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device) -> None:
         self.spec = spec
         self.dtype = dtype
-        self._gpu = gpu
-        self._passes: dict[tuple[Any, ...], _Pass] = {}
-        self._chunk = self._largest_chunk()
+        self.gpu = gpu
+        self._schedules: dict[object, Schedule] = {}
         # A backward pass runs the network again, and a product needs its factors.
         self._needs_features = bool(spec.grids) and (
-            spec.network is not None or passes.encoding.grid_columns(spec.encoding) is None
+            spec.network is not None or grid_columns(spec.encoding) is None
         )
 
+    def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
+        n = x.shape[0]
+        outputs = _empty(x.device, output_dtype).new_empty((n, self.spec.n_outputs))
+        schedule = self._schedules.get(output_dtype)
+        if schedule is None:
+            schedule = self._add(output_dtype, partial(passes.infer, output_dtype=output_dtype))
+        if n > schedule.chunk:
+            for parts in zip(x.split(schedule.chunk), outputs.split(schedule.chunk), strict=True):
+                self._run_forward(schedule, *parts, params, 0)
+        elif n:
+            self._run_forward(schedule, x, outputs, params, 0)
+        return outputs
+
     def forward(
-        self, x: Tensor, params: Tensor, output_dtype: torch.dtype, keep_features: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """The outputs, and what `backward` needs if `keep_features`."""
-        n, n_outputs, chunk = x.shape[0], self.spec.n_outputs, self._chunk
-        outputs = x.new_empty((n, n_outputs), dtype=output_dtype)
-        if not n:
-            return outputs, None
-        keep = keep_features and self._needs_features
-        planner = passes.forward if keep else _forward_in_scratch
-        plan, scratch_bytes, feature_bytes = self._pass(n, planner, output_dtype)
-        scratch = _allocate(x, scratch_bytes)
-        features = _allocate(x, feature_bytes * ceil_div(n, chunk)) if keep else None
-        for first in range(0, n, chunk):
-            self._gpu.run(
-                plan,
-                x.data_ptr() + 4 * self.spec.n_inputs * first,
-                min(n - first, chunk),
-                params.data_ptr(),
-                _address(scratch),
-                _address(features, first // chunk * feature_bytes),
-                outputs.data_ptr() + output_dtype.itemsize * n_outputs * first,
-            )
+        self, x: Tensor, params: Tensor, output_dtype: torch.dtype
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The outputs, and each chunk's grid features if `backward` will need them."""
+        n = x.shape[0]
+        if not (n and self._needs_features):
+            return self.infer(x, params, output_dtype), []
+        outputs = _empty(x.device, output_dtype).new_empty((n, self.spec.n_outputs))
+        key = "forward", output_dtype
+        schedule = self._schedules.get(key)
+        if schedule is None:
+            planner = partial(passes.forward, output_dtype=output_dtype)
+            schedule = self._add(key, planner, self._differentiable_chunk)
+        features = []
+        for x_part, outputs_part in _chunks(schedule.chunk, x, outputs):
+            features.append(x.new_empty(schedule[x_part.shape[0]].n_feature_floats))
+            self._run_forward(schedule, x_part, outputs_part, params, features[-1].data_ptr())
         return outputs, features
 
     def backward(
@@ -96,112 +85,67 @@ class ModelKernels:
         x: Tensor,
         params: Tensor,
         upstream: Tensor,
-        features: Tensor | None,
+        features: Sequence[Tensor],
         wanted: tuple[bool, bool],
         seed: int,
     ) -> tuple[Tensor | None, Tensor | None]:
         """The gradients of `x` and `params`, each if `wanted`."""
-        n, spec, chunk = x.shape[0], self.spec, self._chunk
-        input_gradient = torch.empty_like(x) if wanted[0] else None
-        gradient = torch.empty_like(params) if wanted[1] else None
-        if not n:
-            return input_gradient, None if gradient is None else gradient.zero_()
-        plan, scratch_bytes, feature_bytes = self._pass(n, passes.backward, upstream.dtype, *wanted)
-        scratch = _allocate(x, scratch_bytes)
-        for first in range(0, n, chunk):
-            input_offset = 4 * spec.n_inputs * first
-            self._gpu.run(
+        dL_dx = torch.empty_like(x) if wanted[0] else None
+        dL_dparams = torch.empty_like(params) if wanted[1] else None
+        if not x.shape[0]:
+            return dL_dx, None if dL_dparams is None else dL_dparams.zero_()
+        key = upstream.dtype, wanted
+        schedule = self._schedules.get(key)
+        if schedule is None:
+            planner = partial(passes.backward, upstream_dtype=upstream.dtype, wanted=wanted)
+            schedule = self._add(key, planner, self._differentiable_chunk)
+        chunks = _chunks(schedule.chunk, x, upstream, x if dL_dx is None else dL_dx)
+        for i, (x_part, upstream_part, dL_dx_part) in enumerate(chunks):
+            n = x_part.shape[0]
+            plan, scratch_bytes, _ = schedule[n]
+            self.gpu.run_with_scratch(
                 plan,
-                x.data_ptr() + input_offset,
-                min(n - first, chunk),
-                params.data_ptr(),
-                _address(scratch),
-                _address(features, first // chunk * feature_bytes),
-                upstream.data_ptr() + upstream.element_size() * spec.n_outputs * first,
-                seed + first * SAMPLE_SALT % 2**32,
-                _address(input_gradient, input_offset),
-                *(0, n, 0),
-                _address(gradient),
-                first,
-            )
-        return input_gradient, gradient
-
-    def train(
-        self,
-        x: Tensor,
-        targets: Tensor,
-        pdf: Tensor | None,
-        params: Tensor,
-        loss_spec: LossSpec,
-        rule: Rule,
-        seed: int,
-    ) -> Tensor:
-        """One step on a batch that is not empty. Returns the loss."""
-        n, spec, chunk = x.shape[0], self.spec, self._chunk
-        loss = x.new_empty(())
-
-        def run(ready: _Pass, scratch: Tensor | None, first: int, *sink: int) -> None:
-            target_offset = 4 * spec.n_outputs * first
-            self._gpu.run(
-                ready.plan,
-                x.data_ptr() + 4 * spec.n_inputs * first,
-                min(n - first, chunk),
-                params.data_ptr(),
-                _address(scratch),
-                0,
-                targets.data_ptr() + target_offset,
-                seed + first * SAMPLE_SALT % 2**32,
-                0,
-                _address(pdf, target_offset),
+                scratch_bytes,
+                x_part.data_ptr(),
                 n,
-                loss.data_ptr(),
-                *sink,
+                params.data_ptr(),
+                upstream_part.data_ptr(),
+                features[i].data_ptr() if features else 0,
+                chunk_seed(seed, i * schedule.chunk),
+                0 if dL_dx is None else dL_dx_part.data_ptr(),
+                *(0, 0, 0),  # what a loss would need
+                0 if dL_dparams is None else dL_dparams.data_ptr(),
+                i,
             )
+        return dL_dx, dL_dparams
 
-        def run_with_adam(adam: Any) -> None:
-            ready = self._pass(n, passes.train, loss_spec, adam.spec)
-            run(ready, _allocate(x, ready.scratch_bytes), 0, *adam.pointers())
+    @cached_property
+    def _differentiable_chunk(self) -> int:
+        """Forward and backward passes share features, so they must cut a batch alike."""
+        planner = partial(passes.backward, upstream_dtype=torch.float32, wanted=(True, True))
+        return largest_chunk(self.spec, self.dtype, self.gpu, planner)
 
-        if n <= chunk and rule.accepts_deferred_gradient:
-            rule.step(params, run_with_adam)
-            return loss
-        ready = self._pass(n, passes.train, loss_spec, None)
-        scratch, gradient = _allocate(x, ready.scratch_bytes), torch.empty_like(params)
-        for first in range(0, n, chunk):
-            run(ready, scratch, first, gradient.data_ptr(), first)
-        rule.step(params.detach(), gradient)
-        return loss
+    def _add(self, key: object, planner: Planner, chunk: int = 0) -> Schedule:
+        self._schedules[key] = Schedule(self.spec, self.dtype, self.gpu, planner, chunk)
+        return self._schedules[key]
 
-    def _pass(
-        self, n_samples: int, planner: Callable[..., list[Launch]], *options: object
-    ) -> _Pass:
-        capacity = capacity_for(min(n_samples, self._chunk))
-        key = capacity, planner, options
-        ready = self._passes.get(key)
-        if ready is None:
-            work = Workspace(self.spec, self.dtype, self._gpu.limits, capacity)
-            plan = self._gpu.plan(planner(work, *options))
-            ready = self._passes[key] = _Pass(plan, work.scratch_bytes, work.feature_bytes)
-        return ready
-
-    def _largest_chunk(self) -> int:
-        spec = self.spec
-        widest = max(spec.n_inputs, spec.encoding.width, spec.n_outputs)
-        chunk = 1 << (_MAX_ELEMENTS // widest).bit_length() - 1
-        if spec.grids:
-            chunk = min(chunk, grid_gradient.MAX_SAMPLES)
-        while chunk > _MIN_CAPACITY:
-            work = Workspace(spec, self.dtype, self._gpu.limits, chunk)
-            passes.backward(work, torch.float32, wants_inputs=True, wants_params=True)
-            if work.scratch_bytes + work.feature_bytes <= MAX_SCRATCH_BYTES:
-                break
-            chunk //= 2
-        return chunk
+    def _run_forward(
+        self, schedule: Schedule, x: Tensor, outputs: Tensor, params: Tensor, features: int
+    ) -> None:
+        n = x.shape[0]
+        plan, scratch_bytes, _ = schedule[n]
+        self.gpu.run_with_scratch(
+            plan, scratch_bytes, x.data_ptr(), n, params.data_ptr(), outputs.data_ptr(), features
+        )
 
 
-def _allocate(like: Tensor, n_bytes: int) -> Tensor | None:
-    return like.new_empty(n_bytes // 4) if n_bytes else None
+@cache
+def _empty(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Its `new_empty` needs no keywords, which halves the cost."""
+    return torch.empty(0, dtype=dtype, device=device)
 
 
-def _address(tensor: Tensor | None, offset: int = 0) -> int:
-    return 0 if tensor is None else tensor.data_ptr() + offset
+def _chunks(size: int, *tensors: Tensor) -> Sequence[tuple[Tensor, ...]]:
+    if tensors[0].shape[0] <= size:
+        return (tensors,)
+    return list(zip(*(tensor.split(size) for tensor in tensors), strict=True))

@@ -28,10 +28,17 @@ def forward(work: Workspace, output_dtype: torch.dtype) -> list[Launch]:
     return _gather(work) + last
 
 
+def infer(work: Workspace, output_dtype: torch.dtype) -> list[Launch]:
+    """A forward pass that leaves no features behind."""
+    work.features = work.allocate(work.feature_bytes)
+    return forward(work, output_dtype)
+
+
 def backward(
-    work: Workspace, upstream_dtype: torch.dtype, wants_inputs: bool, wants_params: bool
+    work: Workspace, upstream_dtype: torch.dtype, wanted: tuple[bool, bool]
 ) -> list[Launch]:
-    """From upstream gradients, with the features that the forward pass left."""
+    """From upstream gradients to those of inputs and parameters, each if `wanted`."""
+    wants_inputs, wants_params = wanted
     sink = _STORE_GRADIENT if wants_params else None
     upstream = CUDA_TYPES[upstream_dtype]
     if work.spec.network:

@@ -12,7 +12,8 @@ from fusefield.cuda.workspace import LOSS, Sink
 
 _THREADS = 256
 _MAX_SEGMENTS = MAX_LEVELS_PER_LAUNCH + 1
-_MAX_BLOCKS = 256
+_MAX_BLOCKS = 128
+_PARTS_IN_FLIGHT = 6
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Partials:
     @property
     def n_lanes(self) -> int:
         """Lanes that share a sum, so that none adds a long chain."""
-        return min(1 << (max(self.n_parts // 8, 1).bit_length() - 1), 16)
+        return min(1 << (ceil_div(self.n_parts, _PARTS_IN_FLIGHT) - 1).bit_length(), 16)
 
     @property
     def argument(self) -> Argument:
@@ -43,13 +44,20 @@ def reduce_gradient(
     """`losses` is where the partial losses lie, and their number."""
     alignment = math.gcd(4, *(p.first_param for p in partials), *(p.n_params for p in partials))
     kernel = template("ReduceGradient", alignment, sink.type)
-    launches = []
+    launches: list[Launch] = []
     for segments in in_launches(partials, _MAX_SEGMENTS):
         n_threads = max(segment.n_params // alignment * segment.n_lanes for segment in segments)
-        blocks = min(ceil_div(n_threads, _THREADS), _MAX_BLOCKS), len(segments)
+        blocks = 1 + min(ceil_div(n_threads, _THREADS), _MAX_BLOCKS), len(segments)
         loss = (losses[0], LOSS, losses[1]) if losses and not launches else (NULL, NULL, 0)
         array = fill_array([segment.argument for segment in segments], _MAX_SEGMENTS)
         launches.append(
-            Launch("reduce_gradient", kernel, blocks, _THREADS, (*loss, sink.arguments, array))
+            Launch(
+                "reduce_gradient",
+                kernel,
+                blocks,
+                _THREADS,
+                (*loss, sink.arguments, array),
+                4 * _THREADS // 32,
+            )
         )
     return launches

@@ -10,9 +10,9 @@ from fusefield.cuda.launch import CUDA_TYPES, Argument, Limits, Slot, ceil_div
 from fusefield.specs.model import ModelSpec
 
 # The values of every model plan, in this order. A plan ignores those it does not need.
-X, N_SAMPLES, PARAMS, SCRATCH, FEATURES = map(Slot, range(5))
-ROWS = Slot(5)  # outputs of a forward pass; upstream gradients or targets of a backward pass
-SEED, INPUT_GRADIENT, PDF, N_BATCH_SAMPLES, LOSS = map(Slot, range(6, 11))
+SCRATCH, X, N_SAMPLES, PARAMS = map(Slot, range(4))
+ROWS = Slot(4)  # outputs of a forward pass; upstream gradients or targets of a backward pass
+FEATURES, SEED, INPUT_GRADIENT, PDF, N_BATCH_SAMPLES, LOSS = map(Slot, range(5, 11))
 FIRST_SINK_SLOT = 11
 
 _SCRATCH_ALIGNMENT = 512

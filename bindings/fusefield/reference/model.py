@@ -20,7 +20,8 @@ def evaluate(
     encoded = encode(spec.encoding, x, tables, storage, seed)
     outputs = run_network(spec.network, encoded, matrices, storage) if spec.network else encoded
     # Adds zero. Inputs and parameters without effect then get a zero gradient, as from the kernels.
-    return outputs + (x[:, :0].sum().to(outputs.dtype) + matrices[:0].sum())
+    zero: Tensor = x[:, :0].sum().to(outputs.dtype) + matrices[:0].sum()
+    return outputs + zero
 
 
 def draw_seed(spec: ModelSpec) -> int:

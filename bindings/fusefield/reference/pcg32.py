@@ -16,11 +16,11 @@ def first_state(seed: int) -> int:
     return _signed((seed + INCREMENT) * MULTIPLIER + INCREMENT)
 
 
-def advance(state: Tensor | int, n_steps: Tensor, n_bits: int = 64) -> Tensor:
-    """The states that follow after `n_steps`, read as unsigned numbers of `n_bits` bits."""
-    states = state + torch.zeros_like(n_steps)
+def advance(state: int, n_steps: Tensor) -> Tensor:
+    """The states that follow after `n_steps`, read as unsigned numbers."""
+    states = torch.full_like(n_steps, state)
     multiplier, increment = MULTIPLIER, INCREMENT
-    for bit in range(n_bits):
+    for bit in range(64):
         states = torch.where((n_steps >> bit) & 1 == 1, states * multiplier + increment, states)
         multiplier, increment = _signed(multiplier**2), _signed((multiplier + 1) * increment)
     return states

@@ -12,9 +12,10 @@ struct Elementwise : Featureless {
   static constexpr int width = NInputs * Wave::n_columns;
 
   template <typename S>
-  DEVICE static float value(const S& sample, u32 column) {
-    return Wave::at(sample.x[FirstInput + column / Wave::n_columns], column % Wave::n_columns)
-        .value;
+  DEVICE static float value(const S& sample, Column column) {
+    const u32 input = u32(column.index) / Wave::n_columns, k = u32(column.index) % Wave::n_columns;
+    const int residue = Wave::n_columns % 8 ? k : column.residue;
+    return Wave::at(sample.x[FirstInput + input], Column(k, residue)).value;
   }
 
   template <int Shares, typename S, typename Upstream>
@@ -77,15 +78,27 @@ template <int NBins, int EdgePeriod>
 struct OneBlob {
   static constexpr int n_columns = NBins;
 
-  DEVICE static Tangent at(float x, int k) {
-    int upper_edge = k + 1;
-    if constexpr (EdgePeriod > 0) upper_edge -= (k + 1) & (EdgePeriod - 1) ? 0 : EdgePeriod;
-    const Tangent upper = cumulative(x, upper_edge), lower = cumulative(x, k);
-    const float carry = EdgePeriod > 0 && k == NBins - 1;
-    return {upper.value - lower.value + carry, upper.slope - lower.slope};
+  DEVICE static Tangent at(float x, Column k) {
+    constexpr bool has_carry = EdgePeriod > 0;
+    if (NBins < 16 || (has_carry && EdgePeriod < NBins)) return bin(x, k);
+    // A blob covers three bins, so of those that are 8 apart only one can be other than zero, but
+    // for the carry. A network's thread holds just such bins, and so evaluates one for all.
+    const u32 window = u32(__float2int_rd(x * NBins)) - 2;
+    const int candidate =
+        k == NBins - 1 && has_carry ? k.index : (window + (k.residue - window) % 8) % NBins;
+    const Tangent found = bin(x, candidate);
+    return k == candidate ? found : Tangent{0.f, 0.f};
   }
 
  private:
+  DEVICE static Tangent bin(float x, int k) {
+    int upper_edge = k + 1;
+    if constexpr (EdgePeriod > 0) upper_edge -= (k + 1) & (EdgePeriod - 1) ? 0 : EdgePeriod;
+    const Tangent upper = cumulative(x, upper_edge), lower = cumulative(x, k);
+    const float carry = x != x ? x : EdgePeriod > 0 && k == NBins - 1;  // saturation would hide NaN
+    return {upper.value - lower.value + carry, upper.slope - lower.slope};
+  }
+
   // The mass below `edge` of the blobs at x - 1, x and x + 1, but for a constant.
   DEVICE static Tangent cumulative(float x, int edge) {
     const float offset = edge * (1.f / NBins) - x;

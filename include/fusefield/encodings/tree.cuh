@@ -53,6 +53,17 @@ struct Sample {
   int stride;
 };
 
+// A column's number, and any number that equals it modulo 8. A network's thread has the same
+// residue in all its columns, and saying so lets the compiler share work among them.
+struct Column {
+  int index, residue;
+
+  DEVICE Column(int index) : index(index), residue(index) {}
+  DEVICE Column(int index, int residue) : index(index), residue(residue) {}
+  DEVICE operator int() const { return index; }
+  DEVICE Column shifted(int by) const { return {index + by, residue + by}; }
+};
+
 // Leaves without grid features derive from this.
 struct Featureless {
   template <typename S, typename Upstream>
@@ -119,10 +130,10 @@ struct Join {
   static constexpr int width = Rule::side_by_side ? Left::width + Right::width : Left::width;
 
   template <typename S>
-  DEVICE static float value(const S& sample, int column) {
+  DEVICE static float value(const S& sample, Column column) {
     if constexpr (Rule::side_by_side) {
       if (Right::width == 0 || column < Left::width) return Left::value(sample, column);
-      return Right::value(sample, column - Left::width);
+      return Right::value(sample, column.shifted(-Left::width));
     } else {
       const float left = Left::value(sample, column), right = Right::value(sample, column);
       return Rule::multiplies ? left * right : left + right;
@@ -184,11 +195,11 @@ struct Encoding {
   }
 
   // Columns `column` (even) and `column + 1`, in 16 bits each.
-  DEVICE static u32 packed_pair(const Sample<T>& sample, int column) {
+  DEVICE static u32 packed_pair(const Sample<T>& sample, Column column) {
     if (NVerbatim == width || column < NVerbatim) {
       return *reinterpret_cast<const u32*>(sample.features + column * sample.stride);
     }
-    return pack<T>(Root::value(sample, column), Root::value(sample, column + 1));
+    return pack<T>(Root::value(sample, column), Root::value(sample, column.shifted(1)));
   }
 };
 

@@ -45,13 +45,14 @@ struct Record {
     return (difference >> slice_bits | (difference & (difference + 1))) == 0;
   }
 
-  DEVICE static Record make(u32 first, u32 second, float share, const Vector<float, F>& values,
+  DEVICE static u32 run_length(u32 first, u32 second) { return __popc(first ^ second); }
+
+  DEVICE static Record make(u32 first, u32 run_length, float share, const Vector<float, F>& values,
                             int bin_bits) {
     const int share_bits = 28 - bin_bits;
     const u32 steps = __float2uint_rn(share * float((1 << share_bits) - 1));
     Record record = {};
-    record.words[0] =
-        (steps << 4 | __popc(first ^ second)) << bin_bits | (first & ((1 << bin_bits) - 1));
+    record.words[0] = (steps << 4 | run_length) << bin_bits | (first & ((1 << bin_bits) - 1));
     const Vector<T, F> stored = narrow<T>(values);
     memcpy(&record.words[1], &stored, sizeof(stored));
     return record;

@@ -52,6 +52,18 @@ DEVICE void prefetch_inputs(const Batch& batch, int tile) {
   }
 }
 
+template <typename Encoding, int Columns>
+DEVICE Operand<Columns> encode_chunk(const Batch& batch, Rows rows, int first_column) {
+  Operand<Columns> inputs;
+#pragma unroll
+  for (int i = 0; i < inputs.n_pairs; ++i) {
+    const auto sample = Encoding::sample(batch, rows.sample(i));
+    inputs.pairs[i] =
+        Encoding::packed_pair(sample, {first_column + column_of_pair(i), column_of_pair(0)});
+  }
+  return inputs;
+}
+
 // Calls body(layer) for layers [1, End), unrolled unless there are many.
 template <int End, typename Body>
 DEVICE void for_each_later_layer(Body body) {
@@ -70,17 +82,11 @@ DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows rows, We
                                                Recorder& recorder) {
   using T = typename Shape::T;
   constexpr int width = Shape::width;
-  const Sample<T> samples[2] = {Encoding::sample(batch, rows.sample(0)),
-                                Encoding::sample(batch, rows.sample(1))};
   constexpr bool several_chunks = Shape::n_input_chunks > 1;
   Sums<width> sums;
   if constexpr (several_chunks) sums = {};
   for_each_chunk<Shape::n_inputs>([&](int first, auto columns) {
-    Operand<decltype(columns)::value> inputs;
-#pragma unroll
-    for (int i = 0; i < inputs.n_pairs; ++i) {
-      inputs.pairs[i] = Encoding::packed_pair(samples[i % 2], first + column_of_pair(i));
-    }
+    auto inputs = encode_chunk<Encoding, decltype(columns)::value>(batch, rows, first);
     recorder.record_inputs(first, inputs);
     multiply<T, false, several_chunks>(sums, inputs, {weights.acquire(Shape::input_panel(first))});
   });

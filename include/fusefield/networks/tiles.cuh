@@ -225,16 +225,23 @@ template <bool InShared>
 struct Stash : Blocked<tile_rows> {
   template <int Columns>
   DEVICE void store(int first_column, const Operand<Columns>& operand) const {
-#pragma unroll
-    for (int i = 0; i < operand.n_pairs; ++i) {
 #if FUSEFIELD_ARCH >= 90
-      if (InShared) {
-        if (i % 4 == 0) store_four_blocks(row_for_four_blocks(first_column, i), operand.pairs + i);
-        continue;
+    if constexpr (InShared) {
+#pragma unroll
+      for (int i = 0; i < operand.n_pairs; i += 4) {
+        store_four_blocks(row_for_four_blocks(first_column, i), operand.pairs + i);
       }
+    } else
 #endif
-      *pair(first_column, i) = operand.pairs[i];
-    }
+      store_pairs(first_column, operand);
+  }
+
+  // For operands that may hold constants. If stmatrix and wgmma share such registers, ptxas 13.0
+  // sets them only in time for the wgmma.
+  template <int Columns>
+  DEVICE void store_pairs(int first_column, const Operand<Columns>& operand) const {
+#pragma unroll
+    for (int i = 0; i < operand.n_pairs; ++i) *pair(first_column, i) = operand.pairs[i];
   }
 
   // Returns what this warp stored there.

@@ -26,10 +26,17 @@ DEVICE void store_weight_pair(float* matrix, int n_columns, bool transposed, int
 
 struct WeightGradientArgs {
   float* partials;  // in registers: [block][parameter]
-  char* stashes;    // spilled: [tile], each Shape::stash_bytes
+  char* stashes;    // spilled: [tile]
   u32* signs;       // spilled: [tile][layer][thread][word]
   int* exponents;   // spilled: [tile]
 };
+
+// A spilled stash lacks the columns of the inputs. This is where they would start.
+template <typename Shape>
+DEVICE char* spilled_stash(const WeightGradientArgs& args, int tile) {
+  constexpr int input_bytes = Shape::n_inputs * tile_rows * sizeof(typename Shape::T);
+  return args.stashes + i64(tile) * (Shape::stash_bytes - input_bytes) - input_bytes;
+}
 
 template <typename Shape, typename Activation, bool InShared>
 class Recorder {
@@ -42,7 +49,8 @@ class Recorder {
  public:
   template <int Columns>
   DEVICE void record_inputs(int first, const Operand<Columns>& inputs) const {
-    stash_.store(first, inputs);
+    // The second pass of spilled gradients encodes again, which is cheaper than a trip to memory.
+    if constexpr (InShared) stash_.store_pairs(first, inputs);
   }
 
   // Slopes wait in the place of the deltas that they will make. ReLU's follow from its values.
@@ -108,8 +116,9 @@ class GradientsInRegisters : public Recorder<Shape, Activation, true> {
     return exponent_;
   }
 
+  DEVICE void end_records() const { publish_operands(); }
+
   DEVICE void end_tile() {
-    publish_operands();
     sync_threads(1 + group_, group_threads);
     const auto at = [&](int column) { return this->stash_.from_column(column); };
     add_outer_products<width>([&](auto visit) { for_each_sums(visit); },
@@ -198,7 +207,7 @@ class SpilledGradients : public Recorder<Shape, Activation, false> {
 
   DEVICE void begin_tile(int tile) {
     tile_ = tile;
-    this->stash_.bytes = args_.stashes + i64(tile) * Shape::stash_bytes;
+    this->stash_.bytes = spilled_stash<Shape>(args_, tile);
   }
 
   DEVICE void record_layer(int layer, const Layer& values, const Layer& slopes) const {
@@ -234,6 +243,7 @@ class SpilledGradients : public Recorder<Shape, Activation, false> {
     return exponent;
   }
 
+  DEVICE void end_records() const {}
   DEVICE void end_tile() const {}
   DEVICE void finish() const {}
 

@@ -64,6 +64,15 @@ struct Adam {
     store_vector(counters, n_updates);
   }
 
+  // Calls visit(array at `index`, bytes per parameter) for each array that `update` reads.
+  template <typename Visit>
+  DEVICE static void for_each_array(const AdamArgs& args, i64 index, Visit visit) {
+    visit(args.params + index, 4);
+    visit(args.first_moments + index, 4);
+    visit(args.second_moments + index, 4);
+    visit(static_cast<Counter*>(args.n_updates) + index, int(sizeof(Counter)));
+  }
+
   DEVICE static void count_step(const AdamArgs& args) { ++*args.n_steps; }
 
  private:

@@ -1,0 +1,71 @@
+"""A pass's plans by batch size, and the largest batch that one run of it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from fusefield.cuda import grid_gradient
+from fusefield.cuda.device import Device, Plan
+from fusefield.cuda.launch import Launch
+from fusefield.cuda.workspace import Workspace
+from fusefield.specs.model import ModelSpec
+
+MAX_SCRATCH_BYTES = 900 * 2**20
+_MAX_ELEMENTS = 2**30  # kernels keep offsets within a chunk in 32 bits
+_MIN_CAPACITY = 64
+_MAX_REMEMBERED_SIZES = 4096
+
+Planner = Callable[[Workspace], list[Launch]]
+
+
+class Ready(NamedTuple):
+    plan: Plan
+    scratch_bytes: int
+    n_feature_floats: int
+
+
+def capacity_for(n_samples: int) -> int:
+    """Rounds up by a quarter at most, so that changing batch sizes need few plans."""
+    step = max(1 << (n_samples - 1).bit_length() >> 3, _MIN_CAPACITY)
+    return -(-n_samples // step) * step
+
+
+def largest_chunk(spec: ModelSpec, dtype: torch.dtype, gpu: Device, planner: Planner) -> int:
+    widest = max(spec.n_inputs, spec.encoding.width, spec.n_outputs)
+    chunk = 1 << (_MAX_ELEMENTS // widest).bit_length() - 1
+    if spec.grids:
+        chunk = min(chunk, grid_gradient.MAX_SAMPLES)
+    while chunk > _MIN_CAPACITY:
+        work = Workspace(spec, dtype, gpu.limits, chunk)
+        planner(work)
+        if work.scratch_bytes <= MAX_SCRATCH_BYTES:
+            break
+        chunk //= 2
+    return chunk
+
+
+class Schedule(dict[int, Ready]):
+    """Maps a number of samples, at most `chunk`, to a plan. A dict, because it is on hot paths."""
+
+    def __init__(
+        self, spec: ModelSpec, dtype: torch.dtype, gpu: Device, planner: Planner, chunk: int = 0
+    ) -> None:
+        self._spec, self._dtype, self._gpu, self._planner = spec, dtype, gpu, planner
+        self._by_capacity: dict[int, Ready] = {}
+        self.chunk = chunk or largest_chunk(spec, dtype, gpu, planner)
+
+    def __missing__(self, n_samples: int) -> Ready:
+        capacity = capacity_for(n_samples)
+        ready = self._by_capacity.get(capacity)
+        if ready is None:
+            work = Workspace(self._spec, self._dtype, self._gpu.limits, capacity)
+            plan = self._gpu.plan(self._planner(work))
+            ready = Ready(plan, work.scratch_bytes, work.feature_bytes // 4)
+            self._by_capacity[capacity] = ready
+        if len(self) >= _MAX_REMEMBERED_SIZES:
+            self.clear()
+        self[n_samples] = ready
+        return ready
