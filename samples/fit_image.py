@@ -40,7 +40,8 @@ def sample_image(points: torch.Tensor) -> torch.Tensor:
 
 config = fusefield.load_config(DATA_DIR / "config_hash.json")
 model = fusefield.NetworkWithInputEncoding(2, n_channels, config["encoding"], config["network"])
-optimizer = torch.optim.Adam(model.parameters(), lr=1e-2, betas=(0.9, 0.99), eps=1e-15)
+loss_fn = fusefield.Loss(config["loss"])
+optimizer = fusefield.Optimizer(model, config["optimizer"])
 # On a GPU the output is float16, and so is its gradient, which a mean over a large batch would
 # round to zero without loss scaling.
 scaler = torch.GradScaler(device.type, enabled=on_gpu)
@@ -48,9 +49,7 @@ scaler = torch.GradScaler(device.type, enabled=on_gpu)
 torch.manual_seed(0)
 for step in range(1, args.steps + 1):
     points = torch.rand(args.batch, 2, device=device)
-    colours = model(points).float()
-    relative_errors = (colours - sample_image(points)) ** 2 / (colours.detach() ** 2 + 0.01)
-    loss = relative_errors.mean()
+    loss = loss_fn(model(points), sample_image(points))
 
     optimizer.zero_grad()
     torch.autograd.backward(scaler.scale(loss))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusefield
+from fusefield.reference.encoding import encode
 from fusefield.reference.model import draw_seed, evaluate
 
 NETWORK_TOLERANCE = 5e-3
@@ -88,6 +89,23 @@ def assert_params_close(spec, got, want, tolerance):
         assert_close(*pair, tolerance, f"gradient of matrix or level {i}", outliers)
 
 
+def is_far_from_kinks(module, x):
+    """For each sample, whether no ReLU's input is within float16's rounding of zero.
+
+    A sum that rounds the other way sets off further differences of that size in later layers. In
+    a deep network some then flip a ReLU, where the gradient jumps and has no one right value.
+    """
+    spec, params = module._spec, module.params.detach().half().double()
+    values = encode(spec.encoding, x, params[spec.n_matrix_params :], torch.float16, 0)
+    is_far = torch.ones_like(x[:, :1], dtype=torch.bool)
+    for matrix, shape in zip(params.split(param_ranges(spec)), spec.matrices[:-1], strict=False):
+        sums = values @ matrix.view(shape).T
+        is_far &= (sums.abs() > 2.0**-11 * sums.square().mean(1, keepdim=True).sqrt()).all(1, True)
+        values = sums.relu().half().double()
+    assert len(x) < 100 or is_far.sum() > len(x) / 2
+    return is_far
+
+
 def check(gpu, module, x, upstream=None):
     """Compares outputs and both gradients. `x` may be a number of random samples."""
     spec = module._spec
@@ -95,6 +113,8 @@ def check(gpu, module, x, upstream=None):
         x = random(gpu, x, spec.n_inputs)
     if upstream is None:
         upstream = random(gpu, len(x), spec.n_outputs, seed=1, low=-0.8).to(module.dtype)
+    if spec.network and spec.network.activation == "ReLU" and spec.network.n_hidden_layers > 3:
+        upstream = upstream * is_far_from_kinks(module, x)
     got, want = by_kernels(module, x, upstream), by_reference(module, x, upstream)
     if spec.network:
         value_tolerance = input_tolerance = param_tolerance = NETWORK_TOLERANCE

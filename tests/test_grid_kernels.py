@@ -40,6 +40,13 @@ VARIANTS = {
 }
 
 
+@pytest.fixture(autouse=True, params=["scanned", "scattered"])
+def strategy(request, monkeypatch):
+    """Small batches are scanned, unless told to go the way of large ones."""
+    if request.param == "scattered":
+        monkeypatch.setattr(grid_gradient, "MAX_SCAN_TERMS", 0)
+
+
 @pytest.fixture
 def staged(monkeypatch):
     monkeypatch.setattr(grid_planner, "MIN_LOOKUPS_TO_STAGE", 0)
@@ -56,7 +63,7 @@ def test_batch_sizes(gpu, n_samples, dtype):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variants(any_gpu, name, staged):
     module = build(any_gpu, *VARIANTS[name])
-    check(any_gpu, module, 131 if any_gpu.emulated else 20_001)
+    check(any_gpu, module, 131 if any_gpu.emulated else 3001)
 
 
 @pytest.mark.parametrize("n_features", [1, 4, 8])

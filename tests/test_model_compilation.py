@@ -22,14 +22,15 @@ EVERYTHING = {
 
 
 def all_families(limits):
-    def work(spec, dtype=torch.float16):
-        return Workspace(spec, dtype, limits, 2**18)
+    def work(spec, dtype=torch.float16, capacity=2**18):
+        return Workspace(spec, dtype, limits, capacity)
 
     small = parse_network_model(3, 3, GRID, mlp(64, 2))
     deep = parse_network_model(3, 3, {"otype": "Identity"}, mlp(128, 9, "Softplus"))
     encoding = parse_encoding_model(21, EVERYTHING)
     return [
         *passes.train(work(small), parse_loss({}), parse_optimizer({})),
+        *passes.train(work(small, capacity=1024), parse_loss({}), None),
         *passes.forward(work(deep), torch.float32),
         *passes.backward(work(deep), torch.float16, (True, True)),
         *passes.forward(work(encoding, torch.float32), torch.float32),

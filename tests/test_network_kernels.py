@@ -11,13 +11,13 @@ from comparing import (
     check,
     grid,
     mlp,
-    param_ranges,
     random,
     skip_if_emulated,
 )
 from fusefield.cuda import grid_gradient
-from fusefield.reference.encoding import encode
-from fusefield.specs.network import ACTIVATIONS
+from fusefield.cuda.architectures import limits_of
+from fusefield.cuda.mlp_budget import runs_in_registers
+from fusefield.specs.network import ACTIVATIONS, parse_network
 
 IDENTITY = {"otype": "Identity"}
 # inputs, width, hidden layers, outputs: between them, every strategy on every architecture.
@@ -35,6 +35,18 @@ SHAPES = [
 ]
 
 
+STRATEGIES = {"one_run": mlp(64, 2), "several_runs": mlp(128, 2), "spilled": mlp(128, 5)}
+each_strategy = pytest.mark.parametrize("network", STRATEGIES.values(), ids=list(STRATEGIES))
+
+
+def test_the_strategies_are_what_their_names_say():
+    specs = [parse_network(config, 16, 3) for config in STRATEGIES.values()]
+    runs = [runs_in_registers(spec, limits_of(90, 132)) for spec in specs]
+    assert len(runs[0]) == 1
+    assert len(runs[1]) > 1
+    assert runs[2] is None
+
+
 def n_samples(gpu):
     return 200 if gpu.emulated else 70_001
 
@@ -45,33 +57,15 @@ def keep_signal(module):
     return module
 
 
-def away_from_kinks(module, x):
-    """The samples for which no ReLU's input is within float16's rounding of zero.
-
-    A sum that rounds the other way sets off further differences of that size in later layers. In
-    a deep network some then flip a ReLU, where the gradient jumps and has no one right value.
-    """
-    spec, params = module._spec, module.params.detach().half().double()
-    values = encode(spec.encoding, x, params[:0], torch.float16, 0)
-    keep = torch.ones_like(x[:, 0], dtype=torch.bool)
-    for matrix, shape in zip(params.split(param_ranges(spec)), spec.matrices[:-1], strict=False):
-        sums = values @ matrix.view(shape).T
-        keep &= sums.abs().amin(1) > 2.0**-11 * sums.square().mean(1).sqrt()
-        values = sums.relu().half().double()
-    assert keep.sum() > len(x) / 2
-    return x[keep]
-
-
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape)))
 def test_shapes(gpu, shape):
     n_inputs, width, n_layers, n_outputs = shape
     module = keep_signal(build(gpu, n_inputs, IDENTITY, mlp(width, n_layers), n_outputs))
-    x = random(gpu, n_samples(gpu), n_inputs, low=-1)
-    check(gpu, module, away_from_kinks(module, x) if n_layers > 5 else x)
+    check(gpu, module, random(gpu, n_samples(gpu), n_inputs, low=-1))
 
 
 @pytest.mark.parametrize("n", [0, 1, 127, 129, 100_003, 2**18])
-@pytest.mark.parametrize("network", [mlp(64, 2), mlp(128, 3)], ids=["in_registers", "spilled"])
+@each_strategy
 def test_batch_sizes(gpu, network, n):
     if n > 1000:
         skip_if_emulated(gpu)
@@ -94,8 +88,9 @@ def test_activations(any_gpu, activation):
 
 
 @pytest.mark.parametrize("activation", ["None", "SiLU"])
-def test_activations_with_spilled_gradients(any_gpu, activation):
-    check(any_gpu, build(any_gpu, 6, IDENTITY, mlp(128, 3, activation), 4), n_samples(any_gpu))
+@pytest.mark.parametrize("shape", [(64, 6), (128, 5)], ids=["several_runs", "spilled"])
+def test_activations_in_larger_networks(any_gpu, shape, activation):
+    check(any_gpu, build(any_gpu, 6, IDENTITY, mlp(*shape, activation), 4), n_samples(any_gpu))
 
 
 @pytest.mark.parametrize("activation", ["Sine", "Tanh", "SiLU"])
@@ -106,7 +101,7 @@ def test_activations_near_zero(any_gpu, activation):
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1e3])
-@pytest.mark.parametrize("network", [mlp(64, 2), mlp(128, 3)], ids=["in_registers", "spilled"])
+@each_strategy
 def test_any_gradient_scale(any_gpu, network, scale):
     module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
     n = n_samples(any_gpu)
@@ -125,7 +120,7 @@ def test_small_gradients_beside_large_ones(any_gpu):
 
 
 @pytest.mark.parametrize("poison", [torch.inf, torch.nan])
-@pytest.mark.parametrize("network", [mlp(64, 2), mlp(128, 3)], ids=["in_registers", "spilled"])
+@each_strategy
 def test_non_finite_upstream_comes_through(any_gpu, network, poison):
     module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
     x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, 3).half()
@@ -149,7 +144,7 @@ def test_chunks_add_up(any_gpu, monkeypatch):
     check(any_gpu, build(any_gpu, 3, grid(log2_hashmap_size=16), mlp()), 300)
 
 
-@pytest.mark.parametrize("network", [mlp(64, 2), mlp(128, 3)], ids=["in_registers", "spilled"])
+@each_strategy
 def test_one_gradient_at_a_time(any_gpu, network):
     module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
     x, upstream = random(any_gpu, 100, 3), random(any_gpu, 100, 3).half()

@@ -48,7 +48,8 @@ def test_fused_losses(any_gpu, otype):
 
 
 @pytest.mark.parametrize(
-    ("network", "n_outputs"), [(mlp(64, 2), 3), (mlp(128, 5), 3), (mlp(32, 1), 100)]
+    ("network", "n_outputs"),
+    [(mlp(64, 2), 3), (mlp(128, 2), 3), (mlp(128, 5), 3), (mlp(32, 1), 100)],
 )
 def test_fused_step(gpu, network, n_outputs):
     n = 200 if gpu.emulated else 2**18
@@ -78,7 +79,9 @@ def test_an_encoding_alone_trains(any_gpu):
 
 
 @pytest.mark.parametrize("config", [ADAM, {"otype": "EMA", "decay": 0.5, "nested": ADAM}])
-def test_adam_inside_the_kernels_equals_adam_after_them(any_gpu, config):
+@pytest.mark.parametrize("max_scan", [2**19, 0], ids=["scanned", "scattered"])
+def test_adam_inside_the_kernels_equals_adam_after_them(any_gpu, config, max_scan, monkeypatch):
+    monkeypatch.setattr(grid_gradient, "MAX_SCAN_TERMS", max_scan)
     fused = fusefield.Trainer(field(any_gpu), L2, config)
     after = fusefield.Trainer(field(any_gpu), L2, config)
     after._rule.accepts_deferred_gradient = False

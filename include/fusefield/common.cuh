@@ -33,6 +33,15 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 
 DEVICE i64 global_thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
+// The last of `jobs` whose `first_block` is not past this block.
+template <typename Job, int N>
+DEVICE const Job& job_of_block(const Job (&jobs)[N]) {
+  int index = 0;
+#pragma unroll
+  for (int j = 1; j < N; ++j) index += jobs[j].first_block <= blockIdx.x;
+  return jobs[index];
+}
+
 DEVICE float warp_sum(float value) {
 #pragma unroll
   for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(all_lanes, value, step);

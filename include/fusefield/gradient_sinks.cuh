@@ -1,7 +1,7 @@
 // Where a finished parameter gradient goes: into a tensor, or straight into the optimizer.
 //
-// A sink takes the gradient of a few parameters at a time, and the loss once. `for_each_input`
-// names what `take` will read, as (address, bytes per parameter), so that it can be prefetched.
+// A sink takes the gradient of N parameters at a time, if it `matters`. `load` comes first and on
+// its own, so that a caller can have several in flight. `finish` takes the loss, once.
 #pragma once
 
 #include "fusefield/common.cuh"
@@ -16,18 +16,27 @@ struct StoreGradient {
   };
 
   template <int N>
-  DEVICE static void take(const Args& args, i64 index, Vector<float, N> values, bool) {
-    if (args.accumulate) {
-      const Vector<float, N> earlier = load_vector<N>(args.gradient + index);
+  using Loaded = Vector<float, N>;
+
+  template <int N>
+  DEVICE static bool matters(const Args& args, const Vector<float, N>& gradient, bool) {
+    bool is_zero = true;
 #pragma unroll
-      for (int k = 0; k < N; ++k) values[k] += earlier[k];
-    }
-    store_vector(args.gradient + index, values);
+    for (int k = 0; k < N; ++k) is_zero &= gradient[k] == 0.f;
+    return !(args.accumulate && is_zero);
   }
 
-  template <typename Visit>
-  DEVICE static void for_each_input(const Args& args, i64 index, Visit visit) {
-    if (args.accumulate) visit(args.gradient + index, 4);
+  template <int N>
+  DEVICE static Loaded<N> load(const Args& args, i64 index) {
+    return args.accumulate ? load_vector<N>(args.gradient + index) : Loaded<N>{};
+  }
+
+  template <int N>
+  DEVICE static void take(const Args& args, i64 index, const Vector<float, N>& gradient,
+                          Loaded<N> sum, bool) {
+#pragma unroll
+    for (int k = 0; k < N; ++k) sum[k] += gradient[k];
+    store_vector(args.gradient + index, sum);
   }
 
   DEVICE static void finish(const Args& args, float* loss, float value) {
@@ -36,19 +45,8 @@ struct StoreGradient {
 };
 
 template <typename Adam>
-struct ApplyAdam {
+struct ApplyAdam : Adam {
   using Args = AdamArgs;
-
-  template <int N>
-  DEVICE static void take(const Args& args, i64 index, const Vector<float, N>& values,
-                          bool is_matrix) {
-    Adam::template update<N>(args, index, values, is_matrix);
-  }
-
-  template <typename Visit>
-  DEVICE static void for_each_input(const Args& args, i64 index, Visit visit) {
-    Adam::for_each_array(args, index, visit);
-  }
 
   DEVICE static void finish(const Args& args, float* loss, float value) {
     *loss = value;

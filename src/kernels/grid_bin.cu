@@ -10,7 +10,7 @@
 
 namespace fusefield {
 
-template <typename T, typename Grid, int Threads, int Units, int MinBlocks>
+template <typename T, typename Grid, int Threads, int Units, int MinBlocks, bool Reversed>
 struct GridBin {
   static constexpr int min_blocks = MinBlocks;
   static constexpr int F = Grid::n_features;
@@ -53,11 +53,14 @@ struct GridBin {
     typename Grid::Position positions[Units];
 #pragma unroll
     for (int u = 0; u < Units; ++u) positions[u] = Grid::position(args.x, loaded_sample(args, u));
-    Upstream next = load_upstream(args, blockIdx.y);
+    // Backwards, so that grid_accumulate starts with records that are still in the cache.
+    const auto level_at = [&](int step) { return Reversed ? args.n_levels - 1 - step : step; };
+    Upstream next = load_upstream(args, level_at(blockIdx.y));
     for (int bin = threadIdx.x; bin < args.n_counters; bin += Threads) counts[bin] = 0;
     __syncthreads();
 
-    for (int index = blockIdx.y; index < args.n_levels; index += gridDim.y) {
+    for (int step = blockIdx.y; step < args.n_levels; step += gridDim.y) {
+      const int index = level_at(step);
       const BinnedLevel job = args.jobs[index];
       const int n_bins = ((job.level.n_entries - 1) >> job.bin_bits) + 1;
       Unit units[Units];
@@ -70,7 +73,7 @@ struct GridBin {
       });
 
       const Upstream upstream = next;
-      if (index + gridDim.y < args.n_levels) next = load_upstream(args, index + gridDim.y);
+      if (step + gridDim.y < args.n_levels) next = load_upstream(args, level_at(step + gridDim.y));
       u32 largest = 0;
 #pragma unroll
       for (int k = 0; k < Units * F; ++k) {

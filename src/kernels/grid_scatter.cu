@@ -106,9 +106,13 @@ struct GridScatter {
 #pragma unroll
         for (int k = 0; k < size; ++k) indices[side * size + k] = entries[k];
       }
-      sums.add(indices, terms);
+      int rounded[n_corners];
 #pragma unroll
-      for (float& term : terms) term = 0.f;
+      for (int k = 0; k < n_corners; ++k) {
+        rounded[k] = __float2int_rn(terms[k]);
+        terms[k] = 0.f;
+      }
+      sums.add(indices, rounded);
     }
   }
 };

@@ -47,6 +47,7 @@ struct MlpBackward {
   static constexpr int min_blocks = 1;
   using T = typename Shape::T;
   static constexpr int width = Shape::width, n_layers = Shape::n_layers;
+  static constexpr int lowest = Gradients::Layout::first;  // the pass goes back no further
   // With so few outputs, the head loads before the forward pass and never waits.
   static constexpr int early_columns = 16;
   static constexpr int maxima_offset = Weights::bytes + Groups * Gradients::bytes_per_group;
@@ -63,22 +64,22 @@ struct MlpBackward {
   DEVICE static void run(const Args& args) {
     const int n = args.batch.n_samples, group = group_index();
     Head head(args.head);
-    const auto prefetch = [&](int tile) {
-      prefetch_inputs<Encoding>(args.batch, tile);
-      head.prefetch(tile, n);
-    };
-    prefetch(group * gridDim.x + blockIdx.x);
+
+    const int first_tile = group * gridDim.x + blockIdx.x;
+    head.prefetch(first_tile, n);
+    auto first_chunk = encode_first_chunk<Encoding>(args.batch, Rows(first_tile, n));
     Weights weights(args.weights);
     Gradients gradients(args.gradients, shared_memory<char>() + Weights::bytes);
     int parity = 0;
 
     for_each_tile<Weights::couples_groups>(n, [&](int tile, int next_tile) {
-      prefetch(next_tile);
+      prefetch_inputs<Encoding>(args.batch, next_tile);
+      head.prefetch(next_tile, n);
       const Rows rows(tile, n);
       gradients.begin_tile(tile);
       const auto early = head.template load<early_columns>(rows, 0);
-      auto hidden =
-          run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, weights, gradients);
+      auto hidden = run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, first_chunk,
+                                                                   weights, gradients);
 
       int exponent;
       const auto choose_scale = [&](u32 largest) {
@@ -89,22 +90,7 @@ struct MlpBackward {
           through_outputs(hidden, rows, weights, gradients, head, early, choose_scale);
 
       Operand<width> deltas;
-      auto gates = gradients.load_gates(n_layers - 1);
-      const auto deactivate = [&](int layer) {
-#pragma unroll
-        for (int i = 0; i < deltas.n_pairs; ++i) {
-          deltas.pairs[i] =
-              gradients.apply_gate(sums.values[2 * i], sums.values[2 * i + 1], gates, i);
-        }
-        gradients.record_deltas(layer, 0, deltas);
-      };
-      for_each_later_layer<n_layers>([&](int step) {
-        const int layer = n_layers - step;
-        deactivate(layer);
-        gates = gradients.load_gates(layer - 1);
-        multiply<T, true, false>(sums, deltas, {weights.acquire(Shape::hidden_panel(layer))});
-      });
-      deactivate(0);
+      if constexpr (lowest < n_layers) through_hidden_layers(deltas, sums, weights, gradients);
       gradients.end_records();
 
       if constexpr (Tail::n_columns > 0) {
@@ -118,11 +104,33 @@ struct MlpBackward {
           Tail::store(args.tail, args.batch.stride, rows, first, dL_dinputs);
         });
       }
+      first_chunk = encode_first_chunk<Encoding>(args.batch, Rows(next_tile, n));
       gradients.end_tile();
     });
     weights.finish();
     head.finish();
     gradients.finish();
+  }
+
+  // From the derivative by the last hidden layer to the deltas of layer `lowest`.
+  DEVICE static void through_hidden_layers(Operand<width>& deltas, Sums<width>& sums,
+                                           Weights& weights, Gradients& gradients) {
+    auto gates = gradients.load_gates(n_layers - 1);
+    const auto deactivate = [&](int layer) {
+#pragma unroll
+      for (int i = 0; i < deltas.n_pairs; ++i) {
+        deltas.pairs[i] =
+            gradients.apply_gate(sums.values[2 * i], sums.values[2 * i + 1], gates, i);
+      }
+      gradients.record_deltas(layer, 0, deltas);
+    };
+    for_each_later_layer<n_layers - lowest>([&](int step) {
+      const int layer = n_layers - step;
+      deactivate(layer);
+      gates = gradients.load_gates(layer - 1);
+      multiply<T, true, false>(sums, deltas, {weights.acquire(Shape::hidden_panel(layer))});
+    });
+    deactivate(lowest);
   }
 
   // From the last hidden layer to the loss's scaled derivative by it.
@@ -152,13 +160,12 @@ struct MlpBackward {
 
     // The scale needs all outputs. If they do not fit in registers, they are computed twice.
     float scale;
-    Sums<width> sums;
+    Sums<width> sums = {};
     if constexpr (several_chunks) {
       for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
         note_largest(deltas_of(weights.acquire(Shape::output_panel(first)), first, columns, false));
       });
       scale = choose_scale(largest);
-      sums = {};
     }
     for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
       char* panel = weights.acquire(Shape::output_panel(first));
@@ -173,7 +180,7 @@ struct MlpBackward {
         scaled.pairs[i] = pack<T>(deltas.values[2 * i] * scale, deltas.values[2 * i + 1] * scale);
       }
       gradients.record_deltas(n_layers, first, scaled);
-      multiply<T, true, several_chunks>(sums, scaled, {panel});
+      if constexpr (lowest < n_layers) multiply<T, true, several_chunks>(sums, scaled, {panel});
     });
     return sums;
   }

@@ -33,8 +33,8 @@ struct MlpForward {
     for_each_tile<Weights::couples_groups>(n, [&](int tile, int next_tile) {
       prefetch_inputs<Encoding>(args.batch, next_tile);
       const Rows rows(tile, n);
-      auto hidden =
-          run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, weights, recorder);
+      auto hidden = run_hidden_layers<Shape, Encoding, Activation>(
+          args.batch, rows, encode_first_chunk<Encoding>(args.batch, rows), weights, recorder);
       for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
         Sums<decltype(columns)::value> outputs;
         multiply<typename Shape::T, false, false>(outputs, hidden,

@@ -2,22 +2,28 @@
 //
 // blockIdx.y is a piece of one matrix, with 64 columns for each of the block's groups. blockIdx.x
 // is a share of the tiles, which stream through shared memory. Each block writes a partial sum.
+// The first matrix's blocks also encode, so each of its pieces comes `FirstShares` times.
 #include "fusefield/networks/forward.cuh"
 #include "fusefield/networks/weight_gradients.cuh"
 
 namespace fusefield {
 
-template <typename Shape, typename Encoding, int Groups, int Stages>
+template <typename Shape, typename Encoding, typename Spilled, int Groups, int Stages,
+          int FirstShares>
 struct MlpWeightGradient {
   static constexpr int min_blocks = 1;
   static constexpr int width = Shape::width, piece_columns = 64 * Groups;
   static constexpr int column_bytes = tile_rows * sizeof(typename Shape::T);
   static constexpr int stage_bytes = (width + piece_columns) * column_bytes;
+  using Layout = typename Spilled::Layout;
+  static constexpr int n_first_pieces = ceil_div(Shape::n_inputs, piece_columns);
   using Outer = OuterSums<typename Shape::T, width, 64>;
 
   struct Args {
     Batch batch;
     WeightGradientArgs gradients;
+    float* first_partials;  // [share][parameter of the first matrix]
+    float* later_partials;  // [share][parameter of the others]
   };
 
   // Matrix `layer`'s gradient is the product of a `width`-wide operand and this part of another.
@@ -26,22 +32,22 @@ struct MlpWeightGradient {
 
     DEVICE bool is_last() const { return layer == Shape::n_layers; }
     DEVICE int left_column() const {
-      return is_last() ? Shape::activation_column(layer - 1) : Shape::delta_column(layer);
+      return is_last() ? Layout::activation_column(layer - 1) : Layout::delta_column(layer);
     }
     DEVICE int right_column() const {
-      if (is_last()) return Shape::delta_column(layer) + first;
-      return Shape::activation_column(layer - 1) + first;
+      if (is_last()) return Layout::delta_column(layer) + first;
+      return Layout::activation_column(layer - 1) + first;
     }
   };
 
   DEVICE static Piece piece_number(int index) {
-    constexpr int n_first = ceil_div(Shape::n_inputs, piece_columns);
+    constexpr int n_first = n_first_pieces * FirstShares;
     constexpr int per_hidden = ceil_div(width, piece_columns);
     const auto piece = [](int layer, int index, int n_columns) {
       const int first = index * piece_columns;
       return Piece{layer, first, lesser(piece_columns, n_columns - first)};
     };
-    if (index < n_first) return piece(0, index, Shape::n_inputs);
+    if (index < n_first) return piece(0, index % n_first_pieces, Shape::n_inputs);
     index -= n_first;
     const int layer = lesser(1 + index / per_hidden, Shape::n_layers);
     return piece(layer, index - (layer - 1) * per_hidden,
@@ -51,13 +57,14 @@ struct MlpWeightGradient {
   DEVICE static void run(const Args& args) {
     const Piece piece = piece_number(blockIdx.y);
     const int own_first = 64 * group_index();
+    const int share = blockIdx.x + (piece.layer ? 0 : blockIdx.y / n_first_pieces * gridDim.x);
+    const int step = gridDim.x * (piece.layer ? 1 : FirstShares);
     // The last tiles come first, while they are still in the cache.
-    const int start = ceil_div<int>(args.batch.n_samples, tile_rows) - 1 - blockIdx.x,
-              step = gridDim.x;
+    const int start = ceil_div<int>(args.batch.n_samples, tile_rows) - 1 - share;
     const auto stage = [](int i) { return shared_memory<char>() + i % Stages * stage_bytes; };
     const auto start_copy = [&](int i) {
       if (const int tile = start - i * step; tile >= 0) {
-        const char* stash = spilled_stash<Shape>(args.gradients, tile);
+        const char* stash = Spilled::stash_of(args.gradients, tile);
         copy_columns(stage(i), stash + piece.left_column() * column_bytes, width);
         if (piece.layer > 0) {
           copy_columns(stage(i) + width * column_bytes, stash + piece.right_column() * column_bytes,
@@ -71,14 +78,14 @@ struct MlpWeightGradient {
     };
 
     Outer total = {};
-    for (int i = 0; i < Stages - 1; ++i) start_copy(i);
-    for (int i = 0, tile = start; tile >= 0; ++i, tile -= step) {
-      const int exponent = args.gradients.exponents[tile];
+#pragma unroll 1
+    for (int i = 1 - Stages, tile = start - i * step; i < 0 || tile >= 0; ++i, tile -= step) {
+      const int exponent = i < 0 ? 0 : args.gradients.exponents[tile];
       wait_for_copies<Stages - 2>();
       publish_operands();
       __syncthreads();
       start_copy(i + Stages - 1);
-      if (own_first >= piece.n_columns) continue;
+      if (i < 0 || own_first >= piece.n_columns) continue;
 
       // Columns past the piece's end hold stale data. It reaches only sums that are not stored.
       const Blocked<tile_rows> operands = {stage(i)};
@@ -91,8 +98,10 @@ struct MlpWeightGradient {
       for (int v = 0; v < sums.n_values; ++v) total.values[v] += unit * sums.values[v];
     }
 
-    float* matrix = args.gradients.partials + i64(blockIdx.x) * Shape::n_params +
-                    Shape::matrix_offset(piece.layer);
+    constexpr i64 n_first = width * Shape::n_inputs, n_later = Shape::n_params - n_first;
+    float* matrix = piece.layer == 0 ? args.first_partials + share * n_first
+                                     : args.later_partials + share * n_later +
+                                           (Shape::matrix_offset(piece.layer) - n_first);
     total.for_each_pair([&](int row, int column, Pair pair) {
       if (own_first + column >= piece.n_columns) return;
       store_weight_pair(matrix, piece.layer ? width : Shape::n_inputs, piece.is_last(), row,

@@ -71,10 +71,10 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Launch>(module, "Launch")
       .def(py::init<std::shared_ptr<Kernel>, decltype(Launch::blocks), unsigned, unsigned,
-                    std::string, decltype(Launch::slots)>());
+                    std::string, decltype(Launch::slots), bool>());
 
   py::class_<Plan>(module, "Plan")
-      .def(py::init<std::shared_ptr<Gpu>, std::vector<Launch>, bool>())
+      .def(py::init<std::shared_ptr<Gpu>, std::vector<Launch>>())
       .def("run", run_plan);
 }
 

@@ -5,8 +5,8 @@
 
 namespace fusefield {
 
-Plan::Plan(std::shared_ptr<Gpu> gpu, std::vector<Launch> launches, bool overlap)
-    : gpu_(std::move(gpu)), launches_(std::move(launches)), overlap_(overlap) {
+Plan::Plan(std::shared_ptr<Gpu> gpu, std::vector<Launch> launches)
+    : gpu_(std::move(gpu)), launches_(std::move(launches)) {
   for (const Launch& launch : launches_) {
     const std::string& name = launch.kernel->name;
     if (launch.arguments.size() > max_argument_bytes) {
@@ -42,8 +42,8 @@ void Plan::run(Handle stream, const uint64_t* values) const {
                               {launch.threads, 1, 1},
                               launch.shared_bytes,
                               stream,
-                              overlap_ ? &overlap : nullptr,
-                              overlap_ ? 1u : 0u};
+                              launch.starts_early ? &overlap : nullptr,
+                              launch.starts_early ? 1u : 0u};
     driver.check(driver.cuLaunchKernelEx(&config, launch.kernel->function, parameters, nullptr),
                  "launch kernel", launch.kernel->name);
   }

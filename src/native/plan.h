@@ -22,13 +22,14 @@ struct Launch {
   std::string arguments;  // the bytes of the kernel's Args
   // (position, index): each run adds its index-th value to the 64 bits at that position.
   std::vector<std::pair<size_t, size_t>> slots;
+  // The kernel may start before its predecessor ends, and must wait for it itself.
+  bool starts_early;
 };
 
 // Immutable, so any number of threads may run it at once.
 class Plan {
  public:
-  // With `overlap`, a kernel may start before its predecessor ends, and must wait for it itself.
-  Plan(std::shared_ptr<Gpu> gpu, std::vector<Launch> launches, bool overlap);
+  Plan(std::shared_ptr<Gpu> gpu, std::vector<Launch> launches);
 
   size_t n_values() const { return n_values_; }
 
@@ -37,7 +38,7 @@ class Plan {
  private:
   const std::shared_ptr<Gpu> gpu_;
   const std::vector<Launch> launches_;
-  const bool overlap_;
+
   size_t n_values_ = 0;
 };
 

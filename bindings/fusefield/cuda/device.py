@@ -18,6 +18,7 @@ from fusefield.errors import KernelError
 
 __all__ = ["Device", "Plan", "device_for"]
 
+LATE = ""
 _DRIVER_LIBRARY = "libcuda.so.1"
 
 
@@ -50,10 +51,11 @@ class Device:
                 launch.threads,
                 launch.shared_bytes,
                 *pack_arguments(launch.arguments),
+                launch.starts_early and self.limits.arch >= 90 and launch.file not in LATE,
             )
             for launch, kernel in zip(launches, self._kernels_of(launches), strict=True)
         ]
-        return Plan(self._gpu, prepared, self.limits.arch >= 90)
+        return Plan(self._gpu, prepared)
 
     def run(self, plan: Plan, *values: int) -> None:
         """Issues the plan on this device's current stream, with `values[i]` for `Slot(i)`."""

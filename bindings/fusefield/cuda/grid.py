@@ -12,6 +12,7 @@ from fusefield.reference.grid import CONVERSION_BASE, XOR_FACTORS
 from fusefield.specs.grid import Grid, Level
 
 MAX_LEVELS_PER_LAUNCH = 16
+NO_BLOCK = 2**31 - 1  # the `first_block` of a job that only fills an array
 _THREADS = 256
 WHOLE_TABLE_THREADS = 1024
 # Copying tables to shared memory pays from this many samples times levels on.

@@ -1,14 +1,17 @@
 """The launches of a grid's parameter gradient. None uses a global atomic.
 
 A level that fits in shared memory is summed there directly. A larger one is first sorted by region.
+A small batch needs neither: each slice of the table goes through all of it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusefield.cuda.grid import (
+    MAX_LEVELS_PER_LAUNCH,
+    NO_BLOCK,
     WHOLE_TABLE_THREADS,
     fill_array,
     grid_type,
@@ -18,7 +21,7 @@ from fusefield.cuda.grid import (
     table_alignment,
 )
 from fusefield.cuda.launch import Argument, Launch, Slot, ceil_div, template
-from fusefield.cuda.reduction import Partials
+from fusefield.cuda.reduction import Partials, Reduction
 from fusefield.cuda.workspace import N_SAMPLES, SEED, Sink, Workspace, X
 from fusefield.specs.grid import Grid, Level
 
@@ -28,26 +31,85 @@ _MAX_SCRATCH_BYTES = 128  # what block_max needs
 SLICE_SUMS = 8192
 BIN_THREADS, BIN_MIN_BLOCKS = 512, 2
 ACCUMULATE_THREADS, ACCUMULATE_MIN_BLOCKS = 512, 2
-PREFETCH = 0
-BIN_SPLIT = 0
+IN_FLIGHT = 2
+TOGETHER = 1
+REVERSED = True
+_SCAN_THREADS = 1024
+# Each block of a scan visits every corner, and that of a coarse level adds most of them.
+MAX_SCAN_TERMS = 2**15
+_MAX_SCAN_SEGMENTS = 2
 
 
 def parameter_gradient(
-    work: Workspace, grid: Grid, upstream: Slot, plane_shift: int, sink: Sink
-) -> tuple[list[Launch], list[Partials]]:
-    """Large levels reach the sink directly. Small ones leave partial sums."""
-    small = [
-        level for level in grid.levels if _sums_bytes(level.n_entries) <= work.limits.shared_bytes
-    ]
+    work: Workspace, grid: Grid, upstream: Slot, plane_shift: int, left: Reduction
+) -> tuple[list[Launch], Reduction]:
+    """`left` is the reduction still to do. It comes back with more in it, or done and empty."""
+    if _scan_pays(work, grid) and len(left.partials) <= _MAX_SCAN_SEGMENTS:
+        launches = []
+        for levels in in_launches(grid.levels):
+            launches.append(_scan(work, grid, levels, upstream, plane_shift, left))
+            left = Reduction(left.sink)
+        return launches, left
+
+    room = work.limits.shared_bytes
+    small = [level for level in grid.levels if _sums_bytes(level.n_entries) <= room]
     large = [level for level in grid.levels if level not in small]
-    launches, partials = [], []
+    launches = []
     for levels in in_launches(small):
-        launch, sums = _scatter(work, grid, levels, upstream, plane_shift)
+        launch, partials = _scatter(work, grid, levels, upstream, plane_shift)
         launches.append(launch)
-        partials += sums
+        left = replace(left, partials=(*left.partials, *partials))
     if large:
-        launches += _bin_and_accumulate(work, grid, large, upstream, plane_shift, sink)
-    return launches, partials
+        # Partial sums go first, before the large levels push them out of the cache.
+        launches += left.launches()
+        left = Reduction(left.sink)
+        launches += _bin_and_accumulate(work, grid, large, upstream, plane_shift, left.sink)
+    return launches, left
+
+
+def _slice_type(work: Workspace, grid: Grid) -> str:
+    n_features = grid.n_features_per_level
+    return template(
+        "Slice", n_features, table_alignment(work, grid), SLICE_SUMS // n_features, TOGETHER
+    )
+
+
+def _count_written_corners(grid: Grid) -> int:
+    single = grid.interpolation == "Nearest" or grid.stochastic_interpolation
+    return 1 if single else 1 << len(grid.inputs)
+
+
+def _scan_pays(work: Workspace, grid: Grid) -> bool:
+    n_corners = work.capacity * _count_written_corners(grid)
+    fits_one_wave = grid.n_params <= 8192 * work.limits.n_multiprocessors
+    return fits_one_wave and n_corners * grid.n_features_per_level <= MAX_SCAN_TERMS
+
+
+def _scan(
+    work: Workspace,
+    grid: Grid,
+    levels: Sequence[Level],
+    upstream: Slot,
+    plane_shift: int,
+    left: Reduction,
+) -> Launch:
+    reduce_type, n_blocks, reduce_arguments = left.as_kernel(_SCAN_THREADS, _MAX_SCAN_SEGMENTS)
+    jobs: list[Argument] = []
+    for level in levels:
+        # Even a small level gets a few blocks, whose atomics then collide less.
+        n_entries = min(4 * ceil_div(level.n_entries, 16), SLICE_SUMS // grid.n_features_per_level)
+        jobs.append((level_argument(work, level, plane_shift), n_blocks, n_entries))
+        n_blocks += ceil_div(level.n_entries, n_entries)
+    jobs += [(level_argument(work, levels[0]), NO_BLOCK, 0)] * (MAX_LEVELS_PER_LAUNCH - len(jobs))
+    types = grid_type(work, grid), _slice_type(work, grid), left.sink.type, reduce_type
+    return Launch(
+        "grid_scan",
+        template("GridScan", *types),
+        (n_blocks, 1),
+        _SCAN_THREADS,
+        (X, upstream, N_SAMPLES, SEED, work.capacity, tuple(jobs), reduce_arguments),
+        _sums_bytes(SLICE_SUMS),
+    )
 
 
 def _sums_bytes(n_sums: int) -> int:
@@ -117,8 +179,7 @@ def _bin_and_accumulate(
     work: Workspace, grid: Grid, large: list[Level], upstream: Slot, plane_shift: int, sink: Sink
 ) -> list[Launch]:
     n_features = grid.n_features_per_level
-    single_corner = grid.interpolation == "Nearest" or grid.stochastic_interpolation
-    pairs_per_sample = 1 if single_corner else 2 ** (len(grid.inputs) - 1)
+    pairs_per_sample = ceil_div(_count_written_corners(grid), 2)
     group_size = min(pairs_per_sample, 4)
     record_bytes = 4 + 4 * ceil_div(n_features * work.dtype.itemsize, 4)
     # Up to 48 KB of records per block, and no more cells per thread than registers hold.
@@ -146,17 +207,18 @@ def _bin_and_accumulate(
     # Other hashes scatter neighbours, so that every pair becomes two records.
     n_wanted = n_pairs + n_pairs // 8 if grid.hash == "CoherentPrime" else 2 * n_pairs
     n_staged = min(n_wanted, (work.limits.shared_bytes - counter_bytes) // record_bytes // 4 * 4)
-    storage, alignment = work.storage_type, table_alignment(work, grid)
-    bin_kernel = template("GridBin", storage, grid_type(work, grid), threads, units, BIN_MIN_BLOCKS)
+    storage = work.storage_type
+    bin_kernel = template(
+        "GridBin", storage, grid_type(work, grid), threads, units, BIN_MIN_BLOCKS, REVERSED
+    )
     accumulate_kernel = template(
         "GridAccumulate",
         storage,
         n_features,
-        alignment,
-        slice_entries,
+        _slice_type(work, grid),
         sink.type,
         ACCUMULATE_MIN_BLOCKS,
-        PREFETCH,
+        IN_FLIGHT,
     )
 
     launches = []
@@ -175,7 +237,7 @@ def _bin_and_accumulate(
             Launch(
                 "grid_bin",
                 bin_kernel,
-                (n_sources, BIN_SPLIT or _split_levels(work, n_sources, len(levels))),
+                (n_sources, _split_levels(work, n_sources, len(levels))),
                 threads,
                 (
                     X,

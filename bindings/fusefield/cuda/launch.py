@@ -63,6 +63,7 @@ class Launch:
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0
     includes: tuple[str, ...] = ()
+    starts_early: bool = True
 
     @property
     def source(self) -> str:

@@ -1,8 +1,4 @@
-"""The launches of the fused network, and the choice among its strategies.
-
-Weights stay in shared memory if they fit and are streamed through it if not. Weight gradients stay
-in registers if they fit and are computed by a second kernel if not.
-"""
+"""The launches of the fused network. mlp_budget.py chooses among its strategies."""
 
 from __future__ import annotations
 
@@ -10,22 +6,17 @@ from dataclasses import dataclass
 
 import torch
 
+from fusefield.cuda import mlp_budget as budget
 from fusefield.cuda.encoding import ENCODING_HEADERS, encoding_type
 from fusefield.cuda.launch import CUDA_TYPES, NULL, Argument, Launch, Slot, ceil_div, template
+from fusefield.cuda.mlp_budget import COLUMN_BYTES, GROUP_THREADS, TILE_ROWS, Run
 from fusefield.cuda.reduction import Partials
 from fusefield.cuda.workspace import N_BATCH_SAMPLES, PARAMS, PDF, ROWS, Workspace
 from fusefield.specs.network import NetworkSpec
 
-MAX_WIDTH = 128
-MAX_PARAMS = 2**24
-_TILE_ROWS = 64
-_GROUP_THREADS = 128
-_CHUNK_COLUMNS = 64
-_COLUMN_BYTES = 2 * _TILE_ROWS
-_MAXIMA_BYTES = 32
-_REGISTERS = 2**16
-MAX_GROUPS = 6
-SPARE_REGISTERS = 36
+_MAX_WIDTH = 128
+_MAX_PARAMS = 2**24
+FIRST_MATRIX_SHARES = 3
 
 
 @dataclass(frozen=True)
@@ -37,25 +28,32 @@ class Head:
 
 
 @dataclass(frozen=True)
+class Tail:
+    """Where it ends: a type of mlp_backward.cu, and where that writes."""
+
+    type: str
+    destination: Slot
+
+
+@dataclass(frozen=True)
 class Backward:
     launches: list[Launch]
-    partials: Partials
+    partials: list[Partials]
     losses: tuple[Slot, int]
 
 
 def can_fuse(network: NetworkSpec) -> bool:
     return (
-        network.n_neurons <= MAX_WIDTH
+        network.n_neurons <= _MAX_WIDTH
         and network.n_neurons % 16 == 0
         and network.n_hidden_layers > 0
         and network.n_inputs > 0
-        and network.n_params <= MAX_PARAMS
+        and network.n_params <= _MAX_PARAMS
     )
 
 
 def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) -> list[Launch]:
     weights = _plan_weights(work, network, work.limits.shared_bytes, backward=False, tail=False)
-    n_groups = _count_groups(_working_registers(network))
     kernel = template(
         "MlpForward",
         _shape_type(work, network),
@@ -70,7 +68,7 @@ def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) ->
         "mlp_forward",
         kernel,
         (_count_blocks(work), 1),
-        n_groups * _GROUP_THREADS,
+        GROUP_THREADS * budget.count_groups(budget.forward_registers(network)),
         (work.batch, weights.source, ROWS),
         weights.shared_bytes,
         ENCODING_HEADERS,
@@ -79,67 +77,68 @@ def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) ->
 
 
 def backward(
-    work: Workspace,
-    network: NetworkSpec,
-    head: Head,
-    tail: tuple[str, Slot] | None,
-    wants_weights: bool,
+    work: Workspace, network: NetworkSpec, head: Head, tail: Tail | None, wants_weights: bool
 ) -> Backward:
-    """`tail` is a tail type of mlp_backward.cu, and where it writes."""
-    shape, activation = _shape_type(work, network), _activation_type(network.activation)
+    types = _shape_type(work, network), _activation_type(network.activation)
     n_blocks = _count_blocks(work)
-    n_groups = _groups_with_gradients_in_registers(work, network)
+    runs = budget.runs_in_registers(network, work.limits)
     later: list[Launch] = []
-    if n_groups:
-        strategy, group_bytes = "GradientsInRegisters", _group_bytes(network)
-        sums, n_parts = work.allocate(4 * n_blocks * network.n_params), n_blocks
-        gradients: Argument = (sums, NULL, NULL, NULL)
+    if runs:
+        runs = runs if wants_weights else runs[:1]
+        strategies = [template("GradientsInRegisters", *types, r.first, r.last) for r in runs]
+        sums = work.allocate(4 * n_blocks * network.n_params)
+        gradients: Argument = (sums, NULL, NULL)
+        partials = [Partials(sums, 0, network.n_params, n_blocks, is_matrix=True)]
     else:
-        strategy, group_bytes = "SpilledGradients", 0
-        n_groups = _count_groups(_working_registers(network, backward=True))
-        second_pass = _SecondPass.of(work, network)
-        sums, n_parts = (
-            work.allocate(4 * second_pass.n_parts * network.n_params),
-            second_pass.n_parts,
+        n_layers = network.n_hidden_layers
+        signs = budget.keeps_signs(network, 0, n_layers, in_shared=False)
+        runs = (
+            Run(0, n_layers, budget.count_groups(budget.backward_registers(network, signs)), 0),
         )
-        gradients = (sums, *_allocate_spills(work, network, n_blocks * n_groups))
-        later = [second_pass.launch(work, shape, gradients)] if wants_weights else []
+        strategies = [template("SpilledGradients", *types)]
+        # With streamed weights, all groups go through the last round, even past the batch's end.
+        per_round = n_blocks * runs[0].n_groups
+        n_tiles = per_round * ceil_div(work.capacity // TILE_ROWS, per_round)
+        records = work.allocate(n_tiles * budget.record_bytes(network, 0, n_layers, False))
+        gradients = (NULL, records, work.allocate(4 * n_tiles))
+        launch, partials = _second_pass(work, network, strategies[0], gradients)
+        later = [launch] if wants_weights else []
 
-    own_bytes = n_groups * (group_bytes + _MAXIMA_BYTES)
-    room = work.limits.shared_bytes - own_bytes
-    weights = _plan_weights(work, network, room, backward=True, tail=tail is not None)
-    n_warps = n_blocks * n_groups * _GROUP_THREADS // 32
-    losses = work.allocate(4 * n_warps)
-    shared_bytes = weights.shared_bytes + own_bytes
-    kernel = template(
-        "MlpBackward",
-        shape,
-        encoding_type(work),
-        activation,
-        weights.type,
-        template(strategy, shape, activation),
-        template(
-            head.template,
-            head.argument,
-            network.n_outputs,
-            _activation_type(network.output_activation),
-        ),
-        tail[0] if tail else "NoTail",
-        n_groups,
-        shared_bytes,
+    # Every run writes the same partial losses. Those of the last one count.
+    losses = work.allocate(4 * n_blocks * max(run.n_groups for run in runs) * GROUP_THREADS // 32)
+    head_type = template(
+        head.template, head.argument, network.n_outputs, _activation_type(network.output_activation)
     )
-    head_arguments = ROWS, PDF, losses, N_BATCH_SAMPLES
-    launch = Launch(
-        "mlp_backward",
-        kernel,
-        (n_blocks, 1),
-        n_groups * _GROUP_THREADS,
-        (work.batch, weights.source, head_arguments, gradients, tail[1] if tail else NULL),
-        shared_bytes,
-        ENCODING_HEADERS,
-    )
-    partials = Partials(sums, 0, network.n_params, n_parts, is_matrix=True)
-    return Backward([*weights.launches, launch, *later], partials, (losses, n_warps))
+    launches = []
+    for run, strategy in zip(runs, strategies, strict=True):
+        own_tail = tail if run.first == 0 else None
+        own_bytes = run.n_groups * (run.group_bytes + budget.MAXIMA_BYTES)
+        room = work.limits.shared_bytes - own_bytes
+        weights = _plan_weights(work, network, room, backward=True, tail=own_tail is not None)
+        shared_bytes = weights.shared_bytes + own_bytes
+        kernel = template(
+            "MlpBackward",
+            *(types[0], encoding_type(work), types[1], weights.type, strategy, head_type),
+            *(own_tail.type if own_tail else "NoTail", run.n_groups, shared_bytes),
+        )
+        arguments = (
+            *(work.batch, weights.source, (ROWS, PDF, losses, N_BATCH_SAMPLES), gradients),
+            own_tail.destination if own_tail else NULL,
+        )
+        threads = run.n_groups * GROUP_THREADS
+        launches += weights.launches
+        launches.append(
+            Launch(
+                "mlp_backward",
+                kernel,
+                (n_blocks, 1),
+                threads,
+                arguments,
+                shared_bytes,
+                ENCODING_HEADERS,
+            )
+        )
+    return Backward(launches + later, partials, (losses, n_blocks * threads // 32))
 
 
 def _shape_type(work: Workspace, network: NetworkSpec) -> str:
@@ -152,55 +151,7 @@ def _activation_type(name: str) -> str:
 
 
 def _count_blocks(work: Workspace) -> int:
-    return min(work.limits.n_multiprocessors, work.capacity // _TILE_ROWS)
-
-
-def _working_registers(network: NetworkSpec, backward: bool = False) -> int:
-    """A thread's need besides weight gradients: a layer in both precisions, and a chunk."""
-    width = network.n_neurons
-    outputs = min(network.n_padded_outputs, _CHUNK_COLUMNS)
-    inputs = min(network.n_inputs, _CHUNK_COLUMNS)
-    needed = max(3 * width // 4, width // 2 + inputs // 2, width // 4 + outputs // 2)
-    if backward:
-        needed = max(width, needed, width // 4 + 3 * outputs // 2)
-        if network.n_padded_outputs > _CHUNK_COLUMNS:
-            needed += width // 2
-    return needed + SPARE_REGISTERS
-
-
-def _count_groups(registers_per_thread: int) -> int:
-    return min(_REGISTERS // (_GROUP_THREADS * 8 * ceil_div(registers_per_thread, 8)), MAX_GROUPS)
-
-
-def _gradient_registers(network: NetworkSpec) -> int:
-    return sum(8 * ceil_div(rows * columns // 256, 4) for rows, columns in network.matrices)
-
-
-def _stash_bytes(network: NetworkSpec) -> int:
-    hidden = 2 * network.n_neurons * network.n_hidden_layers
-    return (network.n_inputs + hidden + network.n_padded_outputs) * _COLUMN_BYTES
-
-
-def _group_bytes(network: NetworkSpec) -> int:
-    return max(_stash_bytes(network), 4 * _GROUP_THREADS * _gradient_registers(network))
-
-
-def _groups_with_gradients_in_registers(work: Workspace, network: NetworkSpec) -> int:
-    """Zero if not even one fits."""
-    registers = _gradient_registers(network) + _working_registers(network, backward=True)
-    if registers > 256:
-        return 0
-    room = work.limits.shared_bytes - 2 * network.n_params
-    return max(min(_count_groups(registers), room // (_group_bytes(network) + _MAXIMA_BYTES)), 0)
-
-
-def _allocate_spills(
-    work: Workspace, network: NetworkSpec, tiles_per_round: int
-) -> tuple[Slot, ...]:
-    n_tiles = tiles_per_round * ceil_div(work.capacity // _TILE_ROWS, tiles_per_round)
-    sign_bytes = 4 * _GROUP_THREADS * network.n_hidden_layers * ceil_div(network.n_neurons, 64)
-    stash_bytes = _stash_bytes(network) - network.n_inputs * _COLUMN_BYTES
-    return tuple(work.allocate(n_tiles * size) for size in (stash_bytes, sign_bytes, 4))
+    return min(work.limits.n_multiprocessors, work.capacity // TILE_ROWS)
 
 
 @dataclass(frozen=True)
@@ -214,10 +165,11 @@ class _Weights:
 def _plan_weights(
     work: Workspace, network: NetworkSpec, room: int, *, backward: bool, tail: bool
 ) -> _Weights:
+    """Weights stay in shared memory if they fit, and are streamed through it if not."""
     shape, all_bytes = _shape_type(work, network), 2 * network.n_params
     if all_bytes <= room:
         return _Weights(template("ResidentWeights", shape), PARAMS, all_bytes, [])
-    widest_chunk = min(_CHUNK_COLUMNS, max(network.n_inputs, network.n_padded_outputs))
+    widest_chunk = min(budget.CHUNK_COLUMNS, max(network.n_inputs, network.n_padded_outputs))
     hidden = network.n_neurons if network.n_hidden_layers > 1 else 0
     slot_bytes = 2 * network.n_neurons * max(hidden, widest_chunk)
     n_slots = min(room // slot_bytes, 2)
@@ -228,39 +180,36 @@ def _plan_weights(
     return _Weights(streamed, panels, n_slots * slot_bytes, [pack])
 
 
-@dataclass(frozen=True)
-class _SecondPass:
-    """How mlp_weight_gradient is cut up."""
+def _second_pass(
+    work: Workspace, network: NetworkSpec, strategy: str, gradients: Argument
+) -> tuple[Launch, list[Partials]]:
+    width, room = network.n_neurons, work.limits.shared_bytes
+    n_groups = 2 if width > 64 else 1
+    stage_bytes = (width + 64 * n_groups) * COLUMN_BYTES
+    n_stages = min(room // stage_bytes, 4)
+    columns = [network.n_inputs] * FIRST_MATRIX_SHARES
+    columns += [width] * (network.n_hidden_layers - 1) + [network.n_padded_outputs]
+    n_pieces = sum(ceil_div(n, 64 * n_groups) for n in columns)
+    n_resident = work.limits.n_multiprocessors * min(room // (n_stages * stage_bytes), 3)
+    n_parts = max(1, min(n_resident // n_pieces, work.capacity // (4 * TILE_ROWS)))
 
-    n_groups: int
-    n_stages: int
-    shared_bytes: int
-    n_pieces: int
-    n_parts: int
-
-    @classmethod
-    def of(cls, work: Workspace, network: NetworkSpec) -> _SecondPass:
-        width, room = network.n_neurons, work.limits.shared_bytes
-        n_groups = 2 if width > 64 else 1
-        stage_bytes = (width + 64 * n_groups) * _COLUMN_BYTES
-        n_stages = min(room // stage_bytes, 4)
-        columns = [
-            network.n_inputs,
-            *[width] * (network.n_hidden_layers - 1),
-            network.n_padded_outputs,
-        ]
-        n_pieces = sum(ceil_div(n, 64 * n_groups) for n in columns)
-        n_resident = work.limits.n_multiprocessors * (room // (n_stages * stage_bytes))
-        n_parts = max(1, min(n_resident // n_pieces, work.capacity // (4 * _TILE_ROWS)))
-        return cls(n_groups, n_stages, n_stages * stage_bytes, n_pieces, n_parts)
-
-    def launch(self, work: Workspace, shape: str, gradients: Argument) -> Launch:
-        return Launch(
-            "mlp_weight_gradient",
-            template("MlpWeightGradient", shape, encoding_type(work), self.n_groups, self.n_stages),
-            (self.n_parts, self.n_pieces),
-            self.n_groups * _GROUP_THREADS,
-            (work.batch, gradients),
-            self.shared_bytes,
-            ENCODING_HEADERS,
-        )
+    n_first = width * network.n_inputs
+    ranges = (
+        (0, n_first, n_parts * FIRST_MATRIX_SHARES),
+        (n_first, network.n_params - n_first, n_parts),
+    )
+    partials = [
+        Partials(work.allocate(4 * size * count), first, size, count, is_matrix=True)
+        for first, size, count in ranges
+    ]
+    types = _shape_type(work, network), encoding_type(work), strategy
+    launch = Launch(
+        "mlp_weight_gradient",
+        template("MlpWeightGradient", *types, n_groups, n_stages, FIRST_MATRIX_SHARES),
+        (n_parts, n_pieces),
+        n_groups * GROUP_THREADS,
+        (work.batch, gradients, *(each.sums for each in partials)),
+        n_stages * stage_bytes,
+        ENCODING_HEADERS,
+    )
+    return launch, partials

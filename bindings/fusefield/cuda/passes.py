@@ -8,7 +8,7 @@ from fusefield.cuda import encoding, grid, grid_gradient, mlp
 from fusefield.cuda.adam import adam_arguments, adam_type
 from fusefield.cuda.launch import CUDA_TYPES, Launch, Slot, template
 from fusefield.cuda.loss import loss_type
-from fusefield.cuda.reduction import Partials, reduce_gradient
+from fusefield.cuda.reduction import Reduction
 from fusefield.cuda.workspace import FIRST_SINK_SLOT, INPUT_GRADIENT, PARAMS, ROWS, Sink, Workspace
 from fusefield.specs.encoding import Identity
 from fusefield.specs.loss import LossSpec
@@ -44,8 +44,7 @@ def backward(
     if work.spec.network:
         return _through_network(work, mlp.Head("UpstreamHead", upstream), wants_inputs, sink)
     rows = template("UpstreamRows", upstream, work.spec.encoding.width)
-    launches, partials = _through_encoding(work, rows, ROWS, wants_inputs, sink)
-    return launches + (reduce_gradient(partials, sink, None) if sink else [])
+    return _through_encoding(work, rows, ROWS, wants_inputs, Reduction(sink) if sink else None)
 
 
 def train(work: Workspace, loss: LossSpec, adam: AdamSpec | None) -> list[Launch]:
@@ -73,28 +72,30 @@ def _through_network(
     passes_inputs = (
         isinstance(first, Identity) and first.scale == 1 and first.width == spec.n_inputs
     )
-    tail, launches, partials = None, list[Launch](), list[Partials]()
+    tail, planes = None, None
     if wants_inputs and passes_inputs and not others:
-        tail = template("RowsTail", spec.n_inputs), INPUT_GRADIENT
+        tail = mlp.Tail(template("RowsTail", spec.n_inputs), INPUT_GRADIENT)
     elif wants_inputs or (sink and spec.grids):
         n_columns = spec.encoding.width if others or not spec.grids else first.width
         planes = work.allocate_planes(n_columns)
-        tail = template("PlanesTail", n_columns), planes
-        launches, partials = _through_encoding(work, "UpstreamPlanes", planes, wants_inputs, sink)
+        tail = mlp.Tail(template("PlanesTail", n_columns), planes)
 
     network = mlp.backward(work, spec.network, head, tail, wants_weights=sink is not None)
-    launches = network.launches + launches
-    if sink:
-        losses = network.losses if head.template == "LossHead" else None
-        launches += reduce_gradient([network.partials, *partials], sink, losses)
-    return launches
+    losses = network.losses if head.template == "LossHead" else None
+    left = Reduction(sink, tuple(network.partials), losses) if sink else None
+    if planes:
+        return network.launches + _through_encoding(
+            work, "UpstreamPlanes", planes, wants_inputs, left
+        )
+    return network.launches + (left.launches() if left else [])
 
 
 def _through_encoding(
-    work: Workspace, upstream_type: str, upstream: Slot, wants_inputs: bool, sink: Sink | None
-) -> tuple[list[Launch], list[Partials]]:
+    work: Workspace, upstream_type: str, upstream: Slot, wants_inputs: bool, left: Reduction | None
+) -> list[Launch]:
+    """`left` is the reduction still to do, if parameter gradients are wanted."""
     spec = work.spec
-    launches, partials = [], []
+    launches = []
     # Grids read a network's planes as they are, unless a product stands in between.
     columns = encoding.grid_columns(spec.encoding) if spec.network else None
     planes = upstream
@@ -110,9 +111,9 @@ def _through_encoding(
             own = level_gradients + 4 * first * work.capacity
             launches += grid.input_gradient(work, each, planes, shifts[each], own)
         launches.append(encoding.input_gradient(work, upstream_type, upstream, level_gradients))
-    if sink:
+    if left:
         for each in spec.grids:
-            more, sums = grid_gradient.parameter_gradient(work, each, planes, shifts[each], sink)
+            more, left = grid_gradient.parameter_gradient(work, each, planes, shifts[each], left)
             launches += more
-            partials += sums
-    return launches, partials
+        launches += left.launches()
+    return launches

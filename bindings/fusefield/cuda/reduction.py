@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusefield.cuda.grid import MAX_LEVELS_PER_LAUNCH, fill_array, in_launches
+from fusefield.cuda.grid import NO_BLOCK, in_launches
 from fusefield.cuda.launch import NULL, Argument, Launch, Slot, ceil_div, template
 from fusefield.cuda.workspace import LOSS, Sink
 
 _THREADS = 256
-_MAX_SEGMENTS = MAX_LEVELS_PER_LAUNCH + 1
-_MAX_BLOCKS = 128
-_PARTS_IN_FLIGHT = 6
+_MAX_SEGMENTS = 18
+_PARTS_IN_FLIGHT = 4
+MAX_LANES = 16
 
 
 @dataclass(frozen=True)
@@ -30,34 +29,38 @@ class Partials:
     @property
     def n_lanes(self) -> int:
         """Lanes that share a sum, so that none adds a long chain."""
-        return min(1 << (ceil_div(self.n_parts, _PARTS_IN_FLIGHT) - 1).bit_length(), 16)
-
-    @property
-    def argument(self) -> Argument:
-        sizes = self.first_param, self.n_params, self.n_parts, self.n_lanes
-        return self.sums, *sizes, self.n_features.bit_length() - 1, self.is_matrix
+        return min(1 << (ceil_div(self.n_parts, _PARTS_IN_FLIGHT) - 1).bit_length(), MAX_LANES)
 
 
-def reduce_gradient(
-    partials: Sequence[Partials], sink: Sink, losses: tuple[Slot, int] | None
-) -> list[Launch]:
-    """`losses` is where the partial losses lie, and their number."""
-    alignment = math.gcd(4, *(p.first_param for p in partials), *(p.n_params for p in partials))
-    kernel = template("ReduceGradient", alignment, sink.type)
-    launches: list[Launch] = []
-    for segments in in_launches(partials, _MAX_SEGMENTS):
-        n_threads = max(segment.n_params // alignment * segment.n_lanes for segment in segments)
-        blocks = 1 + min(ceil_div(n_threads, _THREADS), _MAX_BLOCKS), len(segments)
-        loss = (losses[0], LOSS, losses[1]) if losses and not launches else (NULL, NULL, 0)
-        array = fill_array([segment.argument for segment in segments], _MAX_SEGMENTS)
-        launches.append(
-            Launch(
-                "reduce_gradient",
-                kernel,
-                blocks,
-                _THREADS,
-                (*loss, sink.arguments, array),
-                4 * _THREADS // 32,
+@dataclass(frozen=True)
+class Reduction:
+    """What is left to do when all partial sums are written."""
+
+    sink: Sink
+    partials: tuple[Partials, ...] = ()
+    losses: tuple[Slot, int] | None = None  # where the partial losses lie, and their number
+
+    def launches(self) -> list[Launch]:
+        launches = []
+        for i, segments in enumerate(in_launches(self.partials, _MAX_SEGMENTS)):
+            part = Reduction(self.sink, tuple(segments), None if i else self.losses)
+            kernel, n_blocks, arguments = part.as_kernel(_THREADS, _MAX_SEGMENTS)
+            launches.append(
+                Launch("reduce_gradient", kernel, (n_blocks, 1), _THREADS, arguments, _THREADS // 8)
             )
-        )
-    return launches
+        return launches
+
+    def as_kernel(self, threads: int, max_segments: int) -> tuple[str, int, tuple[Argument, ...]]:
+        """The type, the number of blocks and the arguments."""
+        alignment = math.gcd(4, *(n for p in self.partials for n in (p.first_param, p.n_params)))
+        segments: list[Argument] = []
+        n_blocks = 1
+        for each in self.partials:
+            sizes = each.first_param, each.n_params, each.n_parts, each.n_lanes
+            feature_bits = each.n_features.bit_length() - 1
+            segments.append((each.sums, n_blocks, *sizes, feature_bits, each.is_matrix))
+            n_blocks += ceil_div(each.n_params // alignment * each.n_lanes, threads)
+        segments += [(NULL, NO_BLOCK, *[0] * 6)] * (max_segments - len(segments))
+        loss = (self.losses[0], LOSS, self.losses[1]) if self.losses else (NULL, NULL, 0)
+        kernel = template("ReduceGradient", alignment, max_segments, self.sink.type)
+        return kernel, n_blocks, (*loss, self.sink.arguments, tuple(segments))

@@ -35,19 +35,19 @@ class TrainingKernels:
         n, chunk, schedule = x.shape[0], self._to_gradient.chunk, self._with_adam
         loss = x.new_empty(())
         if schedule is not None and n <= chunk:
-            run = self._run
-            self._rule.step(
-                params,
-                lambda adam: run(schedule, x, targets, pdf, params, seed, n, loss, adam.pointers()),
-            )
+            rule, batch = self._rule, (x, targets, pdf, params, seed, n, loss)
+            if type(rule) is Adam:
+                self._run(schedule, *batch, rule.pointers())
+            else:
+                rule.step(params, lambda adam: self._run(schedule, *batch, adam.pointers()))
             return loss
 
         gradient = torch.empty_like(params)
         for first in range(0, n, chunk):
             part = slice(first, first + chunk)
-            batch = x[part], targets[part], None if pdf is None else pdf[part]
+            rows = x[part], targets[part], None if pdf is None else pdf[part]
             sink = gradient.data_ptr(), first
-            self._run(self._to_gradient, *batch, params, chunk_seed(seed, first), n, loss, sink)
+            self._run(self._to_gradient, *rows, params, chunk_seed(seed, first), n, loss, sink)
         self._rule.step(params.detach(), gradient)
         return loss
 

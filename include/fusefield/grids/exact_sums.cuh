@@ -29,13 +29,13 @@ class ExactSums {
     }
   }
 
-  // Adds several scaled terms at once, so that their latencies overlap.
+  // Adds several scaled and rounded terms at once, so that their latencies overlap.
   template <int N>
-  DEVICE void add(const u32 (&indices)[N], const float (&terms)[N]) const {
+  DEVICE void add(const u32 (&indices)[N], const int (&terms)[N]) const {
     u32 values[N], wrapped[N], any_wrapped = 0;
 #pragma unroll
     for (int k = 0; k < N; ++k) {
-      values[k] = __float2int_rn(terms[k]);
+      values[k] = terms[k];
       const u32 before = atomicAdd(low_ + indices[k], int(values[k])), after = before + values[k];
       wrapped[k] = (before ^ after) & (values[k] ^ after);
       any_wrapped |= wrapped[k];

@@ -29,6 +29,8 @@ DEVICE void for_each_tile(int n_samples, Body body) {
 // Asks for a tile's rows of a row-major matrix.
 template <int Width, typename T>
 DEVICE void prefetch_rows(const T* matrix, int tile, int n_samples) {
+  // The tiles of all groups must fit in the cache, or they are fetched twice.
+  if (Width * sizeof(T) > 256) return;
   constexpr int per_line = 128 / sizeof(T);
   const int n_values = lesser(tile_rows, n_samples - tile * tile_rows) * Width;
 #pragma unroll 1
@@ -75,20 +77,28 @@ DEVICE void for_each_later_layer(Body body) {
   }
 }
 
-// Returns the last hidden layer. `recorder` sees what a backward pass will need.
+template <typename Encoding>
+DEVICE auto encode_first_chunk(const Batch& batch, Rows rows) {
+  return encode_chunk<Encoding, lesser(Encoding::width, chunk_columns)>(batch, rows, 0);
+}
+
+// The caller encodes the first chunk, so that it can do so early. Returns the last hidden layer.
+// `recorder` sees what a backward pass will need.
 template <typename Shape, typename Encoding, typename Activation, typename Weights,
-          typename Recorder>
-DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows rows, Weights& weights,
+          typename Recorder, int FirstColumns>
+DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows rows,
+                                               Operand<FirstColumns> first_chunk, Weights& weights,
                                                Recorder& recorder) {
   using T = typename Shape::T;
   constexpr int width = Shape::width;
-  constexpr bool several_chunks = Shape::n_input_chunks > 1;
   Sums<width> sums;
-  if constexpr (several_chunks) sums = {};
-  for_each_chunk<Shape::n_inputs>([&](int first, auto columns) {
+  recorder.record_inputs(0, first_chunk);
+  multiply<T, false, false>(sums, first_chunk, {weights.acquire(Shape::input_panel(0))});
+  for_each_chunk<Shape::n_inputs - FirstColumns>([&](int later, auto columns) {
+    const int first = FirstColumns + later;
     auto inputs = encode_chunk<Encoding, decltype(columns)::value>(batch, rows, first);
     recorder.record_inputs(first, inputs);
-    multiply<T, false, several_chunks>(sums, inputs, {weights.acquire(Shape::input_panel(first))});
+    multiply<T, false, true>(sums, inputs, {weights.acquire(Shape::input_panel(first))});
   });
 
   Operand<width> hidden;

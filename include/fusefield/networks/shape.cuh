@@ -1,4 +1,4 @@
-// Where everything lies for one multilayer perceptron: its parameters, and a tile's stash.
+// The sizes of one multilayer perceptron, and where its parameters lie.
 #pragma once
 
 #include "fusefield/networks/activations.cuh"
@@ -72,15 +72,6 @@ struct Shape {
     const u32 block = is_full ? within / chunk_columns : within / last_rows;
     return 8 * (unit - within) + row * Width + block * 8;
   }
-
-  // The stash's columns: inputs, each layer's activations, each layer's deltas, output deltas.
-  // A delta is the loss's derivative by a value before its activation.
-  __device__ static constexpr int activation_column(int layer) { return Inputs + Width * layer; }
-  __device__ static constexpr int delta_column(int layer) {
-    return Inputs + Width * (n_layers + layer);
-  }
-  static constexpr int stash_columns = Inputs + 2 * Width * n_layers + padded_outputs;
-  static constexpr int stash_bytes = stash_columns * tile_rows * sizeof(T);
 };
 
 }  // namespace fusefield

@@ -35,42 +35,54 @@ template <typename Counter, bool Decays, bool Clips, bool Adabound>
 struct Adam {
   static constexpr int max_updates = is_same<Counter, u16> ? 0xffff : 0x7fffffff;
 
+  template <int N>
+  struct Loaded {
+    Vector<float, N> params, first, second;
+    Vector<Counter, N> n_updates;
+  };
+
   // `index` is a multiple of N, and `args.params` is aligned to N floats.
   template <int N>
   DEVICE static void update(const AdamArgs& args, i64 index, const Vector<float, N>& gradient,
                             bool is_matrix) {
+    if (matters(args, gradient, is_matrix))
+      take(args, index, gradient, load<N>(args, index), is_matrix);
+  }
+
+  // The three steps of `update`, for callers that overlap them.
+  template <int N>
+  DEVICE static bool matters(const AdamArgs& args, const Vector<float, N>& gradient,
+                             bool is_matrix) {
     const AdamClass kind = is_matrix ? args.matrix : args.non_matrix;
     bool has_work = !kind.skips_zero_gradients;
 #pragma unroll
     for (int i = 0; i < N; ++i) has_work |= gradient[i] != 0.f;
-    if (!has_work || !kind.is_optimized) return;
+    return has_work && kind.is_optimized;
+  }
 
-    Counter* counters = static_cast<Counter*>(args.n_updates) + index;
-    auto params = load_vector<N>(args.params + index);
-    auto first = load_vector<N>(args.first_moments + index);
-    auto second = load_vector<N>(args.second_moments + index);
-    auto n_updates = load_vector<N>(counters);
+  template <int N>
+  DEVICE static Loaded<N> load(const AdamArgs& args, i64 index) {
+    return {load_vector<N>(args.params + index), load_vector<N>(args.first_moments + index),
+            load_vector<N>(args.second_moments + index),
+            load_vector<N>(static_cast<Counter*>(args.n_updates) + index)};
+  }
+
+  template <int N>
+  DEVICE static void take(const AdamArgs& args, i64 index, const Vector<float, N>& gradient,
+                          Loaded<N> state, bool is_matrix) {
+    const AdamClass kind = is_matrix ? args.matrix : args.non_matrix;
     const float rate = *args.rate * kind.rate_factor;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (kind.skips_zero_gradients && gradient[i] == 0.f) continue;
-      n_updates[i] = Counter(lesser<int>(n_updates[i], max_updates - 1) + 1);
-      update_one(args, rate, gradient[i] + kind.l2_reg * params[i], float(n_updates[i]), params[i],
-                 first[i], second[i]);
+      state.n_updates[i] = Counter(lesser<int>(state.n_updates[i], max_updates - 1) + 1);
+      update_one(args, rate, gradient[i] + kind.l2_reg * state.params[i], float(state.n_updates[i]),
+                 state.params[i], state.first[i], state.second[i]);
     }
-    store_vector(args.params + index, params);
-    store_vector(args.first_moments + index, first);
-    store_vector(args.second_moments + index, second);
-    store_vector(counters, n_updates);
-  }
-
-  // Calls visit(array at `index`, bytes per parameter) for each array that `update` reads.
-  template <typename Visit>
-  DEVICE static void for_each_array(const AdamArgs& args, i64 index, Visit visit) {
-    visit(args.params + index, 4);
-    visit(args.first_moments + index, 4);
-    visit(args.second_moments + index, 4);
-    visit(static_cast<Counter*>(args.n_updates) + index, int(sizeof(Counter)));
+    store_vector(args.params + index, state.params);
+    store_vector(args.first_moments + index, state.first);
+    store_vector(args.second_moments + index, state.second);
+    store_vector(static_cast<Counter*>(args.n_updates) + index, state.n_updates);
   }
 
   DEVICE static void count_step(const AdamArgs& args) { ++*args.n_steps; }

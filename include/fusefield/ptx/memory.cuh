@@ -43,13 +43,4 @@ DEVICE void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// The same for a range, by one thread. Both ends lie on 16 bytes.
-DEVICE void prefetch_range_to_l2(const void* global, u32 n_bytes) {
-#if FUSEFIELD_ARCH >= 90
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(n_bytes));
-#else
-  for (u32 i = 0; i < n_bytes; i += 128) prefetch_to_l2(static_cast<const char*>(global) + i);
-#endif
-}
-
 }  // namespace fusefield

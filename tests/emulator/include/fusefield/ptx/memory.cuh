@@ -28,6 +28,4 @@ void wait_for_copies() {
 
 inline void prefetch_to_l2(const void*) {}
 
-inline void prefetch_range_to_l2(const void*, u32) {}
-
 }  // namespace fusefield

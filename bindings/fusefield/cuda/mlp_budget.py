@@ -1,0 +1,127 @@
+"""What the fused network needs in registers and shared memory, and which strategy that allows.
+
+Weight gradients are cheapest in registers. If they do not fit, the backward kernel runs once for
+each range of matrices that does. Each run repeats the forward pass, so beyond a few it is cheaper
+to spill activations and deltas to global memory and multiply them in a second kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+from fusefield.cuda.launch import Limits, ceil_div
+from fusefield.specs.network import NetworkSpec
+
+TILE_ROWS = 64
+GROUP_THREADS = 128
+CHUNK_COLUMNS = 64
+COLUMN_BYTES = 2 * TILE_ROWS
+MAXIMA_BYTES = 32  # per group, for MlpBackward::group_max
+_REGISTERS = 2**16
+_MAX_REGISTERS_PER_THREAD = 256
+_SPARE_REGISTERS = 32  # for addresses and counters
+_MAX_GROUPS = 6
+MAX_RUNS = 4  # each is a kernel to compile
+_MAX_MATRICES = 32
+# How much longer a product takes when few groups hide each other's latencies, measured on an H100.
+_SLOWDOWN = {1: 1.8, 2: 1.12}
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of the backward kernel, for matrices `first` to `last`."""
+
+    first: int
+    last: int
+    n_groups: int
+    group_bytes: int
+
+
+def count_groups(registers_per_thread: int) -> int:
+    # With nothing to spare ptxas serialises wgmma, which costs more than a group gains.
+    allotted = min(8 * ceil_div(registers_per_thread, 8) + 8, _MAX_REGISTERS_PER_THREAD)
+    return min(_REGISTERS // (GROUP_THREADS * allotted), _MAX_GROUPS)
+
+
+def forward_registers(network: NetworkSpec) -> int:
+    """A thread's need: a layer in both precisions, or in one of them beside a chunk."""
+    width = network.n_neurons
+    inputs, outputs = min(network.n_inputs, CHUNK_COLUMNS), _output_chunk(network)
+    needed = max(3 * width // 4, width // 2 + inputs // 2, width // 4 + outputs // 2)
+    return needed + _SPARE_REGISTERS
+
+
+def backward_registers(network: NetworkSpec, keeps_signs: bool) -> int:
+    """The same without weight gradients. Gates take a register a pair, unless they are bits."""
+    width = network.n_neurons
+    gates = 0 if keeps_signs else width // 4
+    outputs = width // 4 + 3 * _output_chunk(network) // 2
+    outputs += width // 2 if network.n_padded_outputs > CHUNK_COLUMNS else 0
+    return max(forward_registers(network), max(3 * width // 4 + gates, outputs) + _SPARE_REGISTERS)
+
+
+def record_bytes(network: NetworkSpec, first: int, last: int, in_shared: bool) -> int:
+    """A tile's stash and signs; see recorder.cuh."""
+    width, n_layers = network.n_neurons, network.n_hidden_layers
+    last_delta = last if network.activation in ("ReLU", "None") else max(last, n_layers - 1)
+    columns = network.n_inputs if first == 0 and in_shared else 0
+    columns += width * (last - max(first - 1, 0) + last_delta - first)
+    columns += network.n_padded_outputs if last_delta == n_layers else width
+    sign_words = n_layers * ceil_div(width, 64) * keeps_signs(network, first, last, in_shared)
+    return columns * COLUMN_BYTES + 4 * GROUP_THREADS * sign_words
+
+
+def keeps_signs(network: NetworkSpec, first: int, last: int, in_shared: bool) -> bool:
+    whole = in_shared and first == 0 and last == network.n_hidden_layers
+    return network.activation == "ReLU" and not whole
+
+
+@functools.lru_cache(maxsize=256)
+def runs_in_registers(network: NetworkSpec, limits: Limits) -> tuple[Run, ...] | None:
+    """The cheapest way to keep weight gradients in registers, or None if spilling is cheaper."""
+    n_matrices = network.n_hidden_layers + 1
+    if n_matrices > _MAX_MATRICES:
+        return None
+    sizes = [rows * columns for rows, columns in network.matrices]
+    run_for = functools.cache(functools.partial(_run, network, limits))
+
+    def cost(run: Run) -> float:
+        """In multiply-adds per sample: forward, backward, and the gradients themselves."""
+        products = sum(sizes) + sum(sizes[run.first + 1 :]) + sum(sizes[run.first : run.last + 1])
+        inputs_and_loss = 128 * network.n_neurons
+        return (products + inputs_and_loss) * _SLOWDOWN.get(run.n_groups, 1)
+
+    options = []
+    for n_cuts in range(MAX_RUNS):
+        for cuts in itertools.combinations(range(1, n_matrices), n_cuts):
+            bounds = itertools.pairwise((0, *cuts, n_matrices))
+            runs = tuple(run_for(first, end - 1) for first, end in bounds)
+            if all(run.n_groups for run in runs):
+                options.append(runs)
+    best = min(options, key=lambda runs: sum(map(cost, runs)), default=None)
+    return best if best and sum(map(cost, best)) < _spill_cost(network, limits) else None
+
+
+def _spill_cost(network: NetworkSpec, limits: Limits) -> float:
+    """The multiply-adds that take as long as writing and reading a sample's stash."""
+    n_bytes = 2 * record_bytes(network, 0, network.n_hidden_layers, False) / TILE_ROWS
+    # Narrow layers leave the tensor cores mostly idle.
+    per_byte = min(network.n_neurons, 96) * (1.35 if limits.arch == 90 else 0.7)
+    return max(n_bytes * per_byte, 4 * network.n_params) + 128 * network.n_neurons
+
+
+def _run(network: NetworkSpec, limits: Limits, first: int, last: int) -> Run:
+    """It has no groups if not even one fits."""
+    matrices = network.matrices[first : last + 1]
+    gradients = sum(8 * ceil_div(rows * columns // 256, 4) for rows, columns in matrices)
+    registers = gradients + backward_registers(network, keeps_signs(network, first, last, True))
+    group_bytes = max(record_bytes(network, first, last, True), 4 * GROUP_THREADS * gradients)
+    room = max(limits.shared_bytes - 2 * network.n_params, 0)
+    n_groups = min(count_groups(registers), room // (group_bytes + MAXIMA_BYTES))
+    return Run(first, last, n_groups if registers <= _MAX_REGISTERS_PER_THREAD else 0, group_bytes)
+
+
+def _output_chunk(network: NetworkSpec) -> int:
+    return min(network.n_padded_outputs, CHUNK_COLUMNS)

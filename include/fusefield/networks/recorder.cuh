@@ -1,0 +1,119 @@
+// What a backward pass keeps of one tile: the operands of weight gradients in a *stash*, and the
+// *gates* that carry a derivative through each activation.
+//
+// A delta is the loss's derivative by a value before its activation. Deltas are float16, so each
+// tile's are scaled by a power of two taken from its largest output delta. That makes accuracy
+// independent of the loss's scale.
+#pragma once
+
+#include "fusefield/networks/shape.cuh"
+
+namespace fusefield {
+
+// The largest output delta lands in [8, 16). It may grow 4,096-fold on its way back, and one that
+// is 2^-16 as large still has ten bits.
+DEVICE int delta_scale_exponent(int largest_exponent) { return 3 - largest_exponent; }
+
+// The stash for matrices `First` to `Last`. Its columns are the inputs if wanted, the activations
+// that those matrices read, and the deltas of what they make.
+template <typename Shape, typename Activation, int First, int Last, bool WithInputs>
+struct StashLayout {
+  static constexpr bool is_relu = is_same<Activation, ReLUActivation>;
+  // Slopes wait in the place of the deltas that they will make.
+  static constexpr bool has_slopes = !is_relu && !is_same<Activation, NoneActivation>;
+  static constexpr int first = First, last = Last, first_activation = greater(First - 1, 0);
+  static constexpr int last_delta = has_slopes ? greater(Last, Shape::n_layers - 1) : Last;
+  static constexpr int input_columns = WithInputs ? Shape::n_inputs : 0;
+  static constexpr int delta_start = input_columns + Shape::width * (Last - first_activation);
+  static constexpr int n_columns =
+      delta_start + Shape::width * (last_delta - First) +
+      (last_delta == Shape::n_layers ? Shape::padded_outputs : Shape::width);
+  static constexpr int bytes = n_columns * tile_rows * sizeof(typename Shape::T);
+
+  DEVICE static int activation_column(int layer) {
+    return input_columns + Shape::width * (layer - first_activation);
+  }
+  DEVICE static int delta_column(int layer) { return delta_start + Shape::width * (layer - First); }
+};
+
+template <typename Shape, typename Activation, typename StashColumns, bool InShared>
+class Recorder {
+  using T = typename Shape::T;
+  using Layer = Operand<Shape::width>;
+  using Signs = Vector<u32, ceil_div(Layer::n_pairs, 16)>;
+
+ public:
+  using Layout = StashColumns;
+  // ReLU's gates follow from its values. Where those are not at hand, they are kept as bits.
+  static constexpr bool keeps_signs =
+      Layout::is_relu && !(InShared && Layout::first == 0 && Layout::last == Shape::n_layers);
+  static constexpr int sign_bytes = keeps_signs * Shape::n_layers * group_threads * sizeof(Signs);
+
+  template <int Columns>
+  DEVICE void record_inputs(int first, const Operand<Columns>& inputs) const {
+    if constexpr (Layout::input_columns > 0) stash_.store_pairs(first, inputs);
+  }
+
+  DEVICE void record_layer(int layer, const Layer& values, const Layer& slopes) const {
+    if (layer >= Layout::first_activation && layer < Layout::last) {
+      stash_.store(Layout::activation_column(layer), values);
+    }
+    if (layer < Layout::first) return;
+    if constexpr (Layout::has_slopes) stash_.store(Layout::delta_column(layer), slopes);
+    if constexpr (keeps_signs) {
+      Signs signs = {};
+#pragma unroll
+      for (int i = 0; i < values.n_pairs; ++i) {
+        signs[i / 16] |= keep_where_positive<T>(lowest_bits, values.pairs[i]) << i % 16;
+      }
+      *signs_of(layer) = signs;
+    }
+  }
+
+  template <int Columns>
+  DEVICE void record_deltas(int layer, int first, const Operand<Columns>& deltas) const {
+    if (layer <= Layout::last) stash_.store(Layout::delta_column(layer) + first, deltas);
+  }
+
+  DEVICE auto load_gates(int layer) const {
+    if constexpr (keeps_signs) {
+      return Signs(*signs_of(layer));
+    } else if constexpr (Layout::is_relu) {
+      return stash_.template load<Shape::width>(Layout::activation_column(layer));
+    } else if constexpr (Layout::has_slopes) {
+      return stash_.template load<Shape::width>(Layout::delta_column(layer));
+    } else {
+      return 0;
+    }
+  }
+
+  // From the loss's derivative by a pair of activations to their deltas.
+  template <typename Gates>
+  DEVICE static u32 apply_gate(float low, float high, const Gates& gates, int pair) {
+    if constexpr (keeps_signs) {
+      return keep_where_positive<T>(pack<T>(low, high),
+                                    gates[pair / 16] >> pair % 16 & lowest_bits);
+    } else if constexpr (Layout::is_relu) {
+      return keep_where_positive<T>(pack<T>(low, high), gates.pairs[pair]);
+    } else if constexpr (Layout::has_slopes) {
+      const Pair slopes = unpack<T>(gates.pairs[pair]);
+      return pack<T>(low * slopes.x, high * slopes.y);
+    } else {
+      return pack<T>(low, high);
+    }
+  }
+
+ protected:
+  static constexpr int record_bytes = Layout::bytes + sign_bytes;
+  Stash<InShared> stash_;  // the signs follow it
+
+ private:
+  static constexpr u32 lowest_bits = 0x00010001;  // the smallest positive number in each half
+
+  DEVICE Signs* signs_of(int layer) const {
+    return reinterpret_cast<Signs*>(stash_.bytes + Layout::bytes) + layer * group_threads +
+           threadIdx.x % group_threads;
+  }
+};
+
+}  // namespace fusefield
