@@ -18,7 +18,6 @@ from fusefield.errors import KernelError
 
 __all__ = ["Device", "Plan", "device_for"]
 
-LATE = ""
 _DRIVER_LIBRARY = "libcuda.so.1"
 
 
@@ -51,7 +50,7 @@ class Device:
                 launch.threads,
                 launch.shared_bytes,
                 *pack_arguments(launch.arguments),
-                launch.starts_early and self.limits.arch >= 90 and launch.file not in LATE,
+                launch.starts_early and self.limits.arch >= 90 ,
             )
             for launch, kernel in zip(launches, self._kernels_of(launches), strict=True)
         ]

@@ -112,7 +112,14 @@ def gather(work: Workspace, grid: Grid) -> list[Launch]:
     kernel = template("GridGather", *types, per_thread)
     for levels in in_launches([level for level in grid.levels if level not in staged]):
         launches.append(
-            Launch("grid_gather", kernel, (n_blocks, len(levels)), _THREADS, arguments(levels))
+            Launch(
+                "grid_gather",
+                kernel,
+                (n_blocks, len(levels)),
+                _THREADS,
+                arguments(levels),
+                starts_early=not work.is_large,
+            )
         )
     return launches
 

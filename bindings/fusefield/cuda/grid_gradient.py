@@ -252,6 +252,7 @@ def _bin_and_accumulate(
                     jobs,
                 ),
                 counter_bytes + n_staged * record_bytes,
+                starts_early=not work.is_large,
             ),
             Launch(
                 "grid_accumulate",

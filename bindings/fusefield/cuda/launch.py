@@ -54,6 +54,9 @@ class Launch:
 
     `arguments` lists the members of that struct's `Args` in order. `includes` names further
     headers under include/fusefield that the template arguments in `kernel` need.
+
+    A kernel that starts early, while its predecessor still runs, hides its launch latency. But it
+    also keeps that predecessor's split of L1 cache and shared memory.
     """
 
     file: str

@@ -42,6 +42,11 @@ class Workspace:
         return CUDA_TYPES[self.dtype]
 
     @property
+    def is_large(self) -> bool:
+        """Whether a kernel that lives on its L1 cache loses more than it gains by starting early."""
+        return self.capacity > 2**15
+
+    @property
     def feature_bytes(self) -> int:
         return 2 * ceil_div(self.spec.n_grid_features, 2) * self.capacity * self.dtype.itemsize
 
