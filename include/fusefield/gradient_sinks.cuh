@@ -36,7 +36,7 @@ struct StoreGradient {
                           Loaded<N> sum, bool) {
 #pragma unroll
     for (int k = 0; k < N; ++k) sum[k] += gradient[k];
-    store_vector(args.gradient + index, sum);
+    store_in_one_piece(args.gradient + index, sum);
   }
 
   DEVICE static void finish(const Args& args, float* loss, float value) {

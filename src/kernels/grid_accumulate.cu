@@ -7,9 +7,9 @@
 
 namespace fusefield {
 
-template <typename T, int F, typename Slice, typename Sink, int MinBlocks, int InFlight>
+template <typename T, int F, typename Slice, typename Sink>
 struct GridAccumulate {
-  static constexpr int min_blocks = MinBlocks;
+  static constexpr int min_blocks = 2;  // more would leave too little L1 cache for loads in flight
   using Item = Record<T, F>;
   static constexpr int team_size = 8;
   static constexpr int loads_in_flight = greater(1, 10 / Item::n_words);
@@ -27,10 +27,24 @@ struct GridAccumulate {
     int begin, end, exponent;
   };
 
+  // A record in fixed point: the features of the first entry, then those of the second.
+  struct Terms {
+    u32 first, second;
+    int values[2 * F];
+
+    DEVICE void add_to(const Slice& slice) const {
+      u32 indices[2 * F];
+#pragma unroll
+      for (int v = 0; v < 2 * F; ++v) indices[v] = Slice::index(v < F ? first : second, v % F);
+      slice.sums.add(indices, values);
+    }
+  };
+
   DEVICE static void run(const Args& args) {
     const BinnedLevel job = args.jobs[blockIdx.y];
     if (blockIdx.x > (job.level.n_entries - 1) >> job.slice_bits) return;
     const u32 first_entry = blockIdx.x << job.slice_bits;
+    const u32 first_in_bin = first_entry & ((1 << job.bin_bits) - 1);
     const int n_sources = ceil_div(int(args.n_samples), args.samples_per_source);
     const u16* starts = args.store.starts_of(blockIdx.y, first_entry >> job.bin_bits);
     const int* exponents = args.store.exponents_of(blockIdx.y);
@@ -56,61 +70,54 @@ struct GridAccumulate {
           (i64(blockIdx.y) * args.store.max_sources + source) * args.records_per_source;
       const float scale =
           power_of_two(ExactSums::scale_exponent(exponent) - Item::scale_exponent(run.exponent));
-      for (int r = run.begin + threadIdx.x % team_size; r < run.end;
-           r += team_size * loads_in_flight) {
-        Item loaded[loads_in_flight];
+      const auto for_each_record = [&](auto visit) {
+        for (int r = run.begin + threadIdx.x % team_size; r < run.end; r += team_size * loads_in_flight) {
+          Item loaded[loads_in_flight];
 #pragma unroll
-        for (int k = 0; k < loads_in_flight; ++k) {
-          if (r + k * team_size < run.end) loaded[k] = records[r + k * team_size];
-        }
-        if (run.end - r > 256 && all_in_one_place(loaded, job)) {
-          add<loads_in_flight>(slice, loaded, job, first_entry, scale);
-          continue;
-        }
+          for (int k = 0; k < loads_in_flight; ++k) {
+            if (r + k * team_size < run.end) loaded[k] = records[r + k * team_size];
+          }
 #pragma unroll
-        for (int k = 0; k < loads_in_flight; ++k) {
-          if (r + k * team_size < run.end) add<1>(slice, loaded + k, job, first_entry, scale);
+          for (int k = 0; k < loads_in_flight; ++k) {
+            if (r + k * team_size >= run.end) continue;
+            const u32 first = loaded[k].first(job.bin_bits) - first_in_bin;
+            if (first >> job.slice_bits == 0) visit(decode(loaded[k], first, job.bin_bits, scale));
+          }
         }
+      };
+      if (run.end - run.begin <= 256) {
+        for_each_record([&](const Terms& terms) { terms.add_to(slice); });
+        continue;
       }
+      // Samples that crowd into one cell make long runs, whose atomics would all wait for each
+      // other. Up to eight terms fit in an int, so a thread adds up those for the same entries.
+      Terms held = {};
+      int n_held = 0;
+      for_each_record([&](const Terms& terms) {
+        const bool joins = terms.first == held.first && terms.second == held.second && n_held < 8;
+        if (!joins) held.add_to(slice);
+#pragma unroll
+        for (int v = 0; v < 2 * F; ++v) held.values[v] = terms.values[v] + (joins ? held.values[v] : 0);
+        held.first = terms.first, held.second = terms.second;
+        n_held = joins ? n_held + 1 : 1;
+      });
+      held.add_to(slice);
     }
-    slice.template drain<Sink, InFlight>(args.sink, job.level, first_entry, 1u << job.slice_bits,
+    slice.template drain<Sink>(args.sink, job.level, first_entry, 1u << job.slice_bits,
                                          exponent);
   }
 
-  // Samples that crowd into one cell make long runs, whose atomics would all wait for each other.
-  DEVICE static bool all_in_one_place(const Item* records, const BinnedLevel& job) {
-    bool same = true;
+  DEVICE static Terms decode(const Item& record, u32 first, int bin_bits, float scale) {
+    Terms terms = {first, first ^ record.difference(bin_bits)};
+    // Unfused, so that a record gives the same integers whichever loop reads it.
+    const float upper = __fmul_rn(record.share_steps(bin_bits), Item::share_step(bin_bits) * scale);
+    const Vector<float, F> values = record.values();
 #pragma unroll
-    for (int k = 1; k < loads_in_flight; ++k) {
-      same &= records[k].first(job.bin_bits) == records[0].first(job.bin_bits) &&
-              records[k].difference(job.bin_bits) == records[0].difference(job.bin_bits);
+    for (int f = 0; f < F; ++f) {
+      terms.values[f] = __float2int_rn(values[f] * (scale - upper));
+      terms.values[F + f] = __float2int_rn(values[f] * upper);
     }
-    return same;
-  }
-
-  // Adds N records for the same two entries.
-  template <int N>
-  DEVICE static void add(const Slice& slice, const Item* records, const BinnedLevel& job,
-                         u32 first_entry, float scale) {
-    const u32 first = records->first(job.bin_bits) - (first_entry & ((1 << job.bin_bits) - 1));
-    if (first >> job.slice_bits) return;  // another slice of this bin
-    const u32 second = first ^ records->difference(job.bin_bits);
-    u32 indices[2 * F];
-    int terms[2 * F] = {};
-#pragma unroll
-    for (int k = 0; k < N; ++k) {
-      const float upper =
-          __fmul_rn(records[k].share_steps(job.bin_bits), Item::share_step(job.bin_bits) * scale);
-      const Vector<float, F> values = records[k].values();
-#pragma unroll
-      for (int f = 0; f < F; ++f) {
-        indices[f] = Slice::index(first, f);
-        terms[f] += __float2int_rn(values[f] * (scale - upper));
-        indices[F + f] = Slice::index(second, f);
-        terms[F + f] += __float2int_rn(values[f] * upper);
-      }
-    }
-    slice.sums.add(indices, terms);
+    return terms;
   }
 };
 

@@ -10,9 +10,9 @@
 
 namespace fusefield {
 
-template <typename T, typename Grid, int Threads, int Units, int MinBlocks, bool Reversed>
+template <typename T, typename Grid, int Threads, int Units>
 struct GridBin {
-  static constexpr int min_blocks = MinBlocks;
+  static constexpr int min_blocks = 2;
   static constexpr int F = Grid::n_features;
   using Corners = typename Grid::Writes;
   using Item = Record<T, F>;
@@ -54,7 +54,7 @@ struct GridBin {
 #pragma unroll
     for (int u = 0; u < Units; ++u) positions[u] = Grid::position(args.x, loaded_sample(args, u));
     // Backwards, so that grid_accumulate starts with records that are still in the cache.
-    const auto level_at = [&](int step) { return Reversed ? args.n_levels - 1 - step : step; };
+    const auto level_at = [&](int step) { return args.n_levels - 1 - step; };
     Upstream next = load_upstream(args, level_at(blockIdx.y));
     for (int bin = threadIdx.x; bin < args.n_counters; bin += Threads) counts[bin] = 0;
     __syncthreads();

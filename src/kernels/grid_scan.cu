@@ -75,7 +75,7 @@ struct GridScan {
         }
       }
     }
-    slice.template drain<Sink, 2>(args.reduce.sink, job.level, first_entry, job.slice_entries,
+    slice.template drain<Sink>(args.reduce.sink, job.level, first_entry, job.slice_entries,
                                   exponent);
   }
 };

@@ -29,11 +29,8 @@ MAX_SAMPLES = 2**19  # what ExactSums can hold if all of them meet in one entry
 _BYTES_PER_SUM = 6
 _MAX_SCRATCH_BYTES = 128  # what block_max needs
 SLICE_SUMS = 8192
-BIN_THREADS, BIN_MIN_BLOCKS = 512, 2
-ACCUMULATE_THREADS, ACCUMULATE_MIN_BLOCKS = 512, 2
-IN_FLIGHT = 2
-TOGETHER = 1
-REVERSED = True
+_THREADS = 512
+_BIN_BLOCKS_PER_MULTIPROCESSOR = 2
 _SCAN_THREADS = 1024
 # Each block of a scan visits every corner, and that of a coarse level adds most of them.
 MAX_SCAN_TERMS = 2**15
@@ -69,9 +66,7 @@ def parameter_gradient(
 
 def _slice_type(work: Workspace, grid: Grid) -> str:
     n_features = grid.n_features_per_level
-    return template(
-        "Slice", n_features, table_alignment(work, grid), SLICE_SUMS // n_features, TOGETHER
-    )
+    return template("Slice", n_features, table_alignment(work, grid), SLICE_SUMS // n_features)
 
 
 def _count_written_corners(grid: Grid) -> int:
@@ -81,7 +76,7 @@ def _count_written_corners(grid: Grid) -> int:
 
 def _scan_pays(work: Workspace, grid: Grid) -> bool:
     n_corners = work.capacity * _count_written_corners(grid)
-    fits_one_wave = grid.n_params <= 8192 * work.limits.n_multiprocessors
+    fits_one_wave = grid.n_params <= SLICE_SUMS * work.limits.n_multiprocessors
     return fits_one_wave and n_corners * grid.n_features_per_level <= MAX_SCAN_TERMS
 
 
@@ -93,7 +88,8 @@ def _scan(
     plane_shift: int,
     left: Reduction,
 ) -> Launch:
-    reduce_type, n_blocks, reduce_arguments = left.as_kernel(_SCAN_THREADS, _MAX_SCAN_SEGMENTS)
+    # Few lanes keep the blocks few, because each fills a multiprocessor.
+    reduce_type, n_blocks, reduce_arguments = left.as_kernel(_SCAN_THREADS, _MAX_SCAN_SEGMENTS, 8)
     jobs: list[Argument] = []
     for level in levels:
         # Even a small level gets a few blocks, whose atomics then collide less.
@@ -167,7 +163,7 @@ class _Regions:
 
 def _split_levels(work: Workspace, n_sources: int, n_levels: int) -> int:
     """Among how many blocks to deal a source's levels, so that the last wave is nearly full."""
-    n_resident = work.limits.n_multiprocessors * BIN_MIN_BLOCKS
+    n_resident = work.limits.n_multiprocessors * _BIN_BLOCKS_PER_MULTIPROCESSOR
 
     def duration(split: int) -> float:
         return ceil_div(n_sources * split, n_resident) * (ceil_div(n_levels, split) + 0.5)
@@ -184,7 +180,7 @@ def _bin_and_accumulate(
     record_bytes = 4 + 4 * ceil_div(n_features * work.dtype.itemsize, 4)
     # Up to 48 KB of records per block, and no more cells per thread than registers hold.
     n_pairs = 4096 if record_bytes <= 12 else 2048 if record_bytes <= 24 else 1024
-    threads = min(BIN_THREADS, n_pairs // group_size)
+    threads = min(_THREADS, n_pairs // group_size)
     units = min(n_pairs // (threads * group_size), 4)
     n_pairs = threads * units * group_size
     samples_per_source = n_pairs // pairs_per_sample
@@ -208,17 +204,9 @@ def _bin_and_accumulate(
     n_wanted = n_pairs + n_pairs // 8 if grid.hash == "CoherentPrime" else 2 * n_pairs
     n_staged = min(n_wanted, (work.limits.shared_bytes - counter_bytes) // record_bytes // 4 * 4)
     storage = work.storage_type
-    bin_kernel = template(
-        "GridBin", storage, grid_type(work, grid), threads, units, BIN_MIN_BLOCKS, REVERSED
-    )
+    bin_kernel = template("GridBin", storage, grid_type(work, grid), threads, units)
     accumulate_kernel = template(
-        "GridAccumulate",
-        storage,
-        n_features,
-        _slice_type(work, grid),
-        sink.type,
-        ACCUMULATE_MIN_BLOCKS,
-        IN_FLIGHT,
+        "GridAccumulate", storage, n_features, _slice_type(work, grid), sink.type
     )
 
     launches = []
@@ -258,7 +246,7 @@ def _bin_and_accumulate(
                 "grid_accumulate",
                 accumulate_kernel,
                 (max(regions[level].n_slices for level in levels), len(levels)),
-                ACCUMULATE_THREADS,
+                _THREADS,
                 (N_SAMPLES, store, samples_per_source, 2 * n_pairs, sink.arguments, jobs),
                 _sums_bytes(SLICE_SUMS),
             ),

@@ -12,7 +12,7 @@ from fusefield.cuda.workspace import LOSS, Sink
 _THREADS = 256
 _MAX_SEGMENTS = 18
 _PARTS_IN_FLIGHT = 4
-MAX_LANES = 16
+_MAX_LANES = 16
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,9 @@ class Partials:
     n_features: int = 1
     is_matrix: bool = False
 
-    @property
-    def n_lanes(self) -> int:
+    def n_lanes(self, most: int) -> int:
         """Lanes that share a sum, so that none adds a long chain."""
-        return min(1 << (ceil_div(self.n_parts, _PARTS_IN_FLIGHT) - 1).bit_length(), MAX_LANES)
+        return min(1 << (ceil_div(self.n_parts, _PARTS_IN_FLIGHT) - 1).bit_length(), most)
 
 
 @dataclass(frozen=True)
@@ -44,22 +43,23 @@ class Reduction:
         launches = []
         for i, segments in enumerate(in_launches(self.partials, _MAX_SEGMENTS)):
             part = Reduction(self.sink, tuple(segments), None if i else self.losses)
-            kernel, n_blocks, arguments = part.as_kernel(_THREADS, _MAX_SEGMENTS)
+            kernel, n_blocks, arguments = part.as_kernel(_THREADS, _MAX_SEGMENTS, _MAX_LANES)
             launches.append(
                 Launch("reduce_gradient", kernel, (n_blocks, 1), _THREADS, arguments, _THREADS // 8)
             )
         return launches
 
-    def as_kernel(self, threads: int, max_segments: int) -> tuple[str, int, tuple[Argument, ...]]:
+    def as_kernel(self, threads: int, max_segments: int, max_lanes: int) -> tuple[str, int, tuple[Argument, ...]]:
         """The type, the number of blocks and the arguments."""
         alignment = math.gcd(4, *(n for p in self.partials for n in (p.first_param, p.n_params)))
         segments: list[Argument] = []
         n_blocks = 1
         for each in self.partials:
-            sizes = each.first_param, each.n_params, each.n_parts, each.n_lanes
+            n_lanes = each.n_lanes(max_lanes)
+            sizes = each.first_param, each.n_params, each.n_parts, n_lanes
             feature_bits = each.n_features.bit_length() - 1
             segments.append((each.sums, n_blocks, *sizes, feature_bits, each.is_matrix))
-            n_blocks += ceil_div(each.n_params // alignment * each.n_lanes, threads)
+            n_blocks += ceil_div(each.n_params // alignment * n_lanes, threads)
         segments += [(NULL, NO_BLOCK, *[0] * 6)] * (max_segments - len(segments))
         loss = (self.losses[0], LOSS, self.losses[1]) if self.losses else (NULL, NULL, 0)
         kernel = template("ReduceGradient", alignment, max_segments, self.sink.type)

@@ -10,8 +10,9 @@
 namespace fusefield {
 
 // Tables start and end at multiples of `Alignment` parameters.
-template <int F, int Alignment, int MaxEntries, int Together>
+template <int F, int Alignment, int MaxEntries>
 struct Slice {
+  static constexpr int in_flight = 2;
   const ExactSums sums = {shared_memory<int>() + 32, MaxEntries * F};
 
   // Clears the sums, and returns the largest of all threads' values. Includes one barrier.
@@ -23,7 +24,7 @@ struct Slice {
   // Features lie apart, so that each atomic instruction can use all banks.
   DEVICE static u32 index(u32 entry, u32 feature) { return feature * MaxEntries + entry; }
 
-  template <typename Sink, int InFlight>
+  template <typename Sink>
   DEVICE void drain(const typename Sink::Args& sink, const Level& level, u32 first_entry,
                     u32 n_entries, int exponent) const {
     __syncthreads();
@@ -31,26 +32,23 @@ struct Slice {
     const i64 first_param = level.first_param + i64(first_entry) * F;
     const float unit = ExactSums::unit(exponent);
     const u32 step = Alignment * blockDim.x;
-    for (u32 first = Alignment * threadIdx.x; first - Alignment * lane_index() < n_params;
-         first += InFlight * step) {
-      Vector<float, Alignment> gradients[InFlight];
-      typename Sink::template Loaded<Alignment> loaded[InFlight];
-      bool matters[InFlight];
+    for (u32 first = Alignment * threadIdx.x; first < n_params;
+         first += in_flight * step) {
+      Vector<float, Alignment> gradients[in_flight];
+      typename Sink::template Loaded<Alignment> loaded[in_flight];
+      bool matters[in_flight];
 #pragma unroll
-      for (int j = 0; j < InFlight; ++j) {
+      for (int j = 0; j < in_flight; ++j) {
         const u32 p = first + j * step, read = p < n_params ? p : 0;
 #pragma unroll
         for (u32 k = 0; k < Alignment; ++k) {
           gradients[j][k] = sums.total(index((read + k) / F, (read + k) % F)) * unit;
         }
-        // Neighbours write together or not at all, because part of a sector costs more than all.
-        const u32 lanes =
-            __ballot_sync(all_lanes, p < n_params && Sink::matters(sink, gradients[j], false));
-        matters[j] = p < n_params && lanes >> (lane_index() & -Together) & ((1 << Together) - 1);
+        matters[j] = p < n_params && Sink::matters(sink, gradients[j], false);
         if (matters[j]) loaded[j] = Sink::template load<Alignment>(sink, first_param + p);
       }
 #pragma unroll
-      for (int j = 0; j < InFlight; ++j) {
+      for (int j = 0; j < in_flight; ++j) {
         if (matters[j])
           Sink::take(sink, first_param + first + j * step, gradients[j], loaded[j], false);
       }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "fusefield/optimizers/math.cuh"
+#include "fusefield/ptx/memory.cuh"
 
 namespace fusefield {
 
@@ -39,6 +40,7 @@ struct Adam {
   struct Loaded {
     Vector<float, N> params, first, second;
     Vector<Counter, N> n_updates;
+    float rate;
   };
 
   // `index` is a multiple of N, and `args.params` is aligned to N floats.
@@ -64,14 +66,14 @@ struct Adam {
   DEVICE static Loaded<N> load(const AdamArgs& args, i64 index) {
     return {load_vector<N>(args.params + index), load_vector<N>(args.first_moments + index),
             load_vector<N>(args.second_moments + index),
-            load_vector<N>(static_cast<Counter*>(args.n_updates) + index)};
+            load_vector<N>(static_cast<Counter*>(args.n_updates) + index), *args.rate};
   }
 
   template <int N>
   DEVICE static void take(const AdamArgs& args, i64 index, const Vector<float, N>& gradient,
                           Loaded<N> state, bool is_matrix) {
     const AdamClass kind = is_matrix ? args.matrix : args.non_matrix;
-    const float rate = *args.rate * kind.rate_factor;
+    const float rate = state.rate * kind.rate_factor;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (kind.skips_zero_gradients && gradient[i] == 0.f) continue;
@@ -79,10 +81,10 @@ struct Adam {
       update_one(args, rate, gradient[i] + kind.l2_reg * state.params[i], float(state.n_updates[i]),
                  state.params[i], state.first[i], state.second[i]);
     }
-    store_vector(args.params + index, state.params);
-    store_vector(args.first_moments + index, state.first);
-    store_vector(args.second_moments + index, state.second);
-    store_vector(static_cast<Counter*>(args.n_updates) + index, state.n_updates);
+    store_in_one_piece(args.params + index, state.params);
+    store_in_one_piece(args.first_moments + index, state.first);
+    store_in_one_piece(args.second_moments + index, state.second);
+    store_in_one_piece(static_cast<Counter*>(args.n_updates) + index, state.n_updates);
   }
 
   DEVICE static void count_step(const AdamArgs& args) { ++*args.n_steps; }

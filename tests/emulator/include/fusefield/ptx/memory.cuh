@@ -26,6 +26,11 @@ void wait_for_copies() {
   emulator::wait_for_copies(Pending);
 }
 
+template <typename T, int N>
+void store_in_one_piece(T* global, const Vector<T, N>& vector) {
+  store_vector(global, vector);
+}
+
 inline void prefetch_to_l2(const void*) {}
 
 }  // namespace fusefield
