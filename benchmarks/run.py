@@ -54,7 +54,7 @@ def compile_ahead(workloads: Iterable[Workload]) -> None:
         if "network" in config:
             sizes = n_inputs, workload["n_output_dims"]
             spec = parse_network_model(*sizes, config["encoding"], config["network"])
-        if missing_kernel(spec, torch.float16):
+        if missing_kernel(spec, torch.float16, gpu.limits):
             continue
         work = Workspace(spec, torch.float16, gpu.limits, min(workload["batch"], 2**18))
         launches += passes.forward(work, torch.float16)

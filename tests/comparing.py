@@ -119,8 +119,11 @@ def check(gpu, module, x, upstream=None):
     if spec.network:
         value_tolerance = input_tolerance = param_tolerance = NETWORK_TOLERANCE
     else:
-        value_tolerance = 3e-4 if module.dtype is torch.float16 else 2e-5
+        value_tolerance = 2e-5 if module.dtype is torch.float32 else 3e-4
         input_tolerance, param_tolerance = value_tolerance, GRID_GRADIENT_TOLERANCE
+    if module.dtype is torch.bfloat16:  # three bits fewer
+        value_tolerance, input_tolerance = 8 * value_tolerance, 8 * input_tolerance
+        param_tolerance *= 8 if spec.network else 1
     assert got[0].dtype is module.dtype
     assert_close(got[0], want[0], value_tolerance, "outputs")
     assert_close(got[1], want[1], input_tolerance, "input gradient", 0.01 if spec.network else 0)

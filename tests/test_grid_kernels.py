@@ -42,9 +42,8 @@ VARIANTS = {
 
 @pytest.fixture(autouse=True, params=["scanned", "scattered"])
 def strategy(request, monkeypatch):
-    """Small batches are scanned, unless told to go the way of large ones."""
-    if request.param == "scattered":
-        monkeypatch.setattr(grid_gradient, "MAX_SCAN_TERMS", 0)
+    """Either way serves any batch, whichever its size would choose."""
+    monkeypatch.setattr(grid_gradient, "scan_pays", lambda *_: request.param == "scanned")
 
 
 @pytest.fixture
@@ -70,6 +69,10 @@ def test_variants(any_gpu, name, staged):
 def test_float32_features(any_gpu, n_features, staged):
     config = {**MIXED, "n_levels": 4, "n_features_per_level": n_features}
     check(any_gpu, build(any_gpu, 3, config, dtype=torch.float32), 300)
+
+
+def test_bfloat16(any_gpu, staged):
+    check(any_gpu, build(any_gpu, 3, MIXED, dtype=torch.bfloat16), 300)
 
 
 def test_fixed_point_positions(any_gpu):

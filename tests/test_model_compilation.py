@@ -7,6 +7,7 @@ from comparing import grid, mlp
 from compiling import ARCHITECTURES, assert_compiles
 from fusefield.cuda import passes
 from fusefield.cuda.architectures import limits_of, require_fit
+from fusefield.cuda.model import missing_kernel
 from fusefield.cuda.workspace import Workspace
 from fusefield.resources import KERNEL_DIR
 from fusefield.specs.loss import parse_loss
@@ -28,11 +29,12 @@ def all_families(limits):
     small = parse_network_model(3, 3, GRID, mlp(64, 2))
     deep = parse_network_model(3, 3, {"otype": "Identity"}, mlp(128, 9, "Softplus"))
     encoding = parse_encoding_model(21, EVERYTHING)
+    narrow = torch.bfloat16 if limits.arch in (80, 90, 120) else torch.float16
     return [
         *passes.train(work(small), parse_loss({}), parse_optimizer({})),
         *passes.train(work(small, capacity=1024), parse_loss({}), None),
-        *passes.forward(work(deep), torch.float32),
-        *passes.backward(work(deep), torch.float16, (True, True)),
+        *passes.forward(work(deep, narrow), torch.float32),
+        *passes.backward(work(deep, narrow), torch.float16, (True, True)),
         *passes.forward(work(encoding, torch.float32), torch.float32),
         *passes.backward(work(encoding, torch.float32), torch.float32, (True, True)),
     ]
@@ -52,11 +54,13 @@ def test_no_family_is_left_out():
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_fused_shape_gets_a_plan_that_fits(arch):
     limits = limits_of(arch, 40)
-    for width in range(16, 129, 16):
+    for width in range(16, 257, 16):
         for n_layers in (1, 2, 3, 5, 8, 40):
             for n_inputs, n_outputs in ((3, 1), (64, 64), (200, 3), (30, 512)):
                 network = mlp(width, n_layers)
                 spec = parse_network_model(n_inputs, n_outputs, {"otype": "Identity"}, network)
+                if width > 128 and missing_kernel(spec, torch.float16, limits):
+                    continue
                 work = Workspace(spec, torch.float16, limits, 4096)
                 forward = passes.forward(work, torch.float16)
                 for launch in forward + passes.backward(work, torch.float16, (True, True)):

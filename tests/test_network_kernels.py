@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import fusefield
 from comparing import (
     assert_params_close,
     build,
@@ -72,6 +73,33 @@ def test_batch_sizes(gpu, network, n):
     check(gpu, build(gpu, 3, grid(log2_hashmap_size=16), network), n)
 
 
+@pytest.mark.parametrize(
+    "network", [mlp(256, 3), mlp(256, 2, "SiLU"), mlp(208, 2)], ids=["256", "256-SiLU", "208"]
+)
+def test_wide_layers(gpu, network):
+    if gpu.runtime.limits.arch == 75:
+        pytest.skip("its shared memory is too small to fuse these")
+    check(gpu, keep_signal(build(gpu, 70, IDENTITY, network, 20)), n_samples(gpu))
+
+
+@pytest.mark.parametrize(
+    "network", [mlp(32, 2, "Tanh"), mlp(64, 2), mlp(128, 4)], ids=["32", "64", "128"]
+)
+def test_bfloat16(gpu, network):
+    module = fusefield.NetworkWithInputEncoding(
+        3, 3, grid(log2_hashmap_size=16), network, dtype=torch.bfloat16
+    )
+    module.to(gpu.device).params.data[module._spec.n_matrix_params :] *= 1e4
+    if gpu.runtime.limits.arch == 75:
+        with pytest.raises(fusefield.KernelError, match="bfloat16 needs.*use torch.float16"):
+            module(random(gpu, 1, 3))
+        return
+    assert module.backend == "cuda"
+    check(gpu, module, n_samples(gpu))
+    module.params.data[module._spec.n_matrix_params :] *= 1e6
+    assert all(result.isfinite().all() for result in by_kernels(module, *random(gpu, 2, 50, 3)))
+
+
 def test_several_tiles_per_group(gpu):
     module = build(gpu, 7, IDENTITY, mlp(16, 1), 5)
     n = 1300 * gpu.runtime.limits.n_multiprocessors
@@ -137,6 +165,11 @@ def test_nan_inputs_give_nan_outputs(gpu):
     x[3, 5] = torch.nan
     outputs = build(gpu, 32, IDENTITY, mlp())(x)
     assert outputs.isnan().all(dim=1).tolist() == [i == 3 for i in range(70)]
+
+
+def test_all_samples_in_one_cell(any_gpu):
+    x = random(any_gpu, 1100 if any_gpu.emulated else 2**18, 3, low=0.4, high=0.4001)
+    check(any_gpu, build(any_gpu, 3, grid(log2_hashmap_size=16), mlp()), x)
 
 
 def test_chunks_add_up(any_gpu, monkeypatch):

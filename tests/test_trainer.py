@@ -79,9 +79,9 @@ def test_an_encoding_alone_trains(any_gpu):
 
 
 @pytest.mark.parametrize("config", [ADAM, {"otype": "EMA", "decay": 0.5, "nested": ADAM}])
-@pytest.mark.parametrize("max_scan", [2**19, 0], ids=["scanned", "scattered"])
-def test_adam_inside_the_kernels_equals_adam_after_them(any_gpu, config, max_scan, monkeypatch):
-    monkeypatch.setattr(grid_gradient, "MAX_SCAN_TERMS", max_scan)
+@pytest.mark.parametrize("scans", [True, False], ids=["scanned", "scattered"])
+def test_adam_inside_the_kernels_equals_adam_after_them(any_gpu, config, scans, monkeypatch):
+    monkeypatch.setattr(grid_gradient, "scan_pays", lambda *_: scans)
     fused = fusefield.Trainer(field(any_gpu), L2, config)
     after = fusefield.Trainer(field(any_gpu), L2, config)
     after._rule.accepts_deferred_gradient = False

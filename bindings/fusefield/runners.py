@@ -82,11 +82,11 @@ class KernelEncodingRunner(Runner):
 def choose_runner(spec: ModelSpec, dtype: torch.dtype, gpu: Device | None) -> Runner:
     if gpu is None:
         return Runner(spec, dtype)
-    missing = missing_kernel(spec, dtype)
+    missing = missing_kernel(spec, dtype, gpu.limits)
     if missing is None:
         return KernelRunner(spec, dtype, gpu)
     if forced_backend() == "cuda":
         raise ConfigError(f"FUSEFIELD_BACKEND is cuda, but there is no kernel for {missing}")
-    if missing_kernel(ModelSpec(spec.n_inputs, spec.encoding, None), dtype) is None:
+    if missing_kernel(ModelSpec(spec.n_inputs, spec.encoding, None), dtype, gpu.limits) is None:
         return KernelEncodingRunner(spec, dtype, gpu)
     return Runner(spec, dtype)

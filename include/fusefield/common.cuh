@@ -70,6 +70,8 @@ DEVICE float to_float(float value) { return value; }
 
 DEVICE float to_float(half value) { return unpack<half>(value.bits).x; }
 
+DEVICE float to_float(bfloat16 value) { return unpack<bfloat16>(value.bits).x; }
+
 template <typename T>
 DEVICE T from_float(float value) {
   if constexpr (is_same<T, float>) {

@@ -15,6 +15,10 @@ struct half {
   u16 bits;
 };
 
+struct bfloat16 {
+  u16 bits;
+};
+
 struct alignas(8) Pair {
   float x, y;
 };

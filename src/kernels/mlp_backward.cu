@@ -127,8 +127,14 @@ struct MlpBackward {
     for_each_later_layer<n_layers - lowest>([&](int step) {
       const int layer = n_layers - step;
       deactivate(layer);
-      gates = gradients.load_gates(layer - 1);
-      multiply<T, true, false>(sums, deltas, {weights.acquire(Shape::hidden_panel(layer))});
+      constexpr bool gates_fit_beside = sizeof(gates) <= 128;
+      if (gates_fit_beside) gates = gradients.load_gates(layer - 1);
+      Shape::for_each_part([&](auto first, auto columns) {
+        auto& part = sums.template columns_from<decltype(columns)::value>(first.value);
+        char* panel = weights.acquire(Shape::hidden_panel(layer, first.value));
+        multiply<T, true, false>(part, deltas, {panel});
+      });
+      if (!gates_fit_beside) gates = gradients.load_gates(layer - 1);
     });
     deactivate(lowest);
   }

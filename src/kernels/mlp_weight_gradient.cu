@@ -77,7 +77,10 @@ struct MlpWeightGradient {
       commit_copies();
     };
 
+    // Each tile has its own scale, and the sums follow it. A tile far below the largest is left
+    // out, which keeps them within float32.
     Outer total = {};
+    int current = exponent_of(0), largest = current;
 #pragma unroll 1
     for (int i = 1 - Stages, tile = start - i * step; i < 0 || tile >= 0; ++i, tile -= step) {
       const int exponent = i < 0 ? 0 : args.gradients.exponents[tile];
@@ -87,16 +90,18 @@ struct MlpWeightGradient {
       start_copy(i + Stages - 1);
       if (i < 0 || own_first >= piece.n_columns) continue;
 
+      largest = greater(largest, exponent);
+      if (exponent < largest - 60) continue;
+      if (exponent != current) total.scale(power_of_two(current - exponent));
+      current = exponent;
+
       // Columns past the piece's end hold stale data. It reaches only sums that are not stored.
       const Blocked<tile_rows> operands = {stage(i)};
-      Outer sums = {};
       add_outer_products<width>(
-          [&](auto visit) { visit(sums); },
-          [&] { sums.add(operands, operands.from_column(width + own_first)); });
-      const float unit = power_of_two(-delta_scale_exponent(exponent));
-#pragma unroll
-      for (int v = 0; v < sums.n_values; ++v) total.values[v] += unit * sums.values[v];
+          [&](auto visit) { visit(total); },
+          [&] { total.add(operands, operands.from_column(width + own_first)); });
     }
+    total.scale(power_of_two(-delta_scale_exponent(current)));
 
     constexpr i64 n_first = width * Shape::n_inputs, n_later = Shape::n_params - n_first;
     float* matrix = piece.layer == 0 ? args.first_partials + share * n_first

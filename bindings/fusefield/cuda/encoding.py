@@ -30,10 +30,22 @@ _THREADS = 256
 def encoding_type(work: Workspace) -> str:
     spec = work.spec
     tree = _node_type(spec.encoding, spec)
+    n_copied = spec.n_inputs if spec.n_inputs % 2 == 0 and copies_inputs(spec) else 0
     n_verbatim = _count_verbatim_columns(spec.encoding) // 2 * 2
     return template(
-        "Encoding", work.storage_type, tree, spec.n_inputs, spec.n_grid_features, n_verbatim
+        "Encoding",
+        work.storage_type,
+        tree,
+        spec.n_inputs,
+        spec.n_grid_features,
+        n_verbatim,
+        n_copied,
     )
+
+
+def copies_inputs(spec: ModelSpec) -> bool:
+    """Whether the encoding is the inputs unchanged, and then padding."""
+    return spec.encoding.leaves == (Identity(1.0, 0.0, inputs=range(spec.n_inputs)),)
 
 
 def grid_columns(node: EncodingSpec, first: int = 0) -> dict[Grid, int] | None:

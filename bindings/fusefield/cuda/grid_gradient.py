@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from fusefield.cuda.grid import (
     MAX_LEVELS_PER_LAUNCH,
     NO_BLOCK,
@@ -28,12 +30,12 @@ from fusefield.specs.grid import Grid, Level
 MAX_SAMPLES = 2**19  # what ExactSums can hold if all of them meet in one entry
 _BYTES_PER_SUM = 6
 _MAX_SCRATCH_BYTES = 128  # what block_max needs
-SLICE_SUMS = 8192
+_SLICE_SUMS = 8192
 _THREADS = 512
 _BIN_BLOCKS_PER_MULTIPROCESSOR = 2
 _SCAN_THREADS = 1024
 # Each block of a scan visits every corner, and that of a coarse level adds most of them.
-MAX_SCAN_TERMS = 2**15
+_MAX_SCAN_TERMS = 2**15
 _MAX_SCAN_SEGMENTS = 2
 
 
@@ -41,7 +43,7 @@ def parameter_gradient(
     work: Workspace, grid: Grid, upstream: Slot, plane_shift: int, left: Reduction
 ) -> tuple[list[Launch], Reduction]:
     """`left` is the reduction still to do. It comes back with more in it, or done and empty."""
-    if _scan_pays(work, grid) and len(left.partials) <= _MAX_SCAN_SEGMENTS:
+    if scan_pays(work, grid) and len(left.partials) <= _MAX_SCAN_SEGMENTS:
         launches = []
         for levels in in_launches(grid.levels):
             launches.append(_scan(work, grid, levels, upstream, plane_shift, left))
@@ -66,7 +68,7 @@ def parameter_gradient(
 
 def _slice_type(work: Workspace, grid: Grid) -> str:
     n_features = grid.n_features_per_level
-    return template("Slice", n_features, table_alignment(work, grid), SLICE_SUMS // n_features)
+    return template("Slice", n_features, table_alignment(work, grid), _SLICE_SUMS // n_features)
 
 
 def _count_written_corners(grid: Grid) -> int:
@@ -74,10 +76,10 @@ def _count_written_corners(grid: Grid) -> int:
     return 1 if single else 1 << len(grid.inputs)
 
 
-def _scan_pays(work: Workspace, grid: Grid) -> bool:
+def scan_pays(work: Workspace, grid: Grid) -> bool:
     n_corners = work.capacity * _count_written_corners(grid)
-    fits_one_wave = grid.n_params <= SLICE_SUMS * work.limits.n_multiprocessors
-    return fits_one_wave and n_corners * grid.n_features_per_level <= MAX_SCAN_TERMS
+    fits_one_wave = grid.n_params <= _SLICE_SUMS * work.limits.n_multiprocessors
+    return fits_one_wave and n_corners * grid.n_features_per_level <= _MAX_SCAN_TERMS
 
 
 def _scan(
@@ -93,7 +95,7 @@ def _scan(
     jobs: list[Argument] = []
     for level in levels:
         # Even a small level gets a few blocks, whose atomics then collide less.
-        n_entries = min(4 * ceil_div(level.n_entries, 16), SLICE_SUMS // grid.n_features_per_level)
+        n_entries = min(4 * ceil_div(level.n_entries, 16), _SLICE_SUMS // grid.n_features_per_level)
         jobs.append((level_argument(work, level, plane_shift), n_blocks, n_entries))
         n_blocks += ceil_div(level.n_entries, n_entries)
     jobs += [(level_argument(work, levels[0]), NO_BLOCK, 0)] * (MAX_LEVELS_PER_LAUNCH - len(jobs))
@@ -104,7 +106,7 @@ def _scan(
         (n_blocks, 1),
         _SCAN_THREADS,
         (X, upstream, N_SAMPLES, SEED, work.capacity, tuple(jobs), reduce_arguments),
-        _sums_bytes(SLICE_SUMS),
+        _sums_bytes(_SLICE_SUMS),
     )
 
 
@@ -186,7 +188,7 @@ def _bin_and_accumulate(
     samples_per_source = n_pairs // pairs_per_sample
     n_sources = ceil_div(work.capacity, samples_per_source)
 
-    slice_entries = SLICE_SUMS // n_features
+    slice_entries = _SLICE_SUMS // n_features
     regions = {level: _Regions.of(level, slice_entries) for level in large}
     n_starts = max(region.n_starts for region in regions.values())
     passes = list(in_launches(large))
@@ -203,7 +205,7 @@ def _bin_and_accumulate(
     # Other hashes scatter neighbours, so that every pair becomes two records.
     n_wanted = n_pairs + n_pairs // 8 if grid.hash == "CoherentPrime" else 2 * n_pairs
     n_staged = min(n_wanted, (work.limits.shared_bytes - counter_bytes) // record_bytes // 4 * 4)
-    storage = work.storage_type
+    storage = "float" if work.dtype is torch.float32 else "half"  # records are scaled to fit
     bin_kernel = template("GridBin", storage, grid_type(work, grid), threads, units)
     accumulate_kernel = template(
         "GridAccumulate", storage, n_features, _slice_type(work, grid), sink.type
@@ -248,7 +250,7 @@ def _bin_and_accumulate(
                 (max(regions[level].n_slices for level in levels), len(levels)),
                 _THREADS,
                 (N_SAMPLES, store, samples_per_source, 2 * n_pairs, sink.arguments, jobs),
-                _sums_bytes(SLICE_SUMS),
+                _sums_bytes(_SLICE_SUMS),
             ),
         ]
     return launches

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import torch
 
-CUDA_TYPES = {torch.float16: "half", torch.float32: "float"}
+CUDA_TYPES = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float"}
 
 
 @dataclass(frozen=True)

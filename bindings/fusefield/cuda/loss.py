@@ -41,7 +41,7 @@ def value_and_gradient(
     gpu: Device, spec: LossSpec, prediction: Tensor, target: Tensor, pdf: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """For tensors of one shape that are not empty."""
-    if prediction.dtype not in CUDA_TYPES:
+    if prediction.dtype is not torch.float16:
         prediction = prediction.float()
     prediction, target = prediction.contiguous(), target.float().contiguous()
     pdf = None if pdf is None else pdf.float().contiguous()

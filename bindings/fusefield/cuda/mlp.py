@@ -8,15 +8,25 @@ import torch
 
 from fusefield.cuda import mlp_budget as budget
 from fusefield.cuda.encoding import ENCODING_HEADERS, encoding_type
-from fusefield.cuda.launch import CUDA_TYPES, NULL, Argument, Launch, Slot, ceil_div, template
+from fusefield.cuda.launch import (
+    CUDA_TYPES,
+    NULL,
+    Argument,
+    Launch,
+    Limits,
+    Slot,
+    ceil_div,
+    template,
+)
 from fusefield.cuda.mlp_budget import COLUMN_BYTES, GROUP_THREADS, TILE_ROWS, Run
 from fusefield.cuda.reduction import Partials
 from fusefield.cuda.workspace import N_BATCH_SAMPLES, PARAMS, PDF, ROWS, Workspace
 from fusefield.specs.network import NetworkSpec
 
-_MAX_WIDTH = 128
+_MAX_WIDTH = 256
 _MAX_PARAMS = 2**24
-FIRST_MATRIX_SHARES = 3
+_MAX_SLOTS = 3
+_FIRST_MATRIX_SHARES = 3
 
 
 @dataclass(frozen=True)
@@ -42,13 +52,16 @@ class Backward:
     losses: tuple[Slot, int]
 
 
-def can_fuse(network: NetworkSpec) -> bool:
+def can_fuse(network: NetworkSpec, limits: Limits) -> bool:
     return (
         network.n_neurons <= _MAX_WIDTH
         and network.n_neurons % 16 == 0
         and network.n_hidden_layers > 0
+        # Beyond 128 neurons, registers do not hold a layer beside several chunks of outputs.
+        and (network.n_neurons <= 128 or network.n_outputs <= budget.CHUNK_COLUMNS)
         and network.n_inputs > 0
         and network.n_params <= _MAX_PARAMS
+        and 2 * _stage_bytes(network) <= limits.shared_bytes
     )
 
 
@@ -170,9 +183,9 @@ def _plan_weights(
     if all_bytes <= room:
         return _Weights(template("ResidentWeights", shape), PARAMS, all_bytes, [])
     widest_chunk = min(budget.CHUNK_COLUMNS, max(network.n_inputs, network.n_padded_outputs))
-    hidden = network.n_neurons if network.n_hidden_layers > 1 else 0
+    hidden = min(network.n_neurons, 128) if network.n_hidden_layers > 1 else 0
     slot_bytes = 2 * network.n_neurons * max(hidden, widest_chunk)
-    n_slots = min(room // slot_bytes, 2)
+    n_slots = min(room // slot_bytes, _MAX_SLOTS)
     panels = work.allocate(all_bytes)
     blocks = ceil_div(network.n_params // 8, 256), 1
     pack = Launch("pack_weights", template("PackWeights", shape), blocks, 256, (PARAMS, panels))
@@ -180,14 +193,21 @@ def _plan_weights(
     return _Weights(streamed, panels, n_slots * slot_bytes, [pack])
 
 
+def _second_pass_groups(network: NetworkSpec) -> int:
+    return 2 if network.n_neurons > 64 else 1
+
+
+def _stage_bytes(network: NetworkSpec) -> int:
+    return (network.n_neurons + 64 * _second_pass_groups(network)) * COLUMN_BYTES
+
+
 def _second_pass(
     work: Workspace, network: NetworkSpec, strategy: str, gradients: Argument
 ) -> tuple[Launch, list[Partials]]:
     width, room = network.n_neurons, work.limits.shared_bytes
-    n_groups = 2 if width > 64 else 1
-    stage_bytes = (width + 64 * n_groups) * COLUMN_BYTES
+    n_groups, stage_bytes = _second_pass_groups(network), _stage_bytes(network)
     n_stages = min(room // stage_bytes, 4)
-    columns = [network.n_inputs] * FIRST_MATRIX_SHARES
+    columns = [network.n_inputs] * _FIRST_MATRIX_SHARES
     columns += [width] * (network.n_hidden_layers - 1) + [network.n_padded_outputs]
     n_pieces = sum(ceil_div(n, 64 * n_groups) for n in columns)
     n_resident = work.limits.n_multiprocessors * min(room // (n_stages * stage_bytes), 3)
@@ -195,7 +215,7 @@ def _second_pass(
 
     n_first = width * network.n_inputs
     ranges = (
-        (0, n_first, n_parts * FIRST_MATRIX_SHARES),
+        (0, n_first, n_parts * _FIRST_MATRIX_SHARES),
         (n_first, network.n_params - n_first, n_parts),
     )
     partials = [
@@ -205,7 +225,7 @@ def _second_pass(
     types = _shape_type(work, network), encoding_type(work), strategy
     launch = Launch(
         "mlp_weight_gradient",
-        template("MlpWeightGradient", *types, n_groups, n_stages, FIRST_MATRIX_SHARES),
+        template("MlpWeightGradient", *types, n_groups, n_stages, _FIRST_MATRIX_SHARES),
         (n_parts, n_pieces),
         n_groups * GROUP_THREADS,
         (work.batch, gradients, *(each.sums for each in partials)),

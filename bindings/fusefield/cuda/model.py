@@ -15,19 +15,25 @@ from torch import Tensor
 from fusefield.cuda import mlp, passes
 from fusefield.cuda.device import Device
 from fusefield.cuda.encoding import grid_columns
-from fusefield.cuda.launch import CUDA_TYPES
+from fusefield.cuda.launch import CUDA_TYPES, Limits
 from fusefield.cuda.schedule import Planner, Schedule, largest_chunk
+from fusefield.errors import KernelError
 from fusefield.reference.grid import SAMPLE_SALT
 from fusefield.specs.model import ModelSpec
 
 
-def missing_kernel(spec: ModelSpec, dtype: torch.dtype) -> str | None:
-    """What keeps this model from running on kernels, if anything."""
+def missing_kernel(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> str | None:
+    """What keeps this model from running on these kernels, if anything."""
     if dtype not in CUDA_TYPES:
         return str(dtype)
-    if spec.network and dtype is not torch.float16:
+    if dtype is torch.bfloat16 and limits.arch < 80:
+        raise KernelError(
+            f"bfloat16 needs compute capability 8.0, and this GPU has {limits.arch / 10}:"
+            " use torch.float16 or torch.float32"
+        )
+    if spec.network and dtype is torch.float32:
         return f"a network in {dtype}"
-    if spec.network and not mlp.can_fuse(spec.network):
+    if spec.network and not mlp.can_fuse(spec.network, limits):
         return f"{spec.network.n_hidden_layers} hidden layers of {spec.network.n_neurons} neurons"
     return None if spec.encoding.width else "an encoding without outputs"
 

@@ -10,7 +10,6 @@ from fusefield.cuda.launch import CUDA_TYPES, Launch, Slot, template
 from fusefield.cuda.loss import loss_type
 from fusefield.cuda.reduction import Reduction
 from fusefield.cuda.workspace import FIRST_SINK_SLOT, INPUT_GRADIENT, PARAMS, ROWS, Sink, Workspace
-from fusefield.specs.encoding import Identity
 from fusefield.specs.loss import LossSpec
 from fusefield.specs.optimizer import AdamSpec
 
@@ -69,11 +68,8 @@ def _through_network(
     spec = work.spec
     assert spec.network
     first, *others = spec.encoding.leaves
-    passes_inputs = (
-        isinstance(first, Identity) and first.scale == 1 and first.width == spec.n_inputs
-    )
     tail, planes = None, None
-    if wants_inputs and passes_inputs and not others:
+    if wants_inputs and encoding.copies_inputs(spec):
         tail = mlp.Tail(template("RowsTail", spec.n_inputs), INPUT_GRADIENT)
     elif wants_inputs or (sink and spec.grids):
         n_columns = spec.encoding.width if others or not spec.grids else first.width

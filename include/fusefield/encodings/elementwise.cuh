@@ -13,7 +13,6 @@ struct Elementwise : Featureless {
 
   template <typename S>
   DEVICE static float value(const S& sample, Column column) {
-    if (Wave::n_columns == 1) return Wave::at(sample.x[FirstInput + column.index], 0).value;
     const u32 input = u32(column.index) / Wave::n_columns, k = u32(column.index) % Wave::n_columns;
     const int residue = Wave::n_columns % 8 ? k : column.residue;
     return Wave::at(sample.x[FirstInput + input], Column(k, residue)).value;

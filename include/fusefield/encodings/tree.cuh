@@ -181,7 +181,8 @@ struct Product {
 };
 
 // The root. Its first `NVerbatim` columns, an even number, are the first grid features unchanged.
-template <typename Storage, typename Root, int NInputs, int NFeatures, int NVerbatim>
+// Or its first `NCopied` columns are the inputs unchanged, if there is an even number of them.
+template <typename Storage, typename Root, int NInputs, int NFeatures, int NVerbatim, int NCopied>
 struct Encoding {
   using T = Storage;
   using Tree = Root;
@@ -198,6 +199,10 @@ struct Encoding {
   DEVICE static u32 packed_pair(const Sample<T>& sample, Column column) {
     if (NVerbatim == width || column < NVerbatim) {
       return *reinterpret_cast<const u32*>(sample.features + column * sample.stride);
+    }
+    if (column < NCopied) {
+      const auto pair = load_vector<2>(sample.x + column);
+      return pack<T>(pair[0], pair[1]);
     }
     return pack<T>(Root::value(sample, column), Root::value(sample, column.shifted(1)));
   }

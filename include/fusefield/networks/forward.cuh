@@ -116,7 +116,11 @@ DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows rows,
   };
   activate(0);
   for_each_later_layer<Shape::n_layers>([&](int layer) {
-    multiply<T, false, false>(sums, hidden, {weights.acquire(Shape::hidden_panel(layer))});
+    Shape::for_each_part([&](auto first, auto columns) {
+      auto& part = hidden.template columns_from<decltype(columns)::value>(first.value);
+      char* panel = weights.acquire(Shape::hidden_panel(layer, first.value));
+      multiply<T, false, decltype(first)::value != 0>(sums, part, {panel});
+    });
     activate(layer);
   });
   return hidden;

@@ -25,8 +25,9 @@ DEVICE void for_each_chunk(Visit visit) {
   if constexpr (N % chunk_columns) visit(n_full * chunk_columns, Constant<N % chunk_columns>{});
 }
 
-// A *panel* is what one product reads: a chunk of the first matrix's columns, a hidden matrix, or a
-// chunk of the last matrix's rows. Panels are stored as Blocked matrices, in the parameters' order.
+// A *panel* is what one product reads: a chunk of the first matrix's columns, up to 128 columns of
+// a hidden matrix, or a chunk of the last matrix's rows. Panels are stored as Blocked matrices, in
+// the parameters' order.
 struct Panel {
   int offset, size;  // in values
 };
@@ -38,9 +39,10 @@ struct Shape {
   static constexpr int n_outputs = Outputs, padded_outputs = ceil_div(Outputs, 16) * 16;
   static constexpr int n_input_chunks = ceil_div(Inputs, chunk_columns);
   static constexpr int n_output_chunks = ceil_div(Outputs, chunk_columns);
+  static constexpr int part_columns = lesser(Width, 128), n_parts = ceil_div(Width, part_columns);
   static constexpr int largest_panel =
-      Width *
-      greater(n_layers > 1 ? Width : 0, lesser(chunk_columns, greater(Inputs, padded_outputs)));
+      Width * greater(n_layers > 1 ? part_columns : 0,
+                      lesser(chunk_columns, greater(Inputs, padded_outputs)));
 
   // Matrix `layer` makes hidden layer `layer`. Matrix `n_layers` makes the outputs.
   __device__ static constexpr int matrix_offset(int layer) {
@@ -52,9 +54,20 @@ struct Shape {
   DEVICE static Panel input_panel(int first) {
     return {first * Width, lesser(chunk_columns, Inputs - first) * Width};
   }
-  DEVICE static Panel hidden_panel(int layer) { return {matrix_offset(layer), Width * Width}; }
+  DEVICE static Panel hidden_panel(int layer, int first) {
+    return {matrix_offset(layer) + first * Width, lesser(part_columns, Width - first) * Width};
+  }
   DEVICE static Panel output_panel(int first) {
     return {last_offset + first * Width, lesser(chunk_columns, padded_outputs - first) * Width};
+  }
+
+  // Calls visit(Constant<first column>, Constant<width>) for each panel of a hidden matrix.
+  template <typename Visit>
+  DEVICE static void for_each_part(Visit visit) {
+    static_for<n_parts>([&](auto part) {
+      constexpr int first = decltype(part)::value * part_columns;
+      visit(Constant<first>{}, Constant<lesser(part_columns, Width - first)>{});
+    });
   }
 
   // The parameter at the start of the `unit`-th run of 8 values in the panels.

@@ -30,6 +30,11 @@ template <int Columns>
 struct Operand {
   static constexpr int n_pairs = Columns / 4;
   u32 pairs[n_pairs];
+
+  template <int Part>
+  DEVICE Operand<Part>& columns_from(int first) {
+    return *reinterpret_cast<Operand<Part>*>(pairs + first / 4);
+  }
 };
 
 // The same in float32: the result of a product. Pair i is values 2i and 2i + 1.
@@ -37,6 +42,11 @@ template <int Columns>
 struct Sums {
   static constexpr int n_pairs = Columns / 4, n_values = Columns / 2;
   float values[n_values];
+
+  template <int Part>
+  DEVICE Sums<Part>& columns_from(int first) {
+    return *reinterpret_cast<Sums<Part>*>(values + first / 2);
+  }
 };
 
 // A matrix of 8x8 blocks, each row-major. Blocks run down the rows first, so that any range of
@@ -134,6 +144,11 @@ class OuterSums {
     } else {
       add_by_warp(left, right);
     }
+  }
+
+  DEVICE void scale(float factor) {
+#pragma unroll
+    for (float& value : values) value *= factor;
   }
 
   // Calls visit(row, column, pair) for this thread's pairs of adjacent columns.

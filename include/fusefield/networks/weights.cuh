@@ -36,13 +36,14 @@ class ResidentWeights {
   DEVICE void finish() {}
 };
 
-// Copies panels that pack_weights wrote. With two slots, the next one arrives during a product.
+// Copies panels that pack_weights wrote. With several slots, later ones arrive during a product.
 // All groups of the block must acquire the same panels, in the order of `scheduled`.
 template <typename Shape, int Slots, bool Backward, bool ToInputs>
 class StreamedWeights {
   using T = typename Shape::T;
   static constexpr int slot_bytes = Shape::largest_panel * sizeof(T);
-  static constexpr int n_hidden = Shape::n_layers - 1, n_in = Shape::n_input_chunks;
+  static constexpr int n_hidden = (Shape::n_layers - 1) * Shape::n_parts;
+  static constexpr int n_in = Shape::n_input_chunks;
   static constexpr int n_out =
       Shape::n_output_chunks * (Backward && Shape::n_output_chunks > 1 ? 2 : 1);
   static constexpr int n_steps =
@@ -53,24 +54,19 @@ class StreamedWeights {
   static constexpr bool couples_groups = true;
 
   DEVICE explicit StreamedWeights(const void* panels) : panels_(static_cast<const T*>(panels)) {
-    if constexpr (Slots == 2) start_copy(scheduled(0));
+    for (int i = 0; i < Slots - 1; ++i) start_next_copy();
   }
 
-  DEVICE char* acquire(Panel panel) {
+  DEVICE char* acquire(Panel) {
     if constexpr (Slots == 1) {
       __syncthreads();
-      start_copy(panel);
+      start_next_copy();
     }
-    wait_for_copies<0>();
+    wait_for_copies<greater(Slots - 2, 0)>();
     publish_operands();
     __syncthreads();
-    char* ready = slot();
-    if constexpr (Slots == 2) {
-      slot_ ^= 1;
-      step_ = step_ + 1 < n_steps ? step_ + 1 : 0;
-      start_copy(scheduled(step_));
-    }
-    return ready;
+    if constexpr (Slots > 1) start_next_copy();
+    return slot();  // the one to be filled next is the one that was filled longest ago
   }
 
   DEVICE void finish() { wait_for_copies<0>(); }
@@ -78,21 +74,29 @@ class StreamedWeights {
  private:
   DEVICE static Panel scheduled(int step) {
     if (step < n_in) return Shape::input_panel(step * chunk_columns);
-    if ((step -= n_in) < n_hidden) return Shape::hidden_panel(1 + step);
+    if ((step -= n_in) < n_hidden) return hidden_panel(1 + step / Shape::n_parts, step);
     if ((step -= n_hidden) < n_out) {
       return Shape::output_panel(step % Shape::n_output_chunks * chunk_columns);
     }
-    if ((step -= n_out) < n_hidden) return Shape::hidden_panel(n_hidden - step);
+    if ((step -= n_out) < n_hidden)
+      return hidden_panel(Shape::n_layers - 1 - step / Shape::n_parts, step);
     return Shape::input_panel((step - n_hidden) * chunk_columns);
+  }
+
+  DEVICE static Panel hidden_panel(int layer, int step) {
+    return Shape::hidden_panel(layer, step % Shape::n_parts * Shape::part_columns);
   }
 
   DEVICE char* slot() const { return shared_memory<char>() + slot_ * slot_bytes; }
 
-  DEVICE void start_copy(Panel panel) const {
+  DEVICE void start_next_copy() {
+    const Panel panel = scheduled(step_);
     for (int i = 8 * threadIdx.x; i < panel.size; i += 8 * blockDim.x) {
       start_copy_of_16_bytes(slot() + i * sizeof(T), panels_ + panel.offset + i);
     }
     commit_copies();
+    slot_ = slot_ + 1 < Slots ? slot_ + 1 : 0;
+    step_ = step_ + 1 < n_steps ? step_ + 1 : 0;
   }
 
   const T* panels_;

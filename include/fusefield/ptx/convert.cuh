@@ -7,11 +7,15 @@ namespace fusefield {
 
 template <typename T>
 DEVICE u32 pack(float low, float high) {
-  static_assert(is_same<T, half>);
   u32 packed;
 #if FUSEFIELD_ARCH >= 80
-  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(packed) : "f"(low), "f"(high));
+  if constexpr (is_same<T, half>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(packed) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(packed) : "f"(low), "f"(high));
+  }
 #else
+  static_assert(is_same<T, half>);
   asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
       : "=r"(packed)
       : "f"(low), "f"(high));
@@ -22,10 +26,13 @@ DEVICE u32 pack(float low, float high) {
 // Negative values become zero. NaN stays NaN.
 template <typename T>
 DEVICE u32 pack_relu(float low, float high) {
-  static_assert(is_same<T, half>);
 #if FUSEFIELD_ARCH >= 80
   u32 packed;
-  asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(packed) : "f"(low), "f"(high));
+  if constexpr (is_same<T, half>) {
+    asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(packed) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(packed) : "f"(low), "f"(high));
+  }
   return packed;
 #else
   return pack<T>(low < 0.f ? 0.f : low, high < 0.f ? 0.f : high);
@@ -34,22 +41,32 @@ DEVICE u32 pack_relu(float low, float high) {
 
 template <typename T>
 DEVICE Pair unpack(u32 packed) {
-  static_assert(is_same<T, half>);
   Pair pair;
-  asm("{.reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
-      : "=f"(pair.x), "=f"(pair.y)
-      : "r"(packed));
+  if constexpr (is_same<T, half>) {
+    asm("{.reg .f16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+        : "=f"(pair.x), "=f"(pair.y)
+        : "r"(packed));
+  } else {
+    pair = {__uint_as_float(packed << 16), __uint_as_float(packed & 0xffff0000)};
+  }
   return pair;
 }
 
-// Each half of `packed` times 1 where that half of `signs` is above zero, else times 0.
+// Each half of `packed` where that half of `signs`, which is not negative, is above zero. Else
+// zero, or in float16 zero times that half.
 template <typename T>
 DEVICE u32 keep_where_positive(u32 packed, u32 signs) {
-  static_assert(is_same<T, half>);
   u32 kept;
-  asm("{.reg .b32 gate; set.gt.f16x2.f16x2 gate, %2, %3; mul.f16x2 %0, %1, gate;}"
-      : "=r"(kept)
-      : "r"(packed), "r"(signs), "r"(0));
+  if constexpr (is_same<T, half>) {
+    asm("{.reg .b32 gate; set.gt.f16x2.f16x2 gate, %2, %3; mul.f16x2 %0, %1, gate;}"
+        : "=r"(kept)
+        : "r"(packed), "r"(signs), "r"(0));
+  } else {
+    // Zero has the same bits in both formats, and only float16 has this instruction before Hopper.
+    asm("{.reg .b32 mask; set.neu.u32.f16x2 mask, %2, %3; and.b32 %0, %1, mask;}"
+        : "=r"(kept)
+        : "r"(packed), "r"(signs), "r"(0));
+  }
   return kept;
 }
 

@@ -12,13 +12,18 @@ namespace fusefield {
 // left, top right, bottom right; sums holds two values of the top block, then two of the bottom.
 template <typename T>
 DEVICE void mma(float* sums, const u32* a, const u32* b) {
-  static_assert(is_same<T, half>);
 #if FUSEFIELD_ARCH >= 80
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#define MMA(types)                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types               \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, "                        \
+      "{%8,%9}, {%0,%1,%2,%3};"                                    \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (is_same<T, half>) MMA("f16.f16");
+  if constexpr (is_same<T, bfloat16>) MMA("bf16.bf16");
+#undef MMA
 #else
+  static_assert(is_same<T, half>);
 #pragma unroll
   for (int k = 0; k < 2; ++k) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "

@@ -50,37 +50,41 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
   NAMES_32                                                           \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WGMMA(n, n_sums, operands, ...)                                                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" NAMES_##n_sums \
-               "}, " operands ";"                                                        \
-               : SUMS_##n_sums(0)                                                        \
+#define WGMMA_OF(types, n, n_sums, operands, ...)                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types " {" NAMES_##n_sums \
+               "}, " operands ";"                                                          \
+               : SUMS_##n_sums(0)                                                          \
                : __VA_ARGS__)
+#define WGMMA(n, ...)                                                            \
+  if constexpr (N == n && is_same<T, half>) WGMMA_OF("f16.f16", n, __VA_ARGS__); \
+  if constexpr (N == n && is_same<T, bfloat16>) WGMMA_OF("bf16.bf16", n, __VA_ARGS__)
 
 // sums (64xN) = a (64x16, in registers) times b (16xN), plus sums if `Add`.
 // A row of one of b's blocks runs along the summed axis, unless `RowsAlongN`.
 template <typename T, int N, bool Add, bool RowsAlongN>
 DEVICE void wgmma(float* sums, const u32* a, u64 b) {
-  static_assert(is_same<T, half> && (N == 16 || N == 32 || N == 64 || N == 128));
+  static_assert(N == 16 || N == 32 || N == 64 || N == 128);
 #define INPUTS \
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(Add)), "n"(int(RowsAlongN))
-  if constexpr (N == 16) WGMMA(16, 8, "{%8,%9,%10,%11}, %12, %13, 1, 1, %14", INPUTS);
-  if constexpr (N == 32) WGMMA(32, 16, "{%16,%17,%18,%19}, %20, %21, 1, 1, %22", INPUTS);
-  if constexpr (N == 64) WGMMA(64, 32, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38", INPUTS);
-  if constexpr (N == 128) WGMMA(128, 64, "{%64,%65,%66,%67}, %68, %69, 1, 1, %70", INPUTS);
+  WGMMA(16, 8, "{%8,%9,%10,%11}, %12, %13, 1, 1, %14", INPUTS);
+  WGMMA(32, 16, "{%16,%17,%18,%19}, %20, %21, 1, 1, %22", INPUTS);
+  WGMMA(64, 32, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38", INPUTS);
+  WGMMA(128, 64, "{%64,%65,%66,%67}, %68, %69, 1, 1, %70", INPUTS);
 #undef INPUTS
 }
 
 // sums (64xN) += the transpose of a (16x64) times b (16xN), both row-major in shared memory.
 template <typename T, int N>
 DEVICE void wgmma_outer(float* sums, u64 a, u64 b) {
-  static_assert(is_same<T, half> && (N == 16 || N == 32 || N == 64 || N == 128));
-  if constexpr (N == 16) WGMMA(16, 8, "%8, %9, 1, 1, 1, 1, 1", "l"(a), "l"(b));
-  if constexpr (N == 32) WGMMA(32, 16, "%16, %17, 1, 1, 1, 1, 1", "l"(a), "l"(b));
-  if constexpr (N == 64) WGMMA(64, 32, "%32, %33, 1, 1, 1, 1, 1", "l"(a), "l"(b));
-  if constexpr (N == 128) WGMMA(128, 64, "%64, %65, 1, 1, 1, 1, 1", "l"(a), "l"(b));
+  static_assert(N == 16 || N == 32 || N == 64 || N == 128);
+  WGMMA(16, 8, "%8, %9, 1, 1, 1, 1, 1", "l"(a), "l"(b));
+  WGMMA(32, 16, "%16, %17, 1, 1, 1, 1, 1", "l"(a), "l"(b));
+  WGMMA(64, 32, "%32, %33, 1, 1, 1, 1, 1", "l"(a), "l"(b));
+  WGMMA(128, 64, "%64, %65, 1, 1, 1, 1, 1", "l"(a), "l"(b));
 }
 
 #undef WGMMA
+#undef WGMMA_OF
 #undef NAMES_64
 #undef NAMES_32
 #undef NAMES_16

@@ -33,12 +33,14 @@ unsigned ballot(unsigned mask, bool vote);
 
 float half_to_float(unsigned short bits);
 unsigned short float_to_half(float value);
+float bfloat16_to_float(unsigned short bits);
+unsigned short float_to_bfloat16(float value);
 
 void start_copy(void* shared, const void* global);
 void commit_copies();
 void wait_for_copies(int n_pending);
 
-void mma(float* sums, const unsigned* a, const unsigned* b);
+void mma(float* sums, const unsigned* a, const unsigned* b, bool is_bfloat16);
 void load_matrices(unsigned* registers, const void* row, bool transpose);
 void store_matrices(void* row, const unsigned* registers);
 
@@ -49,6 +51,7 @@ struct Wgmma {
   const unsigned* a_registers;  // null if A is in shared memory
   unsigned long long a_descriptor, b_descriptor;
   bool transpose_a, transpose_b;
+  bool is_bfloat16;
 };
 void fence_async_proxy();
 void wgmma_fence();

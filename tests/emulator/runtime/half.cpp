@@ -1,4 +1,4 @@
-// IEEE half precision, for compilers that have no such type.
+// IEEE half precision and bfloat16, for compilers that have no such types.
 #include <array>
 #include <cmath>
 
@@ -22,6 +22,19 @@ const auto half_values = [] {
 }  // namespace
 
 float half_to_float(unsigned short bits) { return half_values[bits]; }
+
+float bfloat16_to_float(unsigned short bits) {
+  const unsigned wide = unsigned(bits) << 16;
+  float value;
+  __builtin_memcpy(&value, &wide, sizeof value);
+  return value;
+}
+
+unsigned short float_to_bfloat16(float value) {
+  unsigned bits;
+  __builtin_memcpy(&bits, &value, sizeof bits);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
 
 unsigned short float_to_half(float value) {
   if (std::isnan(value)) return 0x7fff;

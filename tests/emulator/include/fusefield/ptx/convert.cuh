@@ -6,8 +6,9 @@ namespace fusefield {
 
 template <typename T>
 u32 pack(float low, float high) {
-  static_assert(is_same<T, half>);
-  return emulator::float_to_half(low) | u32(emulator::float_to_half(high)) << 16;
+  static_assert(is_same<T, half> || FUSEFIELD_ARCH >= 80);
+  const auto narrow = is_same<T, half> ? emulator::float_to_half : emulator::float_to_bfloat16;
+  return narrow(low) | u32(narrow(high)) << 16;
 }
 
 template <typename T>
@@ -17,13 +18,15 @@ u32 pack_relu(float low, float high) {
 
 template <typename T>
 Pair unpack(u32 packed) {
-  static_assert(is_same<T, half>);
-  return {emulator::half_to_float(u16(packed)), emulator::half_to_float(packed >> 16)};
+  const auto widen = is_same<T, half> ? emulator::half_to_float : emulator::bfloat16_to_float;
+  return {widen(u16(packed)), widen(packed >> 16)};
 }
 
 template <typename T>
 u32 keep_where_positive(u32 packed, u32 signs) {
   const Pair values = unpack<T>(packed), gates = unpack<T>(signs);
+  if (is_same<T, bfloat16>)
+    return packed & ((gates.x != 0.f) * 0xffffu | (gates.y != 0.f) * 0xffff0000);
   return pack<T>(values.x * float(gates.x > 0.f), values.y * float(gates.y > 0.f));
 }
 

@@ -6,8 +6,7 @@ namespace fusefield {
 
 template <typename T>
 void mma(float* sums, const u32* a, const u32* b) {
-  static_assert(is_same<T, half>);
-  emulator::mma(sums, a, b);
+  emulator::mma(sums, a, b, is_same<T, bfloat16>);
 }
 
 template <bool Transpose>

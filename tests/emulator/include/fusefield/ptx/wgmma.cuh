@@ -31,14 +31,14 @@ inline void pin(u32&) {}
 
 template <typename T, int N, bool Add, bool RowsAlongN>
 void wgmma(float* sums, const u32* a, u64 b) {
-  static_assert(is_same<T, half> && (N == 16 || N == 32 || N == 64 || N == 128));
-  emulator::wgmma_start({N, Add, sums, a, 0, b, false, RowsAlongN});
+  static_assert(N == 16 || N == 32 || N == 64 || N == 128);
+  emulator::wgmma_start({N, Add, sums, a, 0, b, false, RowsAlongN, is_same<T, bfloat16>});
 }
 
 template <typename T, int N>
 void wgmma_outer(float* sums, u64 a, u64 b) {
-  static_assert(is_same<T, half> && (N == 16 || N == 32 || N == 64 || N == 128));
-  emulator::wgmma_start({N, true, sums, nullptr, a, b, true, true});
+  static_assert(N == 16 || N == 32 || N == 64 || N == 128);
+  emulator::wgmma_start({N, true, sums, nullptr, a, b, true, true, is_same<T, bfloat16>});
 }
 
 }  // namespace fusefield
