@@ -17,20 +17,20 @@ from fusefield.specs.optimizer import AdamSpec
 _STORE_GRADIENT = Sink("StoreGradient", (Slot(FIRST_SINK_SLOT), Slot(FIRST_SINK_SLOT + 1)))
 
 
-def forward(work: Workspace, output_dtype: torch.dtype) -> list[Launch]:
+def forward(work: Workspace, output_dtype: torch.dtype, for_training: bool = True) -> list[Launch]:
     network = work.spec.network
     last = (
         mlp.forward(work, network, output_dtype)
         if network
         else [encoding.encode(work, output_dtype)]
     )
-    return _gather(work) + last
+    return _gather(work, for_training) + last
 
 
 def infer(work: Workspace, output_dtype: torch.dtype) -> list[Launch]:
     """A forward pass that leaves no features behind."""
     work.features = work.allocate(work.feature_bytes)
-    return forward(work, output_dtype)
+    return forward(work, output_dtype, for_training=False)
 
 
 def backward(
@@ -53,13 +53,13 @@ def train(work: Workspace, loss: LossSpec, adam: AdamSpec | None) -> list[Launch
     if adam:
         arguments = adam_arguments(adam, PARAMS, FIRST_SINK_SLOT)
         sink = Sink(template("ApplyAdam", adam_type(adam)), arguments)
-    return _gather(work) + _through_network(
+    return _gather(work, for_training=True) + _through_network(
         work, mlp.Head("LossHead", loss_type(loss)), False, sink
     )
 
 
-def _gather(work: Workspace) -> list[Launch]:
-    return [launch for each in work.spec.grids for launch in grid.gather(work, each)]
+def _gather(work: Workspace, for_training: bool) -> list[Launch]:
+    return [launch for each in work.spec.grids for launch in grid.gather(work, each, for_training)]
 
 
 def _through_network(
