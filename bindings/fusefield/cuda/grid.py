@@ -14,8 +14,6 @@ from fusefield.specs.grid import Grid, Level
 MAX_LEVELS_PER_LAUNCH = 16
 NO_BLOCK = 2**31 - 1  # the `first_block` of a job that only fills an array
 _THREADS = 256
-_L1_BYTES = 2**19
-MAX_RUN_BYTES = 12 * 2**20
 WHOLE_TABLE_THREADS = 1024
 # Copying tables to shared memory pays from this many samples times levels on.
 MIN_LOOKUPS_TO_STAGE = 2**20
@@ -113,32 +111,18 @@ def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
     n_blocks = ceil_div(work.capacity * lanes_per_sample, _THREADS * per_thread)
     kernel = template("GridGather", *types, per_thread)
     for levels in in_launches([level for level in grid.levels if level not in staged]):
-        starts = _run_starts(work, grid, levels)
         launches.append(
             Launch(
                 "grid_gather",
                 kernel,
-                (n_blocks, len(starts) - 1),
+                (n_blocks, len(levels)),
                 _THREADS,
-                (*arguments(levels), fill_array(starts, MAX_LEVELS_PER_LAUNCH + 1)),
+                arguments(levels),
                 # In training it follows a kernel that leaves little L1 cache.
                 starts_early=not (for_training and work.is_large),
             )
         )
     return launches
-
-
-def _run_starts(work: Workspace, grid: Grid, levels: Sequence[Level]) -> list[int]:
-    """Levels that only L2 can hold share a block, which then reads its positions just once."""
-    starts, run_bytes = [], MAX_RUN_BYTES
-    for i, level in enumerate(levels):
-        n_bytes = 4 * level.n_entries * grid.n_features_per_level
-        n_bytes = n_bytes if work.is_large and n_bytes > _L1_BYTES else MAX_RUN_BYTES
-        if run_bytes + n_bytes > MAX_RUN_BYTES:
-            starts.append(i)
-            run_bytes = 0
-        run_bytes += n_bytes
-    return [*starts, len(levels)]
 
 
 def shares_of_batch(work: Workspace, n_jobs: int) -> int:
