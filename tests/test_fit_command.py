@@ -14,6 +14,7 @@ from fusefield.cli import main
 from fusefield.resources import DATA_DIR
 from fusefield.tasks import training
 from fusefield.tasks.devices import cpu_threads_for
+from fusefield.tasks.training import train
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "fit_image.py"
 SMALL_CONFIG = {
@@ -277,3 +278,16 @@ def test_the_default_fit_on_a_gpu_reaches_its_quality():
     metrics = read_metrics()
     assert (metrics["backend"], metrics["steps"], metrics["batch"]) == ("cuda", 1000, 2**18)
     assert metrics["psnr"] >= 36.8
+
+
+def test_the_rate_cools_down_over_the_last_fifth():
+    class Recorder:
+        learning_rate = 0.5
+
+        def step(self, inputs, targets):
+            rates.append(self.learning_rate)
+            return torch.zeros(())
+
+    rates = []
+    train(Recorder(), [(None, None)] * 20, 20, lambda: 30.0)
+    assert rates == [0.5] * 17 + [0.375, 0.25, 0.125]

@@ -13,6 +13,9 @@ from fusefield import Trainer
 
 # A report waits for the GPU to finish its queue, so reports must be rare.
 SECONDS_BETWEEN_REPORTS = 0.5
+# At a constant rate the PSNR swings by several decibels from step to step, so the result would be
+# a matter of luck. The rate falls linearly towards zero over this last share of the steps.
+COOL_DOWN_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,15 @@ def train(
 ) -> TrainingRun:
     """Take `steps` steps, or fewer if Ctrl-C is pressed or `estimate_psnr` gives NaN."""
     done, loss, interrupted = 0, torch.tensor(math.nan), False
-    startup_seconds = next_report = 0.0
+    startup_seconds = next_report = full_rate = 0.0
+    n_cooling = int(COOL_DOWN_SHARE * steps)
     with tqdm(total=steps, unit="step", mininterval=SECONDS_BETWEEN_REPORTS, smoothing=0) as bar:
         start = time.perf_counter()
         try:
             for inputs, targets in islice(batches, steps):
+                if steps - done <= n_cooling:
+                    full_rate = full_rate or trainer.learning_rate
+                    trainer.learning_rate = full_rate * (steps - done) / n_cooling
                 loss = trainer.step(inputs, targets)
                 done += 1
                 if done < steps and time.perf_counter() < next_report:
