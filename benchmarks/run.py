@@ -67,7 +67,7 @@ def compile_ahead(workloads: Iterable[Workload]) -> None:
     gpu.plan(launches)
 
 
-def measure(workload: Workload, with_plain: bool) -> dict[str, Any]:
+def measure(workload: Workload, with_plain: bool, deterministic: bool) -> dict[str, Any]:
     config = workload["config"]
     model = build(fusefield, workload)
     x, targets = make_batches(workload, model.n_output_dims)
@@ -86,7 +86,9 @@ def measure(workload: Workload, with_plain: bool) -> dict[str, Any]:
         calls = calls_of(plain, PlainTrainer(plain))
         result["plain"] = {path: microseconds(call) for path, call in calls.items()}
     calls = calls_of(model, fusefield.Trainer(model, config["loss"], config["optimizer"]))
+    torch.use_deterministic_algorithms(deterministic)
     result["ours"] = {path: microseconds(call) for path, call in calls.items()}
+    torch.use_deterministic_algorithms(False)
     model.params.grad = None
     result["peak_mib"] = {path: peak_mebibytes(call) for path, call in calls.items()}
     return result
@@ -128,13 +130,12 @@ def main() -> int:
     if not cases:
         parser.error(f"no case's name starts with any of {args.names}")
     fresh = json.loads(args.tcnn.read_text()) if args.tcnn else {}
-    torch.use_deterministic_algorithms(args.deterministic, warn_only=True)
 
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     compile_ahead(cases.values())
     results = {}
     for name, workload in cases.items():
-        results[name] = result = measure(workload, not args.no_plain)
+        results[name] = result = measure(workload, not args.no_plain, args.deterministic)
         result["tcnn"] = workload.get("tcnn_us", {}) | fresh.get(name, {})
         result["target"] = workload.get("target_us", {})
         print_result(name, result)

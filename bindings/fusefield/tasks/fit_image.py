@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -83,7 +83,8 @@ def _build_trainer(config_path: Path, n_channels: int, device: torch.device) -> 
     config = load_config(config_path)
     names = ("encoding", "network", "loss", "optimizer")
     top_level = Section(config, "config")
-    encoding, network, loss, optimizer = (config[n] if n in top_level else {} for n in names)
+    sections: list[Any] = [config[name] if name in top_level else {} for name in names]
+    encoding, network, loss, optimizer = sections
     # A misspelt section would otherwise give way to the defaults unnoticed.
     top_level.warn_about_unknown_keys()
     try:

@@ -74,6 +74,7 @@ def encode_png(picture: Picture) -> bytes:
 
 
 def _decode(data: bytes, path: Path) -> Picture:
+    file: Any  # imageio's annotations omit what its Pillow plugin adds
     with iio.imopen(io.BytesIO(data), "r", plugin="pillow") as file:
         n_frames = file.properties(index=...).n_images or 1
         stored = file.metadata(index=0)
@@ -115,4 +116,5 @@ def _bits_per_sample(data: bytes, metadata: dict[str, Any]) -> int:
 def _upright(levels: Levels, orientation: object) -> Levels:
     """imageio's own `rotate` mirrors palette images along the wrong axis."""
     swap, reversed_axes = _ORIENTATIONS.get(orientation, (False, ()))
-    return np.ascontiguousarray(np.flip(levels.swapaxes(0, 1) if swap else levels, reversed_axes))
+    turned: Any = np.flip(levels.swapaxes(0, 1) if swap else levels, reversed_axes)
+    return np.ascontiguousarray(turned)
