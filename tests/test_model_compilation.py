@@ -9,6 +9,7 @@ from fusefield.cuda import passes
 from fusefield.cuda.architectures import limits_of, require_fit
 from fusefield.cuda.model import missing_kernel
 from fusefield.cuda.workspace import Workspace
+from fusefield.errors import KernelError
 from fusefield.resources import KERNEL_DIR
 from fusefield.specs.loss import parse_loss
 from fusefield.specs.model import parse_encoding_model, parse_network_model
@@ -28,11 +29,12 @@ def all_families(limits):
 
     small = parse_network_model(3, 3, GRID, mlp(64, 2))
     deep = parse_network_model(3, 3, {"otype": "Identity"}, mlp(128, 9, "Softplus"))
-    encoding = parse_encoding_model(21, EVERYTHING)
+    encoding, tiny = parse_encoding_model(21, EVERYTHING), parse_encoding_model(2, grid())
     narrow = torch.bfloat16 if limits.arch in (80, 90, 120) else torch.float16
     return [
         *passes.train(work(small), parse_loss({}), parse_optimizer({})),
-        *passes.train(work(small, capacity=1024), parse_loss({}), None),
+        *passes.forward(work(tiny), torch.float16)[:1],
+        *passes.backward(work(tiny, capacity=1024), torch.float16, (False, True))[1:],
         *passes.forward(work(deep, narrow), torch.float32),
         *passes.backward(work(deep, narrow), torch.float16, (True, True)),
         *passes.forward(work(encoding, torch.float32), torch.float32),
@@ -67,3 +69,24 @@ def test_every_fused_shape_gets_a_plan_that_fits(arch):
                     require_fit(launch, limits)
                     assert launch.threads > 0
                     assert launch.shared_bytes > 0 or launch.file == "pack_weights"
+
+
+def test_grids_share_the_memory_of_their_records():
+    def scratch_bytes(n_grids):
+        part = {"otype": "HashGrid", "n_dims_to_encode": 3, "dims_to_encode_begin": 0}
+        spec = parse_network_model(3, 1, {"otype": "Composite", "nested": [part] * n_grids}, mlp())
+        work = Workspace(spec, torch.float16, limits_of(90, 132), 2**18)
+        passes.train(work, parse_loss({}), None)
+        return work.scratch_bytes
+
+    assert scratch_bytes(4) < 2 * scratch_bytes(1)
+
+
+def test_a_level_with_too_many_bins_is_refused():
+    spec = parse_encoding_model(3, grid(n_levels=1, base_resolution=2000, log2_hashmap_size=30))
+    limits = limits_of(75, 40)
+    launches = passes.backward(
+        Workspace(spec, torch.float16, limits, 4096), torch.float16, (False, True)
+    )
+    with pytest.raises(KernelError, match="shared memory"):
+        require_fit(next(launch for launch in launches if launch.file == "grid_bin"), limits)

@@ -65,6 +65,19 @@ def test_several_calls_before_one_backward(any_gpu, model):
     assert torch.equal(model.params.grad, apart)
 
 
+def test_an_upstream_gradient_without_memory(any_gpu, model):
+    torch.sgn(model(random(any_gpu, 65, 3))).sum().backward()
+    assert torch.equal(model.params.grad, torch.zeros_like(model.params))
+
+
+def test_a_copy_of_a_compiled_module_uses_its_own_params():
+    network = fusefield.Network(2, 3, mlp(16, 1)).cpu()
+    network.compile(backend="eager")
+    other = copy.deepcopy(network)
+    other.params.data.zero_()
+    assert not other(torch.rand(4, 2)).any()
+
+
 def test_empty_params_receive_a_gradient(any_gpu, monkeypatch):
     for backend in ("cuda", "reference"):
         monkeypatch.setenv("FUSEFIELD_BACKEND", backend)

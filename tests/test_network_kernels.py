@@ -136,8 +136,9 @@ def test_any_gradient_scale(any_gpu, network, scale):
     check(any_gpu, module, n, (scale * random(any_gpu, n, 3, low=-1)).half())
 
 
-def test_small_gradients_beside_large_ones(any_gpu):
-    module = build(any_gpu, 3, grid(log2_hashmap_size=16), mlp())
+@pytest.mark.parametrize("network", [mlp(), mlp(32, 4, "Sigmoid")], ids=["ReLU", "Sigmoid"])
+def test_small_gradients_beside_large_ones(any_gpu, network):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
     x, upstream = random(any_gpu, 200, 3), 1e3 * random(any_gpu, 200, 3, low=-1)
     only_small = by_reference(module, x[::50], upstream[::50])[2] == 0
     upstream[torch.arange(200) % 50 > 0] *= 2.0**-16
@@ -158,6 +159,15 @@ def test_non_finite_upstream_comes_through(any_gpu, network, poison):
     assert not matrices.isfinite().all()
     assert not tables.isfinite().all()
     assert not dL_dx[77].isfinite().any()
+
+
+@pytest.mark.parametrize("outlier", [torch.nan, torch.inf, 6e4])
+def test_one_wild_sample_leaves_other_input_gradients_alone(any_gpu, outlier):
+    module = build(any_gpu, 32, IDENTITY, mlp())
+    x, upstream = random(any_gpu, 700, 32), (1e-4 * random(any_gpu, 700, 3)).half()
+    want = by_kernels(module, x, upstream)[1]
+    upstream[0, 0] = outlier
+    assert torch.equal(by_kernels(module, x, upstream)[1][1:], want[1:])
 
 
 def test_nan_inputs_give_nan_outputs(gpu):

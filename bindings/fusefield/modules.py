@@ -62,7 +62,7 @@ class Module(torch.nn.Module):
         return f"{sizes}, n_params={self._spec.n_params}, seed={self.seed}, dtype={self.dtype}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_runners": {}}  # loaded kernels belong to this process
+        return {**super().__getstate__(), "_runners": {}}  # loaded kernels belong to this process
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -23,6 +23,9 @@ def as_rows(tensor: Tensor, width: int, device: torch.device, name: str) -> Tens
 
 def as_dense(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """`tensor` as kernels can read it: of `dtype`, contiguous and aligned. Rarely a copy."""
-    if tensor.dtype is dtype and tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT:
+    address = tensor.data_ptr()
+    if address and not address % ALIGNMENT and tensor.dtype is dtype and tensor.is_contiguous():
         return tensor
+    if tensor._is_zerotensor():  # autograd hands out zeros without memory, as the gradient of sgn
+        return torch.zeros(tensor.shape, dtype=dtype, device=tensor.device)
     return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)

@@ -81,26 +81,34 @@ struct MlpBackward {
       auto hidden = run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, first_chunk,
                                                                    weights, gradients);
 
-      int exponent;
-      const auto choose_scale = [&](u32 largest) {
-        exponent = gradients.settle_exponent(exponent_of(group_max(largest, group, parity ^= 1)));
-        return power_of_two(delta_scale_exponent(exponent));
+      const auto choose_scales = [&](const u32(&largest)[2]) {
+        int row_exponents[2];
+        u32 finite = 0;  // Inf and NaN spread by themselves, and must not set others' scale
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          u32 of_row = greater(largest[row], __shfl_xor_sync(all_lanes, largest[row], 1));
+          of_row = greater(of_row, __shfl_xor_sync(all_lanes, of_row, 2));
+          row_exponents[row] = exponent_of(of_row);
+          if (row_exponents[row] != non_finite_exponent) finite = greater(finite, of_row);
+        }
+        const int exponent = exponent_of(group_max(finite, group, parity ^= 1));
+        gradients.scales.set(row_exponents, gradients.settle_exponent(exponent));
       };
       Sums<width> sums =
-          through_outputs(hidden, rows, weights, gradients, head, early, choose_scale);
+          through_outputs(hidden, rows, weights, gradients, head, early, choose_scales);
 
       Operand<width> deltas;
       if constexpr (lowest < n_layers) through_hidden_layers(deltas, sums, weights, gradients);
       gradients.end_records();
 
       if constexpr (Tail::n_columns > 0) {
-        const float unit = power_of_two(-delta_scale_exponent(exponent));
         for_each_chunk<Shape::n_inputs>([&](int first, auto columns) {
           Sums<decltype(columns)::value> dL_dinputs;
           multiply<T, true, false>(dL_dinputs, deltas,
                                    {weights.acquire(Shape::input_panel(first))});
 #pragma unroll
-          for (float& value : dL_dinputs.values) value *= unit;
+          for (int v = 0; v < dL_dinputs.n_values; ++v)
+            dL_dinputs.values[v] *= gradients.scales.unit(v / 2);
           Tail::store(args.tail, args.batch.stride, rows, first, dL_dinputs);
         });
       }
@@ -140,10 +148,10 @@ struct MlpBackward {
   }
 
   // From the last hidden layer to the loss's scaled derivative by it.
-  template <typename Loaded, typename ChooseScale>
+  template <typename Loaded, typename ChooseScales>
   DEVICE static Sums<width> through_outputs(Operand<width>& hidden, Rows rows, Weights& weights,
                                             Gradients& gradients, Head& head, const Loaded& early,
-                                            ChooseScale choose_scale) {
+                                            ChooseScales choose_scales) {
     constexpr bool several_chunks = Shape::n_output_chunks > 1;
     const auto deltas_of = [&](char* panel, int first, auto columns, bool counts) {
       constexpr int n_columns = decltype(columns)::value;
@@ -158,31 +166,33 @@ struct MlpBackward {
       if constexpr (Head::needs_outputs) multiply<T, false, false>(outputs, hidden, {panel});
       return head.to_deltas(outputs, loaded, rows, first, counts);
     };
-    u32 largest = 0;
+    u32 largest[2] = {};
     const auto note_largest = [&](const auto& deltas) {
 #pragma unroll
-      for (float value : deltas.values) largest = greater(largest, magnitude_bits(value));
+      for (int v = 0; v < deltas.n_values; ++v) {
+        largest[v / 2 % 2] = greater(largest[v / 2 % 2], magnitude_bits(deltas.values[v]));
+      }
     };
 
-    // The scale needs all outputs. If they do not fit in registers, they are computed twice.
-    float scale;
+    // The scales need all outputs. If they do not fit in registers, they are computed twice.
     Sums<width> sums = {};
     if constexpr (several_chunks) {
       for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
         note_largest(deltas_of(weights.acquire(Shape::output_panel(first)), first, columns, false));
       });
-      scale = choose_scale(largest);
+      choose_scales(largest);
     }
     for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
       char* panel = weights.acquire(Shape::output_panel(first));
       const auto deltas = deltas_of(panel, first, columns, true);
       if constexpr (!several_chunks) {
         note_largest(deltas);
-        scale = choose_scale(largest);
+        choose_scales(largest);
       }
       Operand<decltype(columns)::value> scaled;
 #pragma unroll
       for (int i = 0; i < scaled.n_pairs; ++i) {
+        const float scale = gradients.scales.scale(i);
         scaled.pairs[i] = pack<T>(deltas.values[2 * i] * scale, deltas.values[2 * i + 1] * scale);
       }
       gradients.record_deltas(n_layers, first, scaled);

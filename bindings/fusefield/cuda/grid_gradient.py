@@ -62,7 +62,8 @@ def parameter_gradient(
         # Partial sums go first, before the large levels push them out of the cache.
         launches += left.launches()
         left = Reduction(left.sink)
-        launches += _bin_and_accumulate(work, grid, large, upstream, plane_shift, left.sink)
+        with work.temporarily():
+            launches += _bin_and_accumulate(work, grid, large, upstream, plane_shift, left.sink)
     return launches, left
 
 
@@ -204,7 +205,8 @@ def _bin_and_accumulate(
     counter_bytes = _MAX_SCRATCH_BYTES + 8 * n_counters
     # Other hashes scatter neighbours, so that every pair becomes two records.
     n_wanted = n_pairs + n_pairs // 8 if grid.hash == "CoherentPrime" else 2 * n_pairs
-    n_staged = min(n_wanted, (work.limits.shared_bytes - counter_bytes) // record_bytes // 4 * 4)
+    room = max(work.limits.shared_bytes - counter_bytes, 0)
+    n_staged = min(n_wanted, room // record_bytes // 4 * 4)
     storage = "float" if work.dtype is torch.float32 else "half"  # records are scaled to fit
     bin_kernel = template("GridBin", storage, grid_type(work, grid), threads, units)
     accumulate_kernel = template(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +38,7 @@ class Workspace:
     capacity: int
     features: Slot = FEATURES
     scratch_bytes: int = 0
+    _in_use: int = 0
 
     @property
     def storage_type(self) -> str:
@@ -56,9 +59,17 @@ class Workspace:
         return (X, self.features, N_SAMPLES, self.capacity)
 
     def allocate(self, n_bytes: int) -> Slot:
-        start = self.scratch_bytes
-        self.scratch_bytes += ceil_div(n_bytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        start = self._in_use
+        self._in_use += ceil_div(n_bytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self.scratch_bytes = max(self.scratch_bytes, self._in_use)
         return SCRATCH + start
+
+    @contextmanager
+    def temporarily(self) -> Iterator[None]:
+        """What is allocated within serves only the launches planned within."""
+        in_use = self._in_use
+        yield
+        self._in_use = in_use
 
     def allocate_planes(self, n_planes: int) -> Slot:
         return self.allocate(4 * n_planes * self.capacity)

@@ -1,18 +1,50 @@
 // What a backward pass keeps of one tile: the operands of weight gradients in a *stash*, and the
 // *gates* that carry a derivative through each activation.
 //
-// A delta is the loss's derivative by a value before its activation. Deltas are float16, so each
-// tile's are scaled by a power of two taken from its largest output delta. That makes accuracy
-// independent of the loss's scale.
+// A delta is the loss's derivative by a value before its activation.
 #pragma once
 
 #include "fusefield/networks/shape.cuh"
 
 namespace fusefield {
 
-// The largest output delta lands in [8, 16). It may grow 4,096-fold on its way back, and one that
-// is 2^-16 as large still has ten bits.
+// The largest output delta lands in [8, 16). It may then grow 2^12-fold on its way back, or shrink
+// 2^17-fold and still have all its bits.
 DEVICE int delta_scale_exponent(int largest_exponent) { return 3 - largest_exponent; }
+
+// float16 deltas are scaled by powers of two, which makes accuracy independent of the loss's scale.
+// Each sample has its own scale on its way back. A weight gradient sums over samples, so the stash
+// holds them in one scale for the whole tile. bfloat16 has range enough to use that one throughout.
+template <typename T>
+class DeltaScales {
+ public:
+  // `row_exponents` are those of the largest output deltas of the thread's two samples.
+  DEVICE void set(const int (&row_exponents)[2], int tile_exponent) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      exponents_[row] =
+          is_same<T, half> ? lesser(row_exponents[row], tile_exponent) : tile_exponent;
+      const float factor = power_of_two(exponents_[row] - tile_exponent);
+      to_tile_[row] = pack<half>(factor, factor);
+    }
+  }
+
+  DEVICE float scale(int pair) const {
+    return power_of_two(delta_scale_exponent(exponents_[pair % 2]));
+  }
+
+  DEVICE float unit(int pair) const {
+    return power_of_two(-delta_scale_exponent(exponents_[pair % 2]));
+  }
+
+  DEVICE u32 to_tile_scale(u32 deltas, int pair) const {
+    return is_same<T, half> ? multiply_half_pairs(deltas, to_tile_[pair % 2]) : deltas;
+  }
+
+ private:
+  int exponents_[2];
+  u32 to_tile_[2];
+};
 
 // The stash for matrices `First` to `Last`. Its columns are the inputs if wanted, the activations
 // that those matrices read, and the deltas of what they make.
@@ -49,6 +81,8 @@ class Recorder {
       Layout::is_relu && !(InShared && Layout::first == 0 && Layout::last == Shape::n_layers);
   static constexpr int sign_bytes = keeps_signs * Shape::n_layers * group_threads * sizeof(Signs);
 
+  DeltaScales<T> scales;
+
   template <int Columns>
   DEVICE void record_inputs(int first, const Operand<Columns>& inputs) const {
     if constexpr (Layout::input_columns > 0) stash_.store_pairs(first, inputs);
@@ -72,7 +106,15 @@ class Recorder {
 
   template <int Columns>
   DEVICE void record_deltas(int layer, int first, const Operand<Columns>& deltas) const {
-    if (layer <= Layout::last) stash_.store(Layout::delta_column(layer) + first, deltas);
+    if (layer > Layout::last) return;
+#pragma unroll
+    for (int column = 0; column < Columns; column += 16) {
+      Operand<16> part;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        part.pairs[i] = scales.to_tile_scale(deltas.pairs[column / 4 + i], i);
+      stash_.store(Layout::delta_column(layer) + first + column, part);
+    }
   }
 
   DEVICE auto load_gates(int layer) const {

@@ -52,6 +52,11 @@ DEVICE Pair unpack(u32 packed) {
   return pair;
 }
 
+DEVICE u32 multiply_half_pairs(u32 a, u32 b) {
+  asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Each half of `packed` where that half of `signs`, which is not negative, is above zero. Else
 // zero, or in float16 zero times that half.
 template <typename T>

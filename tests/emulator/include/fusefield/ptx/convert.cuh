@@ -22,6 +22,11 @@ Pair unpack(u32 packed) {
   return {widen(u16(packed)), widen(packed >> 16)};
 }
 
+inline u32 multiply_half_pairs(u32 a, u32 b) {
+  const Pair left = unpack<half>(a), right = unpack<half>(b);
+  return pack<half>(left.x * right.x, left.y * right.y);
+}
+
 template <typename T>
 u32 keep_where_positive(u32 packed, u32 signs) {
   const Pair values = unpack<T>(packed), gates = unpack<T>(signs);
