@@ -24,12 +24,16 @@ def main() -> None:
 
     results = {}
     for name, workload in (sweep_cases() if args.sweep else load_workloads()).items():
-        if name.startswith(tuple(args.names or [""])):
+        if not name.startswith(tuple(args.names or [""])):
+            continue
+        try:
             model = build(tcnn, workload)
             model.jit_fusion = args.jit
             calls = module_calls(model, *make_batches(workload, model.n_output_dims))
             results[name] = {path: microseconds(call) for path, call in calls.items()}
             tcnn.free_temporary_memory()
+        except RuntimeError as error:
+            print(f"{name}: {error}", file=sys.stderr)
     print(json.dumps(results))
 
 
