@@ -1,6 +1,7 @@
 """Builds the native extension with ninja, and puts the kernels' sources into the wheel."""
 
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -13,7 +14,10 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
-RESOURCES = ("include", "src/kernels", "data")
+RESOURCES = ("include", "src/kernels", "data", "third_party")
+
+# The project's directory is not on the path in an isolated build.
+collect_headers = runpy.run_path("collect_headers.py")["collect_headers"]
 
 NINJA_RULES = """\
 rule compile
@@ -56,6 +60,7 @@ def ninja_file(sources: list[str]) -> str:
 
 class BuildWithNinja(build_ext):
     def build_extension(self, extension: Extension) -> None:
+        collect_headers()  # editable and in-place builds use them where they are
         directory = Path(self.build_temp)
         directory.mkdir(parents=True, exist_ok=True)
         (directory / "build.ninja").write_text(ninja_file(extension.sources), encoding="utf-8")
@@ -71,6 +76,7 @@ class BuildWithResources(build_py):
         super().run()
         if self.editable_mode:
             return
+        collect_headers()
         bundle = Path(self.build_lib, "fusefield", "_resources")
         shutil.rmtree(bundle, ignore_errors=True)
         for name in RESOURCES:

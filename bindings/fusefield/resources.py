@@ -8,4 +8,5 @@ _ROOT = _BUNDLE if _BUNDLE.is_dir() else _PACKAGE.parents[1]
 
 INCLUDE_DIR = _ROOT / "include"
 KERNEL_DIR = _ROOT / "src" / "kernels"
+THIRD_PARTY_DIR = _ROOT / "third_party"
 DATA_DIR = _ROOT / "data"

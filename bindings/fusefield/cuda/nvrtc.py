@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from fusefield.cuda import cache, nvrtc_library
+from fusefield.cuda import cache, cutlass, nvrtc_library
 from fusefield.cuda.headers import headers_of
 from fusefield.errors import KernelError
 
@@ -27,7 +27,10 @@ def compile_cubin(source: str, sm: int, arch: int) -> bytes:
 def cached_cubin(source: str, sm: int, arch: int) -> bytes:
     """`compile_cubin` through the disk cache. A hit does not even load NVRTC."""
     headers, options = headers_of(source), _options(arch)
-    key = cache.key_of([source, headers, sm, options, nvrtc_library.fingerprint()])
+    libraries = [nvrtc_library.fingerprint()]
+    if cutlass.is_used_by(headers.values()):
+        libraries.append(cutlass.fingerprint())
+    key = cache.key_of([source, headers, sm, options, *libraries])
     return cache.fetch(key, lambda: _compile(source, headers, sm, options).cubin)
 
 
@@ -52,6 +55,8 @@ def _compile(source: str, headers: dict[str, str], sm: int, options: list[str]) 
     _require_support(nvrtc, sm)
     target = "sm_90a" if sm == 90 else f"sm_{sm}"  # wgmma needs the suffix
     options = [*options, f"--gpu-architecture={target}"]
+    if cutlass.is_used_by(headers.values()):
+        options += [f"--include-path={directory}" for directory in cutlass.include_directories()]
     if nvrtc_library.version_of(nvrtc) >= (12, 9):
         options.append("--no-cache")  # its own cache would start the driver and duplicate ours
 
