@@ -8,7 +8,9 @@
 #include <cuda.h>
 #else
 typedef int CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute;
-typedef void *CUcontext, *CUmodule, *CUfunction;
+typedef int CUtensorMapDataType, CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion,
+    CUtensorMapFloatOOBfill;
+typedef void CUtensorMap, *CUcontext, *CUmodule, *CUfunction;
 enum {
   CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
   CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
@@ -38,10 +40,10 @@ char calls[1 << 20];
 static int n_written;
 static __thread CUcontext current;
 
-#define RECORD(...)                                                              \
-  do {                                                                           \
-    char line[256];                                                              \
-    const int n = snprintf(line, sizeof line, __VA_ARGS__);                      \
+#define RECORD(...)                                                               \
+  do {                                                                            \
+    char line[256];                                                               \
+    const int n = snprintf(line, sizeof line, __VA_ARGS__);                       \
     memcpy(calls + __atomic_fetch_add(&n_written, n, __ATOMIC_RELAXED), line, n); \
   } while (0)
 
@@ -101,6 +103,19 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   return attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 }
 
+// The map is the address and the number of rows, both negated.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, uint32_t rank,
+                                void* address, const uint64_t* shape, const uint64_t* strides,
+                                const uint32_t* box, const uint32_t* element_strides,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  RECORD("map type=%d shape=%ld,%ld stride=%ld box=%u,%u\n", type, (long)shape[0], (long)shape[1],
+         (long)strides[0], box[0], box[1]);
+  const long words[] = {-(long)address, -(long)shape[1]};
+  memcpy(map, words, sizeof words);
+  return (uintptr_t)map % 64 || (uintptr_t)address % 16;
+}
+
 // Every kernel is taken to have two 64-bit arguments.
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** parameters,
                           void** extra) {
@@ -108,10 +123,11 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** p
   const int overlap = c->numAttrs == 1 &&
                       c->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
                       c->attrs->value.programmaticStreamSerializationAllowed == 1;
-  RECORD("launch kernel=%s context=%ld stream=%ld blocks=%u,%u,%u threads=%u,%u,%u shared=%u "
-         "overlap=%d arguments=%ld,%ld\n",
-         (char*)function, (long)current, (long)c->hStream, c->gridDimX, c->gridDimY, c->gridDimZ,
-         c->blockDimX, c->blockDimY, c->blockDimZ, c->sharedMemBytes, overlap, arguments[0],
-         arguments[1]);
+  RECORD(
+      "launch kernel=%s context=%ld stream=%ld blocks=%u,%u,%u threads=%u,%u,%u shared=%u "
+      "overlap=%d arguments=%ld,%ld\n",
+      (char*)function, (long)current, (long)c->hStream, c->gridDimX, c->gridDimY, c->gridDimZ,
+      c->blockDimX, c->blockDimY, c->blockDimZ, c->sharedMemBytes, overlap, arguments[0],
+      arguments[1]);
   return launch_result;
 }

@@ -13,6 +13,7 @@ import torch
 from fusefield.cuda import device, nvrtc
 from fusefield.cuda.device import Device, device_for
 from fusefield.cuda.launch import Int64, Launch, Limits, Slot
+from fusefield.cuda.tensor_map import tensor_map
 from fusefield.errors import KernelError
 
 LAUNCH = Launch("primitives", "Unpack", (7, 3), 64, (Slot(1) + 16, Slot(0) + -4), 256)
@@ -76,6 +77,21 @@ def test_a_plan_issues_its_launches_in_order_with_fresh_values(driver):
         "arguments": f"{2**47 + 16},996",
     }
     assert [launch["arguments"] for launch in launches[1:]] == ["-9,-5", "16,4", "-9,3"]
+
+
+def test_tensor_maps_are_made_anew_for_each_run(driver):
+    gpu = Device(0)
+    matrix = tensor_map(Slot(0) + 32, torch.float16, Slot(1), 80, box_rows=16)
+    launch = Launch("boxes", "TakeTensorMap", (1, 1), 32, (matrix,), n_tensor_maps=1)
+    plan = gpu.plan([launch])
+    gpu.run(plan, 1024, 7)
+    gpu.run(plan, 2048, 9)
+    assert driver.calls("map")[0] == {"type": "1", "shape": "80,7", "stride": "160", "box": "64,16"}
+    assert [call["arguments"] for call in driver.calls("launch")] == ["-1056,-7", "-2080,-9"]
+    with pytest.raises(KernelError, match="cannot describe a matrix to kernel boxes"):
+        gpu.run(plan, 1, 7)
+    with pytest.raises(KernelError, match="tensor maps of boxes are out of range"):
+        gpu.plan([replace(launch, n_tensor_maps=2)])
 
 
 @pytest.mark.parametrize("callers", [0, *CONTEXT_OF_GPU])

@@ -25,6 +25,7 @@ class Launch:
         arguments: bytes,
         slots: Sequence[tuple[int, int]],
         starts_early: bool,
+        n_tensor_maps: int,
         /,
     ) -> None: ...
 

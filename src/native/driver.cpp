@@ -32,6 +32,7 @@ Driver::Driver(const std::string& library) {
   BIND(cuModuleGetFunction);
   BIND(cuFuncSetAttribute);
   BIND(cuLaunchKernelEx);
+  BIND(cuTensorMapEncodeTiled);
 #undef BIND
   check(cuInit(0), "start", "the NVIDIA driver");
 }

@@ -1,6 +1,7 @@
 // The few parts of the CUDA driver API that we use, declared here so that building needs no CUDA.
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 
@@ -58,6 +59,10 @@ struct Driver {
   Result (*cuModuleGetFunction)(Handle* function, Handle module, const char* name);
   Result (*cuFuncSetAttribute)(Handle function, FunctionAttribute, int value);
   Result (*cuLaunchKernelEx)(const LaunchConfig*, Handle function, void** parameters, void** extra);
+  Result (*cuTensorMapEncodeTiled)(void* map, int element_type, uint32_t rank, void* address,
+                                   const uint64_t* shape, const uint64_t* strides,
+                                   const uint32_t* box, const uint32_t* element_strides,
+                                   int interleave, int swizzle, int l2_promotion, int fill);
 };
 
 }  // namespace fusefield

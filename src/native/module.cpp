@@ -71,7 +71,7 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Launch>(module, "Launch")
       .def(py::init<std::shared_ptr<Kernel>, decltype(Launch::blocks), unsigned, unsigned,
-                    std::string, decltype(Launch::slots), bool>());
+                    std::string, decltype(Launch::slots), bool, size_t>());
 
   py::class_<Plan>(module, "Plan")
       .def(py::init<std::shared_ptr<Gpu>, std::vector<Launch>>())

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "tensor_map.h"
+
 namespace fusefield {
 
 Plan::Plan(std::shared_ptr<Gpu> gpu, std::vector<Launch> launches)
@@ -20,6 +22,9 @@ Plan::Plan(std::shared_ptr<Gpu> gpu, std::vector<Launch> launches)
       }
       n_values_ = std::max(n_values_, index + 1);
     }
+    if (launch.n_tensor_maps > launch.arguments.size() / tensor_map_bytes) {
+      throw KernelError("the tensor maps of " + name + " are out of range");
+    }
     launch.kernel->allow_shared_bytes(launch.shared_bytes);
   }
 }
@@ -28,7 +33,7 @@ void Plan::run(Handle stream, const uint64_t* values) const {
   const Driver& driver = gpu_->driver;
   const CurrentContext current(*gpu_);
   LaunchAttribute overlap{programmatic_stream_serialization, {1}};
-  alignas(16) char arguments[max_argument_bytes];
+  alignas(64) char arguments[max_argument_bytes];
   void* parameters[] = {arguments};
   for (const Launch& launch : launches_) {
     std::memcpy(arguments, launch.arguments.data(), launch.arguments.size());
@@ -37,6 +42,10 @@ void Plan::run(Handle stream, const uint64_t* values) const {
       std::memcpy(&value, arguments + position, sizeof value);
       value += values[index];
       std::memcpy(arguments + position, &value, sizeof value);
+    }
+    for (size_t i = 0; i < launch.n_tensor_maps; ++i) {
+      driver.check(encode_tensor_map(driver, arguments + i * tensor_map_bytes),
+                   "describe a matrix to kernel", launch.kernel->name);
     }
     const LaunchConfig config{{launch.blocks.first, launch.blocks.second, 1},
                               {launch.threads, 1, 1},

@@ -24,6 +24,8 @@ struct Launch {
   std::vector<std::pair<size_t, size_t>> slots;
   // The kernel may start before its predecessor ends, and must wait for it itself.
   bool starts_early;
+  // The arguments begin with this many tensor maps, each given as a MatrixBoxes.
+  size_t n_tensor_maps;
 };
 
 // Immutable, so any number of threads may run it at once.

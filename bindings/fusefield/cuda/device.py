@@ -50,7 +50,8 @@ class Device:
                 launch.threads,
                 launch.shared_bytes,
                 *pack_arguments(launch.arguments),
-                launch.starts_early and self.limits.arch >= 90 ,
+                launch.starts_early and self.limits.arch >= 90,
+                launch.n_tensor_maps,
             )
             for launch, kernel in zip(launches, self._kernels_of(launches), strict=True)
         ]

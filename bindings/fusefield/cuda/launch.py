@@ -67,6 +67,7 @@ class Launch:
     shared_bytes: int = 0
     includes: tuple[str, ...] = ()
     starts_early: bool = True
+    n_tensor_maps: int = 0  # how many of the first arguments come from `tensor_map`
 
     @property
     def source(self) -> str:
