@@ -71,7 +71,8 @@ struct GridAccumulate {
       const float scale =
           power_of_two(ExactSums::scale_exponent(exponent) - Item::scale_exponent(run.exponent));
       const auto for_each_record = [&](auto visit) {
-        for (int r = run.begin + threadIdx.x % team_size; r < run.end; r += team_size * loads_in_flight) {
+        for (int r = run.begin + threadIdx.x % team_size; r < run.end;
+             r += team_size * loads_in_flight) {
           Item loaded[loads_in_flight];
 #pragma unroll
           for (int k = 0; k < loads_in_flight; ++k) {
@@ -85,7 +86,7 @@ struct GridAccumulate {
           }
         }
       };
-      if (run.end - run.begin <= 256) {
+      if (run.end - run.begin <= 256 || F > 4) {  // eight features leave no registers to hold terms
         for_each_record([&](const Terms& terms) { terms.add_to(slice); });
         continue;
       }
@@ -97,14 +98,14 @@ struct GridAccumulate {
         const bool joins = terms.first == held.first && terms.second == held.second && n_held < 8;
         if (!joins) held.add_to(slice);
 #pragma unroll
-        for (int v = 0; v < 2 * F; ++v) held.values[v] = terms.values[v] + (joins ? held.values[v] : 0);
+        for (int v = 0; v < 2 * F; ++v)
+          held.values[v] = terms.values[v] + (joins ? held.values[v] : 0);
         held.first = terms.first, held.second = terms.second;
         n_held = joins ? n_held + 1 : 1;
       });
       held.add_to(slice);
     }
-    slice.template drain<Sink>(args.sink, job.level, first_entry, 1u << job.slice_bits,
-                                         exponent);
+    slice.template drain<Sink>(args.sink, job.level, first_entry, 1u << job.slice_bits, exponent);
   }
 
   DEVICE static Terms decode(const Item& record, u32 first, int bin_bits, float scale) {
