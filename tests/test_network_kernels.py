@@ -15,7 +15,7 @@ from comparing import (
     random,
     skip_if_emulated,
 )
-from fusefield.cuda import grid_gradient
+from fusefield.cuda import grid_gradient, model
 from fusefield.cuda.architectures import limits_of
 from fusefield.cuda.mlp_budget import runs_in_registers
 from fusefield.specs.network import ACTIVATIONS, parse_network
@@ -180,6 +180,22 @@ def test_nan_inputs_give_nan_outputs(gpu):
 def test_all_samples_in_one_cell(any_gpu):
     x = random(any_gpu, 1100 if any_gpu.emulated else 2**18, 3, low=0.4, high=0.4001)
     check(any_gpu, build(any_gpu, 3, grid(log2_hashmap_size=16), mlp()), x)
+
+
+@pytest.mark.parametrize(
+    "network", [mlp(128, 5, "ReLU", "Sigmoid"), mlp(128, 8)], ids=["resident", "streamed"]
+)
+def test_kept_activations_equal_those_computed_again(any_gpu, network, monkeypatch):
+    monkeypatch.setattr(grid_gradient, "MAX_SAMPLES", 128)
+    x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, 3).half()
+    module = keep_signal(build(any_gpu, 3, grid(), network))
+    outputs = module(x)
+    assert sum(kept.nbytes for kept in outputs.grad_fn.saved_tensors[2:]) > 200 * 5 * 128 * 2
+    first, second = (torch.autograd.grad(outputs, module.params, upstream, True)[0] for _ in "12")
+    monkeypatch.setattr(model, "MAX_RECORDED_BYTES", 0)
+    again = by_kernels(keep_signal(build(any_gpu, 3, grid(), network)), x, upstream)[2]
+    assert torch.equal(first, again)
+    assert torch.equal(second, again)
 
 
 def test_chunks_add_up(any_gpu, monkeypatch):

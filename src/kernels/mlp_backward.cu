@@ -1,6 +1,6 @@
 // A whole network's backward pass. It runs the forward pass again, which is cheaper than storing
-// it, and with a loss as its head is a complete training pass. Work maps to threads as in
-// mlp_forward.
+// it, and with a loss as its head is a complete training pass. Only if it would
+// spill the activations anyway may mlp_forward have `Recorded` them. Work maps to threads as there.
 #include "fusefield/networks/heads.cuh"
 #include "fusefield/networks/weight_gradients.cuh"
 
@@ -42,7 +42,8 @@ struct RowsTail {
 };
 
 template <typename Shape, typename Encoding, typename Activation, typename Weights,
-          typename Gradients, typename Head, typename Tail, int Groups, int SharedBytes>
+          typename Gradients, typename Head, typename Tail, bool Recorded, int Groups,
+          int SharedBytes>
 struct MlpBackward {
   static constexpr int min_blocks = 1;
   using T = typename Shape::T;
@@ -73,13 +74,18 @@ struct MlpBackward {
     int parity = 0;
 
     for_each_tile<Weights::couples_groups>(n, [&](int tile, int next_tile) {
-      prefetch_inputs<Encoding>(args.batch, next_tile);
+      if (!Recorded) prefetch_inputs<Encoding>(args.batch, next_tile);
       head.prefetch(next_tile, n);
       const Rows rows(tile, n);
       gradients.begin_tile(tile);
       const auto early = head.template load<early_columns>(rows, 0);
-      auto hidden = run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, first_chunk,
-                                                                   weights, gradients);
+      Operand<width> hidden;
+      if constexpr (Recorded) {
+        hidden = gradients.load_last_layer();
+      } else {
+        hidden = run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, first_chunk,
+                                                                weights, gradients);
+      }
 
       const auto choose_scales = [&](const u32(&largest)[2]) {
         int row_exponents[2];
@@ -107,8 +113,9 @@ struct MlpBackward {
           multiply<T, true, false>(dL_dinputs, deltas,
                                    {weights.acquire(Shape::input_panel(first))});
 #pragma unroll
-          for (int v = 0; v < dL_dinputs.n_values; ++v)
+          for (int v = 0; v < dL_dinputs.n_values; ++v) {
             dL_dinputs.values[v] *= gradients.scales.unit(v / 2);
+          }
           Tail::store(args.tail, args.batch.stride, rows, first, dL_dinputs);
         });
       }

@@ -3,10 +3,13 @@
 // A block per multiprocessor holds the weights. Its groups take tiles independently of each other,
 // so one group's loads and activations overlap another's products.
 #include "fusefield/networks/forward.cuh"
+#include "fusefield/networks/weight_gradients.cuh"
 
 namespace fusefield {
 
 struct NoRecorder {
+  DEVICE NoRecorder(const WeightGradientArgs&, char*) {}
+  DEVICE void begin_tile(int) const {}
   template <typename Inputs>
   DEVICE void record_inputs(int, const Inputs&) const {}
   template <typename Layer>
@@ -14,7 +17,7 @@ struct NoRecorder {
 };
 
 template <typename Shape, typename Encoding, typename Activation, typename OutputActivation,
-          typename Weights, typename Output, int SharedBytes>
+          typename Weights, typename Recording, typename Output, int SharedBytes>
 struct MlpForward {
   static constexpr int min_blocks = 1;
   static_assert(Weights::bytes == SharedBytes);
@@ -23,16 +26,18 @@ struct MlpForward {
     Batch batch;
     const void* weights;
     Output* outputs;
+    WeightGradientArgs records;
   };
 
   DEVICE static void run(const Args& args) {
     const int n = args.batch.n_samples;
     prefetch_inputs<Encoding>(args.batch, group_index() * gridDim.x + blockIdx.x);
     Weights weights(args.weights);
-    NoRecorder recorder;
+    Recording recorder(args.records, nullptr);
     for_each_tile<Weights::couples_groups>(n, [&](int tile, int next_tile) {
       prefetch_inputs<Encoding>(args.batch, next_tile);
       const Rows rows(tile, n);
+      recorder.begin_tile(tile);
       auto hidden = run_hidden_layers<Shape, Encoding, Activation>(
           args.batch, rows, encode_first_chunk<Encoding>(args.batch, rows), weights, recorder);
       for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {

@@ -31,13 +31,6 @@ struct MlpWeightGradient {
     int layer, first, n_columns;
 
     DEVICE bool is_last() const { return layer == Shape::n_layers; }
-    DEVICE int left_column() const {
-      return is_last() ? Layout::activation_column(layer - 1) : Layout::delta_column(layer);
-    }
-    DEVICE int right_column() const {
-      if (is_last()) return Layout::delta_column(layer) + first;
-      return Layout::activation_column(layer - 1) + first;
-    }
   };
 
   DEVICE static Piece piece_number(int index) {
@@ -64,11 +57,15 @@ struct MlpWeightGradient {
     const auto stage = [](int i) { return shared_memory<char>() + i % Stages * stage_bytes; };
     const auto start_copy = [&](int i) {
       if (const int tile = start - i * step; tile >= 0) {
-        const char* stash = Spilled::stash_of(args.gradients, tile);
-        copy_columns(stage(i), stash + piece.left_column() * column_bytes, width);
+        const char* deltas = Spilled::deltas_of(args.gradients, tile) +
+                             Layout::delta_column(piece.layer) * column_bytes;
+        const char* activations =
+            Spilled::activations_of(args.gradients, tile) +
+            Layout::activation_column(greater(piece.layer - 1, 0)) * column_bytes;
+        copy_columns(stage(i), piece.is_last() ? activations : deltas, width);
         if (piece.layer > 0) {
-          copy_columns(stage(i) + width * column_bytes, stash + piece.right_column() * column_bytes,
-                       piece.n_columns);
+          const char* right = (piece.is_last() ? deltas : activations) + piece.first * column_bytes;
+          copy_columns(stage(i) + width * column_bytes, right, piece.n_columns);
         } else {
           prefetch_inputs<Encoding>(args.batch, greater(tile - 2 * step, 0));
           encode(args.batch, tile, piece.first + own_first, stage(i), width + own_first);

@@ -65,8 +65,24 @@ def can_fuse(network: NetworkSpec, limits: Limits) -> bool:
     )
 
 
+def recorded_bytes(network: NetworkSpec, limits: Limits) -> int:
+    """What a forward pass can keep of each sample for the backward pass, or 0 if it should not.
+
+    Other activations keep slopes where the deltas go, which would not survive a second backward.
+    """
+    if budget.runs_in_registers(network, limits) or network.activation not in ("ReLU", "None"):
+        return 0
+    return _spilled_activation_bytes(network) // TILE_ROWS
+
+
 def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) -> list[Launch]:
-    weights = _plan_weights(work, network, work.limits.shared_bytes, backward=False, tail=False)
+    weights = _plan_weights(work, network, work.limits.shared_bytes, (True, False, False))
+    recorder = "NoRecorder"
+    records: Argument = NULL, NULL, NULL, NULL
+    if work.keeps_activations:
+        types = _shape_type(work, network), _activation_type(network.activation)
+        recorder = template("SpilledGradients", *types)
+        records = NULL, _spilled_activations(work, network), NULL, NULL
     kernel = template(
         "MlpForward",
         _shape_type(work, network),
@@ -74,6 +90,7 @@ def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) ->
         _activation_type(network.activation),
         _activation_type(network.output_activation),
         weights.type,
+        recorder,
         CUDA_TYPES[output_dtype],
         weights.shared_bytes,
     )
@@ -82,7 +99,7 @@ def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) ->
         kernel,
         (_count_blocks(work), 1),
         GROUP_THREADS * budget.count_groups(budget.forward_registers(network)),
-        (work.batch, weights.source, ROWS),
+        (work.batch, weights.source, ROWS, records),
         weights.shared_bytes,
         ENCODING_HEADERS,
     )
@@ -100,7 +117,7 @@ def backward(
         runs = runs if wants_weights else runs[:1]
         strategies = [template("GradientsInRegisters", *types, r.first, r.last) for r in runs]
         sums = work.allocate(4 * n_blocks * network.n_params)
-        gradients: Argument = (sums, NULL, NULL)
+        gradients: Argument = (sums, NULL, NULL, NULL)
         partials = [Partials(sums, 0, network.n_params, n_blocks, is_matrix=True)]
     else:
         n_layers = network.n_hidden_layers
@@ -109,11 +126,9 @@ def backward(
             Run(0, n_layers, budget.count_groups(budget.backward_registers(network, signs)), 0),
         )
         strategies = [template("SpilledGradients", *types)]
-        # With streamed weights, all groups go through the last round, even past the batch's end.
-        per_round = n_blocks * runs[0].n_groups
-        n_tiles = per_round * ceil_div(work.capacity // TILE_ROWS, per_round)
-        records = work.allocate(n_tiles * budget.record_bytes(network, 0, n_layers, False))
-        gradients = (NULL, records, work.allocate(4 * n_tiles))
+        n_tiles = _count_spilled_tiles(work)
+        deltas = work.allocate(n_tiles * budget.spilled_delta_bytes(network))
+        gradients = NULL, _spilled_activations(work, network), deltas, work.allocate(4 * n_tiles)
         launch, partials = _second_pass(work, network, strategies[0], gradients)
         later = [launch] if wants_weights else []
 
@@ -127,12 +142,18 @@ def backward(
         own_tail = tail if run.first == 0 else None
         own_bytes = run.n_groups * (run.group_bytes + budget.MAXIMA_BYTES)
         room = work.limits.shared_bytes - own_bytes
-        weights = _plan_weights(work, network, room, backward=True, tail=own_tail is not None)
+        legs = not work.keeps_activations, True, own_tail is not None
+        weights = _plan_weights(work, network, room, legs)
         shared_bytes = weights.shared_bytes + own_bytes
         kernel = template(
             "MlpBackward",
             *(types[0], encoding_type(work), types[1], weights.type, strategy, head_type),
-            *(own_tail.type if own_tail else "NoTail", run.n_groups, shared_bytes),
+            *(
+                own_tail.type if own_tail else "NoTail",
+                work.keeps_activations,
+                run.n_groups,
+                shared_bytes,
+            ),
         )
         arguments = (
             *(work.batch, weights.source, (ROWS, PDF, losses, N_BATCH_SAMPLES), gradients),
@@ -167,6 +188,21 @@ def _count_blocks(work: Workspace) -> int:
     return min(work.limits.n_multiprocessors, work.capacity // TILE_ROWS)
 
 
+def _count_spilled_tiles(work: Workspace) -> int:
+    """Tiles past the batch's end, which streamed weights make groups go through, share one more."""
+    return work.capacity // TILE_ROWS + 1
+
+
+def _spilled_activation_bytes(network: NetworkSpec) -> int:
+    record = budget.record_bytes(network, 0, network.n_hidden_layers, in_shared=False)
+    return record - budget.spilled_delta_bytes(network)
+
+
+def _spilled_activations(work: Workspace, network: NetworkSpec) -> Slot:
+    n_bytes = _count_spilled_tiles(work) * _spilled_activation_bytes(network)
+    return work.keep(n_bytes) if work.keeps_activations else work.allocate(n_bytes)
+
+
 @dataclass(frozen=True)
 class _Weights:
     type: str
@@ -176,9 +212,12 @@ class _Weights:
 
 
 def _plan_weights(
-    work: Workspace, network: NetworkSpec, room: int, *, backward: bool, tail: bool
+    work: Workspace, network: NetworkSpec, room: int, legs: tuple[bool, bool, bool]
 ) -> _Weights:
-    """Weights stay in shared memory if they fit, and are streamed through it if not."""
+    """Weights stay in shared memory if they fit, and are streamed through it if not.
+
+    `legs` says whether the kernel goes forward, backward, and on to the inputs.
+    """
     shape, all_bytes = _shape_type(work, network), 2 * network.n_params
     if all_bytes <= room:
         return _Weights(template("ResidentWeights", shape), PARAMS, all_bytes, [])
@@ -189,7 +228,7 @@ def _plan_weights(
     panels = work.allocate(all_bytes)
     blocks = ceil_div(network.n_params // 8, 256), 1
     pack = Launch("pack_weights", template("PackWeights", shape), blocks, 256, (PARAMS, panels))
-    streamed = template("StreamedWeights", shape, n_slots, backward, tail)
+    streamed = template("StreamedWeights", shape, n_slots, *legs)
     return _Weights(streamed, panels, n_slots * slot_bytes, [pack])
 
 

@@ -23,7 +23,7 @@ _REGISTERS = 2**16
 _MAX_REGISTERS_PER_THREAD = 256
 _SPARE_REGISTERS = 32  # for addresses and counters
 _MAX_GROUPS = 6
-MAX_RUNS = 4  # each is a kernel to compile
+_MAX_RUNS = 4  # each is a kernel to compile
 _MAX_MATRICES = 32
 # How much longer a product takes when few groups hide each other's latencies, measured on an H100.
 _SLOWDOWN = {1: 1.8, 2: 1.12}
@@ -73,6 +73,11 @@ def record_bytes(network: NetworkSpec, first: int, last: int, in_shared: bool) -
     return columns * COLUMN_BYTES + 4 * GROUP_THREADS * sign_words
 
 
+def spilled_delta_bytes(network: NetworkSpec) -> int:
+    """The part of a spilled tile's record that its backward pass writes."""
+    return (network.n_neurons * network.n_hidden_layers + network.n_padded_outputs) * COLUMN_BYTES
+
+
 def keeps_signs(network: NetworkSpec, first: int, last: int, in_shared: bool) -> bool:
     whole = in_shared and first == 0 and last == network.n_hidden_layers
     return network.activation == "ReLU" and not whole
@@ -94,7 +99,7 @@ def runs_in_registers(network: NetworkSpec, limits: Limits) -> tuple[Run, ...] |
         return (products + inputs_and_loss) * _SLOWDOWN.get(run.n_groups, 1)
 
     options = []
-    for n_cuts in range(MAX_RUNS):
+    for n_cuts in range(_MAX_RUNS):
         for cuts in itertools.combinations(range(1, n_matrices), n_cuts):
             bounds = itertools.pairwise((0, *cuts, n_matrices))
             runs = tuple(run_for(first, end - 1) for first, end in bounds)

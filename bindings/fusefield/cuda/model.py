@@ -21,6 +21,8 @@ from fusefield.errors import KernelError
 from fusefield.reference.grid import SAMPLE_SALT
 from fusefield.specs.model import ModelSpec
 
+MAX_RECORDED_BYTES = 2**31
+
 
 def missing_kernel(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> str | None:
     """What keeps this model from running on these kernels, if anything."""
@@ -54,6 +56,13 @@ class ModelKernels:
             spec.network is not None or grid_columns(spec.encoding) is None
         )
 
+    @cached_property
+    def _max_recorded_samples(self) -> int:
+        """Up to this batch, activations are kept for the backward pass and not computed again."""
+        network = self.spec.network
+        n_bytes = mlp.recorded_bytes(network, self.gpu.limits) if network else 0
+        return MAX_RECORDED_BYTES // n_bytes if n_bytes else 0
+
     def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         n = x.shape[0]
         outputs = _empty(x.device, output_dtype).new_empty((n, self.spec.n_outputs))
@@ -70,16 +79,17 @@ class ModelKernels:
     def forward(
         self, x: Tensor, params: Tensor, output_dtype: torch.dtype
     ) -> tuple[Tensor, list[Tensor]]:
-        """The outputs, and each chunk's grid features if `backward` will need them."""
+        """The outputs, and for each chunk what `backward` will need, if anything."""
         n = x.shape[0]
-        if not (n and self._needs_features):
+        records = n <= self._max_recorded_samples
+        if not (n and (self._needs_features or records)):
             return self.infer(x, params, output_dtype), []
         outputs = _empty(x.device, output_dtype).new_empty((n, self.spec.n_outputs))
-        key = "forward", output_dtype
+        key = "forward", output_dtype, records
         schedule = self._schedules.get(key)
         if schedule is None:
             planner = partial(passes.forward, output_dtype=output_dtype)
-            schedule = self._add(key, planner, self._differentiable_chunk)
+            schedule = self._add_differentiable(key, planner, records)
         features = []
         for x_part, outputs_part in _chunks(schedule.chunk, x, outputs):
             features.append(x.new_empty(schedule[x_part.shape[0]].n_feature_floats))
@@ -100,11 +110,12 @@ class ModelKernels:
         dL_dparams = torch.empty_like(params) if wanted[1] else None
         if not x.shape[0]:
             return dL_dx, None if dL_dparams is None else dL_dparams.zero_()
-        key = upstream.dtype, wanted
+        records = x.shape[0] <= self._max_recorded_samples
+        key = upstream.dtype, wanted, records
         schedule = self._schedules.get(key)
         if schedule is None:
             planner = partial(passes.backward, upstream_dtype=upstream.dtype, wanted=wanted)
-            schedule = self._add(key, planner, self._differentiable_chunk)
+            schedule = self._add_differentiable(key, planner, records)
         chunks = _chunks(schedule.chunk, x, upstream, x if dL_dx is None else dL_dx)
         for i, (x_part, upstream_part, dL_dx_part) in enumerate(chunks):
             n = x_part.shape[0]
@@ -130,6 +141,11 @@ class ModelKernels:
         """Forward and backward passes share features, so they must cut a batch alike."""
         planner = partial(passes.backward, upstream_dtype=torch.float32, wanted=(True, True))
         return largest_chunk(self.spec, self.dtype, self.gpu, planner)
+
+    def _add_differentiable(self, key: object, planner: Planner, records: bool) -> Schedule:
+        if records:
+            planner = partial(passes.keeping_activations, planner=planner)
+        return self._add(key, planner, self._differentiable_chunk)
 
     def _add(self, key: object, planner: Planner, chunk: int = 0) -> Schedule:
         self._schedules[key] = Schedule(self.spec, self.dtype, self.gpu, planner, chunk)

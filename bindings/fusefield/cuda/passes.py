@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from fusefield.cuda import encoding, grid, grid_gradient, mlp
@@ -25,6 +27,14 @@ def forward(work: Workspace, output_dtype: torch.dtype, for_training: bool = Tru
         else [encoding.encode(work, output_dtype)]
     )
     return _gather(work, for_training) + last
+
+
+def keeping_activations(
+    work: Workspace, planner: Callable[[Workspace], list[Launch]]
+) -> list[Launch]:
+    """`planner`'s pass, where the forward one leaves the network's activations for the backward."""
+    work.keeps_activations = True
+    return planner(work)
 
 
 def infer(work: Workspace, output_dtype: torch.dtype) -> list[Launch]:

@@ -38,13 +38,18 @@ def largest_chunk(spec: ModelSpec, dtype: torch.dtype, gpu: Device, planner: Pla
     chunk = 1 << (_MAX_ELEMENTS // widest).bit_length() - 1
     if spec.grids:
         chunk = min(chunk, grid_gradient.MAX_SAMPLES)
-    while chunk > _MIN_CAPACITY:
-        work = Workspace(spec, dtype, gpu.limits, chunk)
+
+    def fits(capacity: int) -> bool:
+        work = Workspace(spec, dtype, gpu.limits, capacity)
         planner(work)
-        if work.scratch_bytes <= MAX_SCRATCH_BYTES:
-            break
-        chunk //= 2
-    return chunk
+        return work.scratch_bytes <= MAX_SCRATCH_BYTES
+
+    if fits(chunk):
+        return chunk
+    while chunk > _MIN_CAPACITY and not fits(chunk := chunk // 2):
+        pass
+    larger = (capacity_for(chunk * quarters // 4) for quarters in (7, 6, 5))
+    return next(filter(fits, larger), chunk)
 
 
 class Schedule(dict[int, Ready]):
@@ -63,7 +68,7 @@ class Schedule(dict[int, Ready]):
         if ready is None:
             work = Workspace(self._spec, self._dtype, self._gpu.limits, capacity)
             plan = self._gpu.plan(self._planner(work))
-            ready = Ready(plan, work.scratch_bytes, work.feature_bytes // 4)
+            ready = Ready(plan, work.scratch_bytes, (work.feature_bytes + work.kept_bytes) // 4)
             self._by_capacity[capacity] = ready
         if len(self) >= _MAX_REMEMBERED_SIZES:
             self.clear()

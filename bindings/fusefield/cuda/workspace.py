@@ -37,6 +37,8 @@ class Workspace:
     limits: Limits
     capacity: int
     features: Slot = FEATURES
+    keeps_activations: bool = False
+    kept_bytes: int = 0
     scratch_bytes: int = 0
     _in_use: int = 0
 
@@ -46,7 +48,7 @@ class Workspace:
 
     @property
     def is_large(self) -> bool:
-        """Whether a kernel that lives on its L1 cache loses more than it gains by starting early."""
+        """Whether a kernel that lives on its L1 cache loses by starting early."""
         return self.capacity > 2**15
 
     @property
@@ -63,6 +65,11 @@ class Workspace:
         self._in_use += ceil_div(n_bytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         self.scratch_bytes = max(self.scratch_bytes, self._in_use)
         return SCRATCH + start
+
+    def keep(self, n_bytes: int) -> Slot:
+        """The one block after the features that lasts from a forward to a backward pass."""
+        self.kept_bytes = n_bytes
+        return FEATURES + self.feature_bytes
 
     @contextmanager
     def temporarily(self) -> Iterator[None]:

@@ -16,13 +16,14 @@ struct Rows {
 };
 
 // Deals tiles to all groups of all blocks, to different blocks first: body(tile, the next one).
-// If `Together`, a block's groups all make the same number of calls, some past the batch's end.
+// If `Together`, a block's groups all make the same number of calls, some for the tile
+// just past the batch's end.
 template <bool Together, typename Body>
 DEVICE void for_each_tile(int n_samples, Body body) {
   const int n_tiles = ceil_div(n_samples, tile_rows), lead = group_index() * gridDim.x;
   const int step = gridDim.x * (blockDim.x / group_threads);
   for (int tile = lead + blockIdx.x; tile - (Together ? lead : 0) < n_tiles; tile += step) {
-    body(tile, tile + step);
+    body(Together ? lesser(tile, n_tiles) : tile, tile + step);
   }
 }
 

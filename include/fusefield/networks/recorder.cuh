@@ -1,5 +1,5 @@
-// What a backward pass keeps of one tile: the operands of weight gradients in a *stash*, and the
-// *gates* that carry a derivative through each activation.
+// What a backward pass keeps of one tile: the operands of weight gradients in two *stashes*, and
+// the *gates* that carry a derivative through each activation.
 //
 // A delta is the loss's derivative by a value before its activation.
 #pragma once
@@ -46,8 +46,8 @@ class DeltaScales {
   u32 to_tile_[2];
 };
 
-// The stash for matrices `First` to `Last`. Its columns are the inputs if wanted, the activations
-// that those matrices read, and the deltas of what they make.
+// The two stashes for matrices `First` to `Last`. One has the inputs if wanted and the activations
+// that those matrices read, and the other the deltas of what they make.
 template <typename Shape, typename Activation, int First, int Last, bool WithInputs>
 struct StashLayout {
   static constexpr bool is_relu = is_same<Activation, ReLUActivation>;
@@ -56,16 +56,17 @@ struct StashLayout {
   static constexpr int first = First, last = Last, first_activation = greater(First - 1, 0);
   static constexpr int last_delta = has_slopes ? greater(Last, Shape::n_layers - 1) : Last;
   static constexpr int input_columns = WithInputs ? Shape::n_inputs : 0;
-  static constexpr int delta_start = input_columns + Shape::width * (Last - first_activation);
-  static constexpr int n_columns =
-      delta_start + Shape::width * (last_delta - First) +
-      (last_delta == Shape::n_layers ? Shape::padded_outputs : Shape::width);
-  static constexpr int bytes = n_columns * tile_rows * sizeof(typename Shape::T);
+  static constexpr int column_bytes = tile_rows * sizeof(typename Shape::T);
+  static constexpr int activation_bytes =
+      column_bytes * (input_columns + Shape::width * (Last - first_activation));
+  static constexpr int delta_bytes =
+      column_bytes * (Shape::width * (last_delta - First) +
+                      (last_delta == Shape::n_layers ? Shape::padded_outputs : Shape::width));
 
   DEVICE static int activation_column(int layer) {
     return input_columns + Shape::width * (layer - first_activation);
   }
-  DEVICE static int delta_column(int layer) { return delta_start + Shape::width * (layer - First); }
+  DEVICE static int delta_column(int layer) { return Shape::width * (layer - First); }
 };
 
 template <typename Shape, typename Activation, typename StashColumns, bool InShared>
@@ -85,15 +86,15 @@ class Recorder {
 
   template <int Columns>
   DEVICE void record_inputs(int first, const Operand<Columns>& inputs) const {
-    if constexpr (Layout::input_columns > 0) stash_.store_pairs(first, inputs);
+    if constexpr (Layout::input_columns > 0) activations_.store_pairs(first, inputs);
   }
 
   DEVICE void record_layer(int layer, const Layer& values, const Layer& slopes) const {
     if (layer >= Layout::first_activation && layer < Layout::last) {
-      stash_.store(Layout::activation_column(layer), values);
+      activations_.store(Layout::activation_column(layer), values);
     }
     if (layer < Layout::first) return;
-    if constexpr (Layout::has_slopes) stash_.store(Layout::delta_column(layer), slopes);
+    if constexpr (Layout::has_slopes) deltas_.store(Layout::delta_column(layer), slopes);
     if constexpr (keeps_signs) {
       Signs signs = {};
 #pragma unroll
@@ -111,19 +112,24 @@ class Recorder {
     for (int column = 0; column < Columns; column += 16) {
       Operand<16> part;
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
+      for (int i = 0; i < 4; ++i) {
         part.pairs[i] = scales.to_tile_scale(deltas.pairs[column / 4 + i], i);
-      stash_.store(Layout::delta_column(layer) + first + column, part);
+      }
+      deltas_.store(Layout::delta_column(layer) + first + column, part);
     }
+  }
+
+  DEVICE Layer load_last_layer() const {
+    return activations_.template load<Shape::width>(Layout::activation_column(Shape::n_layers - 1));
   }
 
   DEVICE auto load_gates(int layer) const {
     if constexpr (keeps_signs) {
       return Signs(*signs_of(layer));
     } else if constexpr (Layout::is_relu) {
-      return stash_.template load<Shape::width>(Layout::activation_column(layer));
+      return activations_.template load<Shape::width>(Layout::activation_column(layer));
     } else if constexpr (Layout::has_slopes) {
-      return stash_.template load<Shape::width>(Layout::delta_column(layer));
+      return deltas_.template load<Shape::width>(Layout::delta_column(layer));
     } else {
       return 0;
     }
@@ -146,15 +152,16 @@ class Recorder {
   }
 
  protected:
-  static constexpr int record_bytes = Layout::bytes + sign_bytes;
-  Stash<InShared> stash_;  // the signs follow it
+  static constexpr int forward_bytes = Layout::activation_bytes + sign_bytes;
+  Stash<InShared> activations_;  // the signs follow them
+  Stash<InShared> deltas_;
 
  private:
   static constexpr u32 lowest_bits = 0x00010001;  // the smallest positive number in each half
 
   DEVICE Signs* signs_of(int layer) const {
-    return reinterpret_cast<Signs*>(stash_.bytes + Layout::bytes) + layer * group_threads +
-           threadIdx.x % group_threads;
+    return reinterpret_cast<Signs*>(activations_.bytes + Layout::activation_bytes) +
+           layer * group_threads + threadIdx.x % group_threads;
   }
 };
 

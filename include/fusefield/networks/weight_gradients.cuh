@@ -6,9 +6,10 @@
 namespace fusefield {
 
 struct WeightGradientArgs {
-  float* partials;  // in registers: [block][parameter]
-  char* records;    // spilled: [tile]
-  int* exponents;   // spilled: [tile]
+  float* partials;    // in registers: [block][parameter]
+  char* activations;  // spilled: [tile], with the signs
+  char* deltas;       // spilled: [tile]
+  int* exponents;     // spilled: [tile]
 };
 
 // Stores a pair of OuterSums into a row-major matrix.
@@ -61,11 +62,13 @@ class GradientsInRegisters
  public:
   // At the end the same memory carries the group's sums to the first group.
   static constexpr int bytes_per_group =
-      greater(GradientsInRegisters::record_bytes, 4 * AllSums::n_values * group_threads);
+      greater(GradientsInRegisters::forward_bytes + Columns::delta_bytes,
+              4 * AllSums::n_values * group_threads);
 
   DEVICE GradientsInRegisters(const WeightGradientArgs& args, char* shared)
       : args_(args), group_(group_index()) {
-    this->stash_.bytes = shared + group_ * bytes_per_group;
+    this->activations_.bytes = shared + group_ * bytes_per_group;
+    this->deltas_.bytes = this->activations_.bytes + this->forward_bytes;
     for_each_value([](float& value, int) { value = 0.f; });
   }
 
@@ -86,9 +89,9 @@ class GradientsInRegisters
   DEVICE void end_tile() {
     sync_threads(1 + group_, group_threads);
     const auto add = [&](auto& sums, int layer) {
-      const auto deltas = this->stash_.from_column(Columns::delta_column(layer));
+      const auto deltas = this->deltas_.from_column(Columns::delta_column(layer));
       const auto inputs =
-          this->stash_.from_column(layer ? Columns::activation_column(layer - 1) : 0);
+          this->activations_.from_column(layer ? Columns::activation_column(layer - 1) : 0);
       layer < Shape::n_layers ? sums.add(deltas, inputs) : sums.add(inputs, deltas);
     };
     add_outer_products<Shape::width>(
@@ -99,7 +102,7 @@ class GradientsInRegisters
 
   DEVICE void finish() {
     const float unit = power_of_two(-delta_scale_exponent(exponent_));
-    float* own = reinterpret_cast<float*>(this->stash_.bytes) + threadIdx.x % group_threads;
+    float* own = reinterpret_cast<float*>(this->activations_.bytes) + threadIdx.x % group_threads;
     for_each_value([&](float& value, int i) {
       value *= unit;
       if (group_ > 0) own[i * group_threads] = value;
@@ -147,15 +150,20 @@ class SpilledGradients
  public:
   static constexpr int bytes_per_group = 0;
 
-  DEVICE static char* stash_of(const WeightGradientArgs& args, int tile) {
-    return args.records + i64(tile) * SpilledGradients::record_bytes;
+  DEVICE static char* activations_of(const WeightGradientArgs& args, int tile) {
+    return args.activations + i64(tile) * SpilledGradients::forward_bytes;
+  }
+
+  DEVICE static char* deltas_of(const WeightGradientArgs& args, int tile) {
+    return args.deltas + i64(tile) * SpilledGradients::Layout::delta_bytes;
   }
 
   DEVICE SpilledGradients(const WeightGradientArgs& args, char*) : args_(args) {}
 
   DEVICE void begin_tile(int tile) {
     tile_ = tile;
-    this->stash_.bytes = stash_of(args_, tile);
+    this->activations_.bytes = activations_of(args_, tile);
+    this->deltas_.bytes = deltas_of(args_, tile);
   }
 
   DEVICE int settle_exponent(int exponent) const {

@@ -38,7 +38,7 @@ class ResidentWeights {
 
 // Copies panels that pack_weights wrote. With several slots, later ones arrive during a product.
 // All groups of the block must acquire the same panels, in the order of `scheduled`.
-template <typename Shape, int Slots, bool Backward, bool ToInputs>
+template <typename Shape, int Slots, bool Forward, bool Backward, bool ToInputs>
 class StreamedWeights {
   using T = typename Shape::T;
   static constexpr int slot_bytes = Shape::largest_panel * sizeof(T);
@@ -46,6 +46,7 @@ class StreamedWeights {
   static constexpr int n_in = Shape::n_input_chunks;
   static constexpr int n_out =
       Shape::n_output_chunks * (Backward && Shape::n_output_chunks > 1 ? 2 : 1);
+  static constexpr int first_step = Forward ? 0 : n_in + n_hidden;
   static constexpr int n_steps =
       n_in + n_hidden + n_out + (Backward ? n_hidden : 0) + (ToInputs ? n_in : 0);
 
@@ -96,11 +97,11 @@ class StreamedWeights {
     }
     commit_copies();
     slot_ = slot_ + 1 < Slots ? slot_ + 1 : 0;
-    step_ = step_ + 1 < n_steps ? step_ + 1 : 0;
+    step_ = step_ + 1 < n_steps ? step_ + 1 : first_step;
   }
 
   const T* panels_;
-  int slot_ = 0, step_ = 0;
+  int slot_ = 0, step_ = first_step;
 };
 
 }  // namespace fusefield
