@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from emulator import EmulatedDevice
-from fusefield import backend
+from fusefield import backend, runners
 from fusefield.cuda import headers
 from fusefield.cuda.architectures import limits_of
 from fusefield.cuda.device import Device
+from fusefield.runners import Runner
 
 N_EMULATED_MULTIPROCESSORS = 3
 
@@ -46,6 +47,18 @@ def any_gpu(request, monkeypatch):
     return _serve(request.param, monkeypatch)
 
 
+@pytest.fixture(params=list(map(_on_real_gpu, ["cuda", "cuda-sm75", "cuda-sm80"])))
+def real_gpu(request, monkeypatch):
+    """For kernels built on CUTLASS, whose PTX the emulator cannot run."""
+    return _serve(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[_on_real_gpu("cuda")])
+def own_gpu(request, monkeypatch):
+    """A real GPU with its own architecture's code only."""
+    return _serve(request.param, monkeypatch)
+
+
 def _serve(name, monkeypatch):
     gpu = _open(name)
     monkeypatch.delenv("FUSEFIELD_BACKEND", raising=False)
@@ -54,6 +67,8 @@ def _serve(name, monkeypatch):
         "device_for",
         lambda device: gpu.runtime if device.type == gpu.device.type else None,
     )
+    if gpu.emulated:  # it cannot run CUTLASS
+        monkeypatch.setattr(runners, "LayeredRunner", lambda spec, dtype, _: Runner(spec, dtype))
     for owner, function in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
         monkeypatch.setattr(owner, function, _poisoned(getattr(owner, function)))
     return gpu

@@ -1,0 +1,56 @@
+// A matrix product c(i, j) = sum over l of a(i, l) b(j, l), and its division into tiles.
+#pragma once
+
+#include "fusefield/gemm/elements.cuh"
+
+namespace fusefield {
+
+constexpr int tile_height = 128;
+
+// One block's share: `n_steps` consecutive steps along the summed axis, for one tile of c.
+struct Tile {
+  int index, row, column, split, first_step, n_steps;
+};
+
+// An operand is stored with l as its column or, if transposed, as its row. Rows of operands start
+// on 16 bytes. c is dense, and holds an m x n matrix for each split of the summed axis.
+struct Problem {
+  i64 m, k;
+  int n, n_splits;
+
+  DEVICE int n_tiles(int width) const {
+    return ceil_div(int(m), tile_height) * ceil_div(n, width) * n_splits;
+  }
+
+  // Neighbours lie side by side, so that they find each other's rows of a in the L2 cache.
+  DEVICE Tile tile(int index, int width, int depth) const {
+    const u32 across = ceil_div(n, width), down = ceil_div(int(m), tile_height);
+    const int split = index / across / down, n_steps = ceil_div(int(k), depth);
+    const int first = n_steps * split / n_splits, end = n_steps * (split + 1) / n_splits;
+    const int row = index / across % down * tile_height, column = index % across * width;
+    return {index, row, column, split, first, end - first};
+  }
+};
+
+// Writes a thread's values straight from its registers. `Fragment` says where in the tile each
+// lies, and that they come in runs of adjacent columns. `Aligned` means that n is whole runs.
+template <typename Fragment, bool Aligned, typename Output, int N>
+DEVICE void store_fragment(Output* c, const Problem& problem, const Tile& tile,
+                           const float (&values)[N]) {
+  constexpr int run = Aligned ? Fragment::run : 1;
+  const int row = tile.row + Fragment::first_row(), column = tile.column + Fragment::first_column();
+  const int rows_left = int(problem.m) - row, columns_left = problem.n - column;
+  c += (tile.split * problem.m + row) * problem.n + column;
+#pragma unroll
+  for (int i = 0; i < N; i += run) {
+    if (Fragment::row(i) < rows_left && Fragment::column(i) < columns_left) {
+      Vector<float, run> adjacent;
+#pragma unroll
+      for (int j = 0; j < run; ++j) adjacent[j] = values[i + j];
+      store_vector(c + Fragment::row(i) * problem.n + Fragment::column(i),
+                   to_elements<Output>(adjacent));
+    }
+  }
+}
+
+}  // namespace fusefield

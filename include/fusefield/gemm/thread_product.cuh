@@ -1,0 +1,81 @@
+// A tile's product in true float32, by 16 x 16 threads. b is always transposed.
+//
+// A thread has 4 adjacent rows and 4 adjacent columns out of every 64. It reads both operands 16
+// bytes at a time, and a warp of 4 x 8 threads reads no more than 128 different bytes at once.
+#pragma once
+
+#include "fusefield/gemm/operand.cuh"
+#include "fusefield/gemm/problem.cuh"
+
+namespace fusefield {
+
+// Like an Operand, but transposed on its way in. Vectors along the summed axis would put the
+// factors of all products of a step in one bank of registers.
+struct TurnedOperand {
+  static constexpr int depth = 16;
+
+  alignas(16) float values[depth][tile_height + 4];
+
+  DEVICE const float* at(int i, int l) const { return &values[l][i]; }
+
+  template <int Threads>
+  DEVICE void load(const float* matrix, int extent, int k, int first, int l) {
+    const int top = threadIdx.x / 8, left = threadIdx.x % 8, rows_left = extent - first - top;
+    const float* from = matrix + i64(first + top) * k + l + left;
+#pragma unroll
+    for (int row = 0; row < tile_height; row += Threads / 8, from += Threads / 8 * k) {
+#pragma unroll
+      for (int column = 0; column < depth; column += 8) {
+        float& to = values[left + column][top + row];
+#if FUSEFIELD_ARCH >= 80
+        cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>::copy(from[column], to, row < rows_left);
+#else
+        to = row < rows_left ? from[column] : 0;
+#endif
+      }
+    }
+  }
+};
+
+template <int Width, bool Transposed>
+struct ThreadProduct {
+  using T = float;
+  using A = cute::conditional_t<Transposed, Operand<T, tile_height, true>, TurnedOperand>;
+  using B = Operand<T, Width, true>;
+
+  static constexpr int width = Width;
+  static constexpr int n_threads = 256;
+  static constexpr int min_blocks = Width <= 128 ? 2 : 1;
+  static constexpr int down = 8, across = Width / 16;
+  static constexpr int n_sums = down * across;
+
+  static constexpr int run = 4;
+  DEVICE static int first_row() { return 4 * (threadIdx.x / 64 * 4 + lane_index() / 2 % 4); }
+  DEVICE static int first_column() {
+    return 4 * (threadIdx.x / 32 % 2 * 8 + lane_index() / 8 * 2 + lane_index() % 2);
+  }
+  DEVICE static int row(int i) { return i / across / 4 * 64 + i / across % 4; }
+  DEVICE static int column(int i) { return i % across / 4 * 64 + i % 4; }
+
+  DEVICE static void multiply(float (&sums)[n_sums], const A& a, const B& b) {
+#pragma unroll
+    for (int l = 0; l < A::depth; ++l) {
+      Vector<float, 4> left[down / 4], right[across / 4];
+#pragma unroll
+      for (int i = 0; i < down / 4; ++i) left[i] = load_vector<4>(a.at(first_row() + 64 * i, l));
+#pragma unroll
+      for (int j = 0; j < across / 4; ++j) {
+        right[j] = load_vector<4>(b.at(first_column() + 64 * j, l));
+      }
+#pragma unroll
+      for (int step = 0; step < n_sums; ++step) {
+        // Back and forth, so that each product shares a register with the one before.
+        const int j = step / down, i = j % 2 ? down - 1 - step % down : step % down;
+        float& sum = sums[i * across + j];
+        sum = fmaf(left[i / 4][i % 4], right[j / 4][j % 4], sum);
+      }
+    }
+  }
+};
+
+}  // namespace fusefield

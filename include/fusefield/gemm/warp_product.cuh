@@ -1,0 +1,94 @@
+// A tile's product on the tensor cores, by four warps in a square. float means TF32 here.
+#pragma once
+
+#include <cute/arch/mma_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
+#include <cute/arch/mma_sm89.hpp>
+
+#include "fusefield/gemm/operand.cuh"
+#include "fusefield/gemm/problem.cuh"
+#include "fusefield/ptx/mma.cuh"
+
+namespace fusefield {
+
+// `Atom` is CuTe's mma.sync for 16 x 8 sums over 32 bytes, or one of Turing's smaller ones.
+template <typename Element, typename Atom, int Width, bool Transposed>
+struct WarpProduct {
+  using T = Element;
+  using A = Operand<T, tile_height, Transposed>;
+  using B = Operand<T, Width, Transposed>;
+
+  static constexpr int width = Width;
+  static constexpr int n_threads = 128;
+  static constexpr int min_blocks = 2;
+  static constexpr int n_sums = tile_height * Width / n_threads;
+  static constexpr int down = tile_height / 2 / 16, across = Width / 2 / 8;  // atoms of a warp
+
+  static constexpr int run = 2;
+  DEVICE static int first_row() { return warp_row() + lane_index() / 4; }
+  DEVICE static int first_column() { return warp_column() + 2 * (lane_index() % 4); }
+  DEVICE static int row(int i) { return i / (4 * across) * 16 + i / 2 % 2 * 8; }
+  DEVICE static int column(int i) { return i / 4 % across * 8 + i % 2; }
+
+  template <typename Sum>
+  DEVICE static void multiply(Sum (&sums)[n_sums], const A& a, const B& b) {
+#pragma unroll
+    for (int l = 0; l < A::depth; l += 2 * A::per_copy) {
+      u32 left[down][4], right[across / 2][4];
+#pragma unroll
+      for (int i = 0; i < down; ++i) load_blocks<true>(left[i], a, warp_row() + 16 * i, l);
+#pragma unroll
+      for (int j = 0; j < across / 2; ++j) {
+        load_blocks<false>(right[j], b, warp_column() + 16 * j, l);
+      }
+#pragma unroll
+      for (int i = 0; i < down * across; ++i) {
+        issue(sums + 4 * i, left[i / across], right[i % across / 2] + i % 2 * 2);
+      }
+    }
+  }
+
+ private:
+  DEVICE static int warp_row() { return threadIdx.x / 64 * (tile_height / 2); }
+  DEVICE static int warp_column() { return threadIdx.x / 32 % 2 * (Width / 2); }
+
+  // Four blocks of 8 by 16 bytes, in the order in which mma.sync takes its left or right operand.
+  template <bool IsLeft, typename Source>
+  DEVICE static void load_blocks(u32 (&blocks)[4], const Source& operand, int first, int l) {
+    const auto at = [&](int block, int i, int along_sum) {
+      const int side = IsLeft ? block % 2 : block / 2, half_of_sum = IsLeft ? block / 2 : block % 2;
+      return operand.at(first + 8 * side + i, l + half_of_sum * A::per_copy + along_sum);
+    };
+    const int lane = lane_index();
+    if constexpr (!Transposed) {
+      load_four_blocks<false>(blocks, at(lane / 8, lane % 8, 0));
+    } else if constexpr (sizeof(T) == 2) {
+      load_four_blocks<true>(blocks, at(lane / 8, 0, lane % 8));
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) blocks[i] = __float_as_uint(*at(i, lane / 4, lane % 4));
+    }
+    if constexpr (is_same<T, float>) {
+      // The tensor cores drop 13 bits. Half their range makes that a rounding; NaN must not wrap.
+      for (u32& bits : blocks) bits += fabsf(__uint_as_float(bits)) < 3.4e38f ? 0x1000 : 0;
+    }
+  }
+
+  template <typename Sum>
+  DEVICE static void issue(Sum* c, const u32* a, const u32* b) {
+    if constexpr (is_same<Atom, cute::SM75_16x8x8_F32F16F16F32_TN>) {
+      Atom::fma(c[0], c[1], c[2], c[3], a[0], a[1], b[0], c[0], c[1], c[2], c[3]);
+      Atom::fma(c[0], c[1], c[2], c[3], a[2], a[3], b[1], c[0], c[1], c[2], c[3]);
+    } else if constexpr (is_same<Atom, cute::SM75_8x8x16_S32S8S8S32_TN>) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        Sum* const pair = c + i % 2 * 2;
+        Atom::fma(pair[0], pair[1], a[i], b[i / 2], pair[0], pair[1]);
+      }
+    } else {
+      Atom::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]);
+    }
+  }
+};
+
+}  // namespace fusefield

@@ -1,0 +1,238 @@
+// A matrix product on Hopper. Blocks stay resident and take tile after tile.
+//
+// One thread of the first warpgroup keeps a ring of stages filled through the TMA, which reads
+// zeros beyond a matrix's edges. The other two warpgroups multiply 64 rows each with wgmma. While
+// they finish a tile, the ring already fills for the next.
+#include <cute/arch/mma_sm90_desc.hpp>
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/swizzle.hpp>
+
+#include "fusefield/gemm/epilogues.cuh"
+#include "fusefield/gemm/problem.cuh"
+#include "fusefield/ptx/mma.cuh"
+#include "fusefield/ptx/wgmma.cuh"
+
+namespace fusefield {
+
+namespace gmma = cute::SM90::GMMA;
+
+// Every matrix in shared memory has rows of 128 bytes, swizzled in groups of eight.
+constexpr int row_bytes = 128;
+constexpr int swizzle_bytes = 8 * row_bytes;
+using Swizzle = cute::Swizzle<3, 4, 3>;
+
+enum class Store { elements, pairs, boxes };
+
+// `Atom` is CuTe's wgmma for `Width` columns. `Transposed` holds for both operands. Each warp
+// stores through `Boxes` buffers of 16 rows.
+template <typename T, typename Atom, int Width, bool Transposed, int Stages, Store How, int Boxes,
+          typename Epilogue>
+struct HopperGemm {
+  using Output = typename Epilogue::Output;
+  using Full = cutlass::arch::ClusterTransactionBarrier;
+  using Empty = cutlass::arch::ClusterBarrier;
+
+  static constexpr int min_blocks = 1;
+  static constexpr int n_consumers = 256;
+  static constexpr int depth = row_bytes / sizeof(T);
+  static constexpr int n_sums = Width / 2;
+  static constexpr int a_bytes = tile_height * row_bytes;
+  static constexpr int stage_bytes = a_bytes + Width * row_bytes;
+  static constexpr int box_bytes = 16 * row_bytes;
+  static constexpr int square_bytes = depth * row_bytes;  // what a transposed operand is made of
+  static_assert(!Transposed || sizeof(T) == 2, "wgmma transposes no other types");
+
+  struct Args {
+    cute::TmaDescriptor a, b, c_boxes;
+    Output* c;
+    Problem problem;
+    typename Epilogue::Args epilogue;
+  };
+
+  struct Shared {
+    char stages[Stages][stage_bytes];
+    char boxes[n_consumers / 32][Boxes][box_bytes];
+    Full full[Stages];
+    Empty empty[Stages];
+  };
+
+  struct Cursor {
+    int stage = 0;
+    u32 phase = 0;
+
+    DEVICE void advance() {
+      if (++stage == Stages) stage = 0, phase ^= 1;
+    }
+  };
+
+  struct Fragment {
+    static constexpr int run = 2;
+    DEVICE static int first_row() { return 16 * consumer_warp() + lane_index() / 4; }
+    DEVICE static int first_column() { return 2 * (lane_index() % 4); }
+    DEVICE static int row(int i) { return i / 2 % 2 * 8; }
+    DEVICE static int column(int i) { return i / 4 * 8 + i % 2; }
+  };
+
+  DEVICE static int consumer_warp() { return threadIdx.x / 32 - 4; }
+
+  DEVICE static void run(const Args& args) {
+    char* const start = shared_memory<char>();
+    Shared& shared = *reinterpret_cast<Shared*>(start + -shared_address(start) % swizzle_bytes);
+    if (threadIdx.x < Stages) {
+      shared.full[threadIdx.x].init(1);
+      shared.empty[threadIdx.x].init(n_consumers / 32);
+      publish_to_wgmma();
+    }
+    __syncthreads();
+    // The shuffle shows the compiler that this is uniform, as wgmma's descriptors should be.
+    const int warpgroup = __shfl_sync(all_lanes, threadIdx.x / 128, 0);
+    if (warpgroup == 0) {
+      cutlass::arch::warpgroup_reg_dealloc<40>();
+      if (threadIdx.x == 0) produce(args, shared);
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<232>();
+      consume(args, shared, warpgroup - 1);
+    }
+  }
+
+  DEVICE static void produce(const Args& args, Shared& shared) {
+    Cursor cursor;
+    for (int index = blockIdx.x; index < args.problem.n_tiles(Width); index += gridDim.x) {
+      const Tile tile = args.problem.tile(index, Width, depth);
+      for (int step = 0; step < tile.n_steps; ++step, cursor.advance()) {
+        Full& full = shared.full[cursor.stage];
+        char* const stage = shared.stages[cursor.stage];
+        const int l = (tile.first_step + step) * depth;
+        shared.empty[cursor.stage].wait(cursor.phase ^ 1);
+        full.arrive_and_expect_tx(stage_bytes);
+        load<tile_height>(args.a, full, stage, tile.row, l);
+        load<Width>(args.b, full, stage + a_bytes, tile.column, l);
+      }
+    }
+  }
+
+  template <int Extent>
+  DEVICE static void load(const cute::TmaDescriptor& map, Full& full, char* to, int first, int l) {
+    constexpr auto hint = cute::uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    auto* const barrier = reinterpret_cast<cute::uint64_t*>(&full);
+    if constexpr (Transposed) {
+#pragma unroll
+      for (int i = 0; i < Extent / depth; ++i) {
+        cute::SM90_TMA_LOAD_2D::copy(&map, barrier, hint, to + i * square_bytes, first + i * depth,
+                                     l);
+      }
+    } else {
+      cute::SM90_TMA_LOAD_2D::copy(&map, barrier, hint, to, l, first);
+    }
+  }
+
+  DEVICE static void consume(const Args& args, Shared& shared, int half_of_tile) {
+    Cursor cursor;
+    u32 n_boxes_stored = 0;
+    for (int index = blockIdx.x; index < args.problem.n_tiles(Width); index += gridDim.x) {
+      const Tile tile = args.problem.tile(index, Width, depth);
+      const Place place{index, tile.column, int(threadIdx.x) - 128, n_consumers};
+      const typename Epilogue::template Pass<n_sums, Fragment> epilogue(args.epilogue, place);
+      SumOf<T> sums[n_sums] = {};
+      multiply(sums, shared, cursor, half_of_tile, tile.n_steps);
+      float values[n_sums];
+      to_floats(values, sums);
+      epilogue.apply(values);
+      if constexpr (How == Store::boxes) {
+        store_boxes(args, shared, tile, values, n_boxes_stored);
+      } else {
+        store_fragment<Fragment, How == Store::pairs>(args.c, args.problem, tile, values);
+      }
+    }
+    cute::tma_store_wait<0>();
+  }
+
+  template <typename Sum>
+  DEVICE static void multiply(Sum (&sums)[n_sums], Shared& shared, Cursor& cursor, int half_of_tile,
+                              int n_steps) {
+    // One wgmma takes a quarter of a step.
+    constexpr int quarter_bytes = Transposed ? square_bytes / 4 : row_bytes / 4;
+    int previous = 0;
+    for (Sum& sum : sums) cute::warpgroup_fence_operand(sum);
+    for (int step = 0; step < n_steps; ++step, cursor.advance()) {
+      const char* const stage = shared.stages[cursor.stage];
+      const u64 a = descriptor(stage + half_of_tile * a_bytes / 2), b = descriptor(stage + a_bytes);
+      shared.full[cursor.stage].wait(cursor.phase);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int offset = 0; offset < 4 * quarter_bytes; offset += quarter_bytes) {
+        issue(sums, advance_descriptor(a, offset), advance_descriptor(b, offset),
+              cute::make_index_sequence<n_sums>{});
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (step > 0 && lane_index() == 0) shared.empty[previous].arrive();
+      previous = cursor.stage;
+    }
+    cute::warpgroup_wait<0>();
+    for (Sum& sum : sums) cute::warpgroup_fence_operand(sum);
+    if (n_steps > 0 && lane_index() == 0) shared.empty[previous].arrive();
+  }
+
+  DEVICE static u64 descriptor(const char* operand) {
+    constexpr u64 swizzled = u64(gmma::LayoutType::B128) << 62;
+    return swizzled | operand_descriptor(operand, Transposed ? square_bytes : 16, swizzle_bytes);
+  }
+
+  template <typename Sum, size_t... I>
+  DEVICE static void issue(Sum (&sums)[n_sums], u64 a, u64 b, cute::index_sequence<I...>) {
+    Atom::fma(a, b, sums[I]...);
+  }
+
+  // Each warp sends off its own 16 rows, so that warps never wait for one another.
+  DEVICE static void store_boxes(const Args& args, Shared& shared, const Tile& tile,
+                                 const float (&values)[n_sums], u32& n_stored) {
+    constexpr int box_width = row_bytes / sizeof(Output);
+    static_assert(Width % box_width == 0);
+#pragma unroll
+    for (int column = 0; column < Width; column += box_width) {
+      char* const box = shared.boxes[consumer_warp()][n_stored++ % Boxes];
+      cute::tma_store_wait<Boxes - 1>();
+      __syncwarp();
+      fill_box<box_width>(box, values + column / 2);
+      publish_to_wgmma();
+      __syncwarp();
+      if (lane_index() == 0) {
+        cute::SM90_TMA_STORE_2D::copy(&args.c_boxes, box, tile.column + column,
+                                      tile.row + 16 * consumer_warp());
+        cute::tma_store_arrive();
+      }
+    }
+  }
+
+  template <int BoxWidth>
+  DEVICE static void fill_box(char* box, const float* values) {
+    // The swizzle is linear in the bits, so a lane needs to work it out only once.
+    constexpr int size = sizeof(Output);
+    const int lane = lane_index();
+    if constexpr (size == 2) {
+      const int first = Swizzle::apply(lane % 16 * row_bytes + lane / 16 * 16);
+#pragma unroll
+      for (int column = 0; column < BoxWidth; column += 16, values += 8) {
+        u32 blocks[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) blocks[i] = pack<Output>(values[2 * i], values[2 * i + 1]);
+        store_four_blocks(box + (first ^ column * size), blocks);
+      }
+    } else {
+      const int first = Swizzle::apply(lane / 4 * row_bytes + Fragment::first_column() * size);
+#pragma unroll
+      for (int i = 0; i < BoxWidth / 2; i += 2) {
+        char* const to = box + (first ^ Fragment::column(i) * size) + Fragment::row(i) * row_bytes;
+        store_vector(reinterpret_cast<Output*>(to),
+                     to_elements<Output>(Vector<float, 2>{values[i], values[i + 1]}));
+      }
+    }
+  }
+};
+
+}  // namespace fusefield

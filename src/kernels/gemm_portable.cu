@@ -1,0 +1,64 @@
+// A matrix product for every GPU. A block takes one tile, and copies operands into a ring of
+// stages some steps ahead of `Product`, a WarpProduct or a ThreadProduct.
+#include "fusefield/gemm/epilogues.cuh"
+#include "fusefield/gemm/problem.cuh"
+#include "fusefield/ptx/memory.cuh"
+
+namespace fusefield {
+
+template <typename Product, int Stages, bool Aligned, typename Epilogue>
+struct PortableGemm {
+  using T = typename Product::T;
+
+  static constexpr int min_blocks = Product::min_blocks;
+  static constexpr int n_sums = Product::n_sums;
+  static constexpr int depth = Product::A::depth;
+
+  struct Args {
+    const T *a, *b;
+    typename Epilogue::Output* c;
+    Problem problem;
+    typename Epilogue::Args epilogue;
+  };
+
+  struct Stage {
+    typename Product::A a;
+    typename Product::B b;
+  };
+
+  DEVICE static void run(const Args& args) {
+    const Problem& problem = args.problem;
+    if (blockIdx.x >= problem.n_tiles(Product::width)) return;
+    const Tile tile = problem.tile(blockIdx.x, Product::width, depth);
+    Stage* const stages = shared_memory<Stage>();
+    const auto load = [&](int step) {
+      if (step < tile.n_steps) {
+        Stage& stage = stages[u32(step) % Stages];
+        const int l = (tile.first_step + step) * depth;
+        stage.a.template load<Product::n_threads>(args.a, problem.m, problem.k, tile.row, l);
+        stage.b.template load<Product::n_threads>(args.b, problem.n, problem.k, tile.column, l);
+      }
+      commit_copies();
+    };
+
+#pragma unroll
+    for (int step = 0; step < Stages - 1; ++step) load(step);
+    const Place place{tile.index, tile.column, int(threadIdx.x), Product::n_threads};
+    const typename Epilogue::template Pass<n_sums, Product> epilogue(args.epilogue, place);
+    SumOf<T> sums[n_sums] = {};
+#pragma unroll 1
+    for (int step = 0; step < tile.n_steps; ++step) {
+      wait_for_copies<Stages - 2>();
+      __syncthreads();  // this step has arrived, and the one before is no longer read
+      load(step + Stages - 1);
+      const Stage& stage = stages[u32(step) % Stages];
+      Product::multiply(sums, stage.a, stage.b);
+    }
+    float values[n_sums];
+    to_floats(values, sums);
+    epilogue.apply(values);
+    store_fragment<Product, Aligned>(args.c, problem, tile, values);
+  }
+};
+
+}  // namespace fusefield
