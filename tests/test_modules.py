@@ -166,6 +166,6 @@ def test_bad_calls_name_their_cause():
 
 def test_forcing_kernels_never_falls_back(any_gpu, monkeypatch):
     monkeypatch.setenv("FUSEFIELD_BACKEND", "cuda")
-    network = fusefield.Network(2, 3, mlp(512), dtype=torch.float16).to(any_gpu.device)
-    with pytest.raises(fusefield.ConfigError, match="512 neurons"):
+    network = fusefield.Network(2, 3, mlp(), dtype=torch.float64).to(any_gpu.device)
+    with pytest.raises(fusefield.ConfigError, match="no kernel for torch.float64"):
         network(random(any_gpu, 4, 2))

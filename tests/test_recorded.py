@@ -139,8 +139,5 @@ def test_on_a_gpu(case, package, monkeypatch):
     module = build(package, case)
     assert module.params.is_cuda
     assert module.dtype is getattr(torch, case.get("dtype", "float16"))
-    network = module._spec.network
-    is_fusable = not network or (network.n_neurons <= 128 and network.n_hidden_layers > 0)
-    if is_fusable:
-        assert module.backend == "cuda"
+    assert module.backend == "cuda"
     assert_as_recorded(module, case)

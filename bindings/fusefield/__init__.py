@@ -5,6 +5,7 @@ from fusefield.errors import ConfigError, KernelError
 from fusefield.loss import Loss
 from fusefield.modules import Encoding, Network, NetworkWithInputEncoding
 from fusefield.optimizer import Optimizer
+from fusefield.quantization import QuantizedModel, quantize
 from fusefield.snapshots import load_snapshot, save_snapshot
 from fusefield.trainer import Trainer
 
@@ -16,8 +17,10 @@ __all__ = [
     "Network",
     "NetworkWithInputEncoding",
     "Optimizer",
+    "QuantizedModel",
     "Trainer",
     "load_config",
     "load_snapshot",
+    "quantize",
     "save_snapshot",
 ]

@@ -1,20 +1,23 @@
 """The kernels as autograd functions. Orders beyond the first go through the reference."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from fusefield.cuda.layered_model import LayeredKernels
 from fusefield.cuda.model import ModelKernels
 from fusefield.reference.model import draw_seed, evaluate
 from fusefield.tensors import as_dense
+
+Kernels: TypeAlias = ModelKernels | LayeredKernels
 
 
 class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, params: Tensor, kernels: ModelKernels, output_dtype: torch.dtype
+        ctx: Any, x: Tensor, params: Tensor, kernels: Kernels, output_dtype: torch.dtype
     ) -> Tensor:
         outputs, features = kernels.forward(x, params, output_dtype)
         ctx.save_for_backward(x, params, *features)
@@ -32,16 +35,14 @@ class _Forward(torch.autograd.Function):
         return *kernels.backward(*arguments), None, None
 
 
-differentiable_forward: Callable[[Tensor, Tensor, ModelKernels, torch.dtype], Tensor] = (
-    _Forward.apply
-)
+differentiable_forward: Callable[[Tensor, Tensor, Kernels, torch.dtype], Tensor] = _Forward.apply
 
 
 class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        kernels: ModelKernels,
+        kernels: Kernels,
         x: Tensor,
         params: Tensor,
         upstream: Tensor,

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fusefield.autograd import differentiable_forward
+from fusefield.autograd import Kernels, differentiable_forward
 from fusefield.backend import forced_backend
 from fusefield.cuda.device import Device
+from fusefield.cuda.layered_model import MAX_CHUNK_BYTES, LayeredKernels
 from fusefield.cuda.model import ModelKernels, missing_kernel
 from fusefield.errors import ConfigError
 from fusefield.reference.model import draw_seed, evaluate
-from fusefield.reference.network import run_network
 from fusefield.specs.model import ModelSpec
 from fusefield.tensors import as_dense, as_rows
 
@@ -36,6 +36,10 @@ class Runner:
             outputs = self._infer(rows, params, output_dtype)
         return outputs if rows is x else outputs.view(*x.shape[:-1], outputs.shape[1])
 
+    def training_chunk(self) -> int | None:
+        """The most samples to take through autograd at once, where memory must stay bounded."""
+        return None
+
     def _infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         return self._evaluate(x.detach(), params.detach(), output_dtype)
 
@@ -47,12 +51,9 @@ class Runner:
         return outputs.to(output_dtype)
 
 
-class KernelRunner(Runner):
+class _CudaRunner(Runner):
     backend = "cuda"
-
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device) -> None:
-        super().__init__(spec, dtype)
-        self.kernels = ModelKernels(spec, dtype, gpu)
+    kernels: Kernels
 
     def _infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         return self.kernels.infer(as_dense(x), as_dense(params), output_dtype)
@@ -63,30 +64,47 @@ class KernelRunner(Runner):
         return differentiable_forward(as_dense(x), as_dense(params), self.kernels, output_dtype)
 
 
-class KernelEncodingRunner(Runner):
-    """Kernels for the encoding, and the reference for a network that no kernel takes."""
+class KernelRunner(_CudaRunner):
+    """For an encoding on its own, or with a network whose layers are fused."""
+
+    kernels: ModelKernels
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device) -> None:
         super().__init__(spec, dtype)
-        self._encode = KernelRunner(ModelSpec(spec.n_inputs, spec.encoding, None), dtype, gpu)
+        self.kernels = ModelKernels(spec, dtype, gpu)
 
-    def _evaluate(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
-        spec = self.spec
-        assert spec.network
-        matrices, tables = params.float().split([spec.n_matrix_params, self._encode.spec.n_params])
-        encoded = self._encode(x, tables, torch.float32)
-        with torch.autocast(x.device.type, enabled=False):
-            return run_network(spec.network, encoded, matrices, self.dtype).to(output_dtype)
+
+class LayeredRunner(_CudaRunner):
+    """For any network, with a matrix product for each layer."""
+
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device) -> None:
+        super().__init__(spec, dtype)
+        self._exact = self._rounded = LayeredKernels(spec, dtype, gpu, tf32=False)
+        if dtype is torch.float32:
+            self._rounded = LayeredKernels(spec, dtype, gpu, tf32=True)
+        # The other half is left to the encoding's backward pass.
+        self._training_chunk = self._exact.largest_batch(
+            MAX_CHUNK_BYTES // (2 if spec.grids else 1)
+        )
+
+    @property
+    def kernels(self) -> LayeredKernels:  # type: ignore[override]
+        # Every way of setting PyTorch's switch shows here, whereas allow_tf32 refuses some.
+        allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return self._rounded if allows_tf32 else self._exact
+
+    def training_chunk(self) -> int:
+        return self._training_chunk
 
 
 def choose_runner(spec: ModelSpec, dtype: torch.dtype, gpu: Device | None) -> Runner:
     if gpu is None:
         return Runner(spec, dtype)
-    missing = missing_kernel(spec, dtype, gpu.limits)
-    if missing is None:
+    if missing_kernel(spec, dtype, gpu.limits) is None:
         return KernelRunner(spec, dtype, gpu)
+    missing = missing_kernel(ModelSpec(spec.n_inputs, spec.encoding, None), dtype, gpu.limits)
+    if missing is None:
+        return LayeredRunner(spec, dtype, gpu)
     if forced_backend() == "cuda":
         raise ConfigError(f"FUSEFIELD_BACKEND is cuda, but there is no kernel for {missing}")
-    if missing_kernel(ModelSpec(spec.n_inputs, spec.encoding, None), dtype, gpu.limits) is None:
-        return KernelEncodingRunner(spec, dtype, gpu)
     return Runner(spec, dtype)

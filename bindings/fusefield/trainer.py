@@ -13,6 +13,7 @@ from fusefield import optimizers
 from fusefield.cuda.training import TrainingKernels
 from fusefield.loss import value_and_gradient
 from fusefield.modules import Module
+from fusefield.quantization import CANNOT_TRAIN, QuantizedModel
 from fusefield.reference.model import draw_seed
 from fusefield.runners import KernelRunner, Runner
 from fusefield.specs.loss import parse_loss
@@ -26,6 +27,8 @@ class Trainer:
     def __init__(
         self, model: Module, loss_config: Mapping[str, Any], optimizer_config: Mapping[str, Any]
     ) -> None:
+        if isinstance(model, QuantizedModel):
+            raise TypeError(CANNOT_TRAIN)
         if not isinstance(model, Module):
             raise TypeError(
                 f"Trainer takes one Fusefield module, not {type(model).__name__}; for other models"
@@ -104,12 +107,23 @@ class Trainer:
         self, runner: Runner, x: Tensor, y: Tensor, pdf: Tensor | None, master: Tensor
     ) -> Tensor:
         leaf = master.detach().requires_grad_()
-        with torch.enable_grad():
-            prediction = runner(x.detach(), leaf, torch.float32)
-        loss, upstream = value_and_gradient(self._loss, prediction.detach(), y, pdf)
-        (gradient,) = torch.autograd.grad(prediction, leaf, upstream)
-        self._rule.step(master.detach(), gradient)
-        return loss.detach()
+        n_samples = x.shape[0]
+        chunk = runner.training_chunk() or n_samples
+        losses = []
+        for first in range(0, n_samples, chunk):
+            rows = slice(first, first + chunk)
+            with torch.enable_grad():
+                prediction = runner(x.detach()[rows], leaf, torch.float32)
+            densities = None if pdf is None else pdf[rows]
+            loss, upstream = value_and_gradient(self._loss, prediction.detach(), y[rows], densities)
+            if chunk < n_samples:
+                share = prediction.shape[0] / n_samples
+                loss, upstream = loss * share, upstream * share
+            torch.autograd.backward(prediction, upstream)
+            losses.append(loss.detach())
+        assert leaf.grad is not None
+        self._rule.step(master.detach(), leaf.grad)
+        return torch.stack(losses).sum() if chunk < n_samples else losses[0]
 
 
 def _checked_batch(inputs: Tensor, targets: Tensor, pdf: Tensor | None) -> Tensor | None:

@@ -1,0 +1,111 @@
+"""Wide networks against the same in PyTorch on cuBLAS, and our float32 product against SGEMM.
+
+Prints microseconds for 4 hidden layers and a batch of 2^18.
+"""
+
+import argparse
+
+import torch
+from torch import Tensor
+
+import fusefield
+from fusefield.cuda.device import device_for
+from fusefield.cuda.gemm import Epilogue, Gemm
+from fusefield.cuda.launch import NULL, Launch, Slot
+from timing import N_BATCHES, microseconds, module_calls
+
+BATCH = 2**18
+N_INPUTS, N_OUTPUTS, N_HIDDEN_LAYERS = 32, 16, 4
+PRECISIONS = {
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "tf32": torch.float32,
+    "float32": torch.float32,
+}
+
+
+def plain_network(width: int, dtype: torch.dtype) -> torch.nn.Module:
+    """Its weights and inputs are in `dtype` already, so it has nothing to convert."""
+    layers: list[torch.nn.Module] = []
+    for n_inputs in [N_INPUTS] + [width] * (N_HIDDEN_LAYERS - 1):
+        layers += [torch.nn.Linear(n_inputs, width, bias=False), torch.nn.ReLU(inplace=True)]
+    layers.append(torch.nn.Linear(width, N_OUTPUTS, bias=False))
+    return torch.nn.Sequential(*layers).to("cuda", dtype)
+
+
+def our_network(width: int, dtype: torch.dtype) -> torch.nn.Module:
+    config = {"otype": "CutlassMLP", "n_neurons": width, "n_hidden_layers": N_HIDDEN_LAYERS}
+    return fusefield.Network(N_INPUTS, N_OUTPUTS, config, dtype=dtype)
+
+
+def compare_networks(width: int, precision: str) -> None:
+    dtype = PRECISIONS[precision]
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+    x = torch.rand(N_BATCHES, BATCH, N_INPUTS, device="cuda")
+    targets = torch.rand(1, BATCH, N_OUTPUTS, device="cuda")
+    ours = module_calls(our_network(width, dtype), x, targets)
+    theirs = module_calls(plain_network(width, dtype), x.to(dtype), targets)
+    for name in ours:
+        report(width, precision, name, microseconds(ours[name]), microseconds(theirs[name]))
+
+
+def compare_eight_bits(width: int) -> None:
+    """Here the second column is our own float16."""
+    x = torch.rand(N_BATCHES, BATCH, N_INPUTS, device="cuda")
+    network = our_network(width, torch.float16)
+
+    def inference(model: torch.nn.Module) -> float:
+        with torch.no_grad():
+            return microseconds(lambda i: model(x[i]))
+
+    for name, dtype in (("int8", torch.int8), ("float8", torch.float8_e4m3fn)):
+        quantized = fusefield.quantize(network, x[0, :4096], dtype)
+        report(width, name, "against_our_float16", inference(quantized), inference(network))
+
+
+def compare_float32_products(width: int) -> None:
+    """A hidden layer's outputs, and its weight gradient but for the last sum over splits."""
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+    rows, deltas, results = torch.randn(3, BATCH, width, device="cuda")
+    weights, scale = torch.randn(width, width, device="cuda"), torch.ones(2, device="cuda")
+    gpu = device_for(rows.device)
+    assert gpu
+    a, b, c, n_samples, unit = map(Slot, range(5))
+    gemm = Gemm(torch.float32, False, gpu.limits, n_samples, BATCH)
+    plain = Epilogue("Activate<float, NoneActivation, false>", (NULL,), torch.float32)
+    unscale = Epilogue("Unscale", (unit,), torch.float32)
+
+    def compare(name: str, launch: Launch, left: Tensor, right: Tensor, transposed: bool) -> None:
+        plan = gpu.plan([launch])
+        values = left.data_ptr(), right.data_ptr(), results.data_ptr(), BATCH, scale.data_ptr()
+        ours = microseconds(lambda _: gpu.run(plan, *values))
+        theirs = microseconds(lambda _: (left.T if transposed else left) @ right)
+        report(width, "float32", name, ours, theirs)
+
+    compare("gemm_by_weights", gemm.by_weights(a, b, c, width, width, plain), rows, weights, False)
+    launch = gemm.over_samples(a, b, c, width, width, unscale)
+    compare("gemm_over_samples", launch, deltas, rows, True)
+
+
+def report(width: int, precision: str, name: str, ours: float, theirs: float) -> None:
+    print(f"{width:5} {precision:9} {name:24} {ours:9.0f} {theirs:9.0f} {theirs / ours:8.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--widths", type=int, nargs="+", default=[192, 512, 1024])
+    parser.add_argument("--precisions", choices=PRECISIONS, nargs="+", default=list(PRECISIONS))
+    arguments = parser.parse_args()
+    print(torch.cuda.get_device_name())
+    print(f"{'width':5} {'precision':9} {'':24} {'Fusefield':>9} {'PyTorch':>9} {'speed-up':>8}")
+    for width in arguments.widths:
+        for precision in arguments.precisions:
+            compare_networks(width, precision)
+        if "float16" in arguments.precisions:
+            compare_eight_bits(width)
+        if "float32" in arguments.precisions:
+            compare_float32_products(width)
+
+
+if __name__ == "__main__":
+    main()

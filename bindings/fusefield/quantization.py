@@ -1,0 +1,120 @@
+"""Models with 8-bit weights and tables, for inference."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fusefield.backend import forced_backend, kernel_device
+from fusefield.cuda.quantized_model import QuantizedKernels, has_kernels
+from fusefield.errors import ConfigError
+from fusefield.modules import Module
+from fusefield.reference import quantized as reference
+from fusefield.reference.quantized import Quantized
+from fusefield.tensors import as_dense, as_rows
+
+CANNOT_TRAIN = (
+    "a quantised model has no gradients: train the model that it was made from, and quantize that"
+    " again. To use its outputs as constants, call it under torch.no_grad()"
+)
+
+
+def quantize(model: Module, calibration_inputs: Tensor, dtype: torch.dtype) -> QuantizedModel:
+    """An 8-bit copy of `model`, in torch.int8 or torch.float8_e4m3fn.
+
+    `calibration_inputs` should be some thousands of typical inputs. They set each neuron's range,
+    beyond which it saturates.
+    """
+    quantized = QuantizedModel(model, dtype)
+    params = model.params.detach().float()
+    x = as_rows(calibration_inputs, model.n_input_dims, params.device, "calibration_inputs")
+    if not len(x):
+        raise ValueError("calibration_inputs is empty, but must hold typical inputs")
+    for name, values in (("calibration_inputs", x), ("the model's params", params)):
+        if not values.isfinite().all():
+            raise ValueError(f"{name} must be finite")
+    with torch.autocast(x.device.type, enabled=False):
+        reference.calibrate(model._spec, params, x.detach().float(), quantized._tensors())
+    return quantized
+
+
+class QuantizedModel(torch.nn.Module):
+    """What `quantize` returns. Its outputs are float32.
+
+    Made directly it has the shape of `model` and holds zeros, ready for `load_state_dict`.
+    """
+
+    def __init__(self, model: Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        if not isinstance(model, Module):
+            raise TypeError(f"model must be one Fusefield module, not {type(model).__name__}")
+        if dtype not in reference.LARGEST_CODE:
+            raise ValueError(f"dtype is {dtype!r}, but must be torch.int8 or torch.float8_e4m3fn")
+        self._spec = model._spec
+        self.dtype = dtype
+        self.n_input_dims, self.n_output_dims = model.n_input_dims, model.n_output_dims
+        self._kernels: dict[object, QuantizedKernels | None] = {}
+        # As bytes, which .half() and its like leave alone, and named so that the two types'
+        # checkpoints cannot be confused.
+        prefix = str(dtype).removeprefix("torch.")
+        self._layout = {}
+        for name, tensor in (
+            reference.allocate(self._spec, dtype, model.params.device)._asdict().items()
+        ):
+            self._layout[f"{prefix}_{name}"] = tensor.dtype
+            self.register_buffer(f"{prefix}_{name}", tensor.view(torch.uint8))
+
+    @property
+    def backend(self) -> str:
+        """What a call would run on now: "cuda" or "reference"."""
+        return "cuda" if self._kernels_for(self._tensors().weights.device) else "reference"
+
+    def forward(self, x: Tensor) -> Tensor:
+        spec, tensors = self._spec, self._tensors()
+        device = tensors.weights.device
+        rows = as_dense(as_rows(x, spec.n_inputs, device, "the input").detach())
+        if kernels := self._kernels_for(device):
+            outputs = kernels.infer(rows, tensors)
+        else:
+            with torch.autocast(device.type, enabled=False):
+                outputs = reference.evaluate(spec, rows, tensors)
+        outputs = outputs.reshape(*x.shape[:-1], spec.n_outputs)
+        if torch.is_grad_enabled():
+            outputs = _RefuseGradient.apply(outputs.requires_grad_())  # type: ignore[no-untyped-call]
+        return outputs
+
+    def extra_repr(self) -> str:
+        sizes = f"n_input_dims={self.n_input_dims}, n_output_dims={self.n_output_dims}"
+        return f"{sizes}, dtype={self.dtype}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_kernels": {}}  # loaded kernels belong to this process
+
+    def _tensors(self) -> Quantized:
+        return Quantized(*(getattr(self, name).view(dtype) for name, dtype in self._layout.items()))
+
+    def _kernels_for(self, device: torch.device) -> QuantizedKernels | None:
+        key = device, forced_backend()
+        if key not in self._kernels:
+            gpu, kernels = kernel_device(device), None
+            if gpu and has_kernels(self._spec, self.dtype, gpu.limits):
+                kernels = QuantizedKernels(self._spec, self.dtype, gpu, device)
+            elif forced_backend() == "cuda":
+                raise ConfigError(
+                    f"FUSEFIELD_BACKEND is cuda, but {device} has no kernels for this model in"
+                    f" {self.dtype}. float8 needs compute capability 8.9; torch.int8 runs on all"
+                )
+            self._kernels[key] = kernels
+        return self._kernels[key]
+
+
+class _RefuseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor) -> Tensor:
+        return outputs.detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> NoReturn:
+        raise RuntimeError(CANNOT_TRAIN)
