@@ -49,7 +49,9 @@ class Reduction:
             )
         return launches
 
-    def as_kernel(self, threads: int, max_segments: int, max_lanes: int) -> tuple[str, int, tuple[Argument, ...]]:
+    def as_kernel(
+        self, threads: int, max_segments: int, max_lanes: int
+    ) -> tuple[str, int, tuple[Argument, ...]]:
         """The type, the number of blocks and the arguments."""
         alignment = math.gcd(4, *(n for p in self.partials for n in (p.first_param, p.n_params)))
         segments: list[Argument] = []
