@@ -76,7 +76,7 @@ struct GridScan {
       }
     }
     slice.template drain<Sink>(args.reduce.sink, job.level, first_entry, job.slice_entries,
-                                  exponent);
+                               exponent);
   }
 };
 

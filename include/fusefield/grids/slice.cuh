@@ -32,8 +32,7 @@ struct Slice {
     const i64 first_param = level.first_param + i64(first_entry) * F;
     const float unit = ExactSums::unit(exponent);
     const u32 step = Alignment * blockDim.x;
-    for (u32 first = Alignment * threadIdx.x; first < n_params;
-         first += in_flight * step) {
+    for (u32 first = Alignment * threadIdx.x; first < n_params; first += in_flight * step) {
       Vector<float, Alignment> gradients[in_flight];
       typename Sink::template Loaded<Alignment> loaded[in_flight];
       bool matters[in_flight];

@@ -46,9 +46,12 @@ DEVICE void store_in_one_piece(T* global, const Vector<T, N>& vector) {
     u32 words[sizeof(vector) / 4];
     memcpy(words, &vector, sizeof(vector));
     if constexpr (sizeof(vector) == 16) {
-      asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+      asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(global), "r"(words[0]),
+                   "r"(words[1]), "r"(words[2]), "r"(words[3])
+                   : "memory");
     } else {
-      asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(global), "r"(words[0]), "r"(words[1]) : "memory");
+      asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(global), "r"(words[0]), "r"(words[1])
+                   : "memory");
     }
   } else {
     store_vector(global, vector);
