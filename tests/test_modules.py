@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import fusefield
 from comparing import NETWORK_TOLERANCE, assert_close, build, grid, mlp, random
@@ -113,6 +114,36 @@ def test_second_derivatives(any_gpu, network):
     want = eikonal_gradients(lambda x: evaluate(module._spec, x, wide, module.dtype), wide)
     for name, a, b in zip(("inputs", "params"), got, want, strict=True):
         assert_close(a, b.double(), NETWORK_TOLERANCE, name, outliers=0.01)
+
+
+def test_function_transforms_and_forward_mode(any_gpu, model):
+    x = random(any_gpu, 5, 3).requires_grad_()
+    (want,) = torch.autograd.grad(model(x)[:, 0].sum(), x)
+    model.requires_grad_(False)
+    by_sample = torch.func.vmap(torch.func.grad(lambda point: model(point)[0].float()))(x.detach())
+    assert_close(by_sample, want.double(), NETWORK_TOLERANCE, "vmap of grad")
+    with forward_ad.dual_level():
+        outputs = model(forward_ad.make_dual(x.detach(), torch.ones_like(x)))
+        tangent = forward_ad.unpack_dual(outputs).tangent[:, 0]
+    assert_close(tangent, want.double().sum(1), NETWORK_TOLERANCE, "tangent")
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_computes(any_gpu, model):
+    with torch.no_grad():
+        traced = torch.jit.trace(model, random(any_gpu, 5, 3))
+        x = random(any_gpu, 9, 3, seed=1)
+        assert_close(traced(x), model(x).double(), NETWORK_TOLERANCE, "outputs")
+
+
+def test_inside_a_compiled_function(any_gpu, model):
+    def doubled(x):
+        return 2 * model(x / 2)
+
+    x = random(any_gpu, 65, 3)
+    results = [function(x) for function in (doubled, torch.compile(doubled, backend="aot_eager"))]
+    assert torch.equal(*results)
+    assert torch.equal(*(torch.autograd.grad(result.sum(), model.params)[0] for result in results))
 
 
 def test_the_reference_passes_gradcheck():

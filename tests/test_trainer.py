@@ -147,6 +147,22 @@ def test_training_on_the_reference(half):
     assert model.params.grad is None
 
 
+def test_small_updates_add_up_in_half_params():
+    def train(model):
+        trainer = fusefield.Trainer(model, L2, {**ADAM, "learning_rate": 1e-5})
+        x = torch.rand(64, 2, generator=torch.Generator().manual_seed(0))
+        for _ in range(30):
+            trainer.step(x, torch.ones(64, 3))
+        return model.params.detach().half()
+
+    start = cpu_field().half().params.detach()
+    moved = [
+        int((train(model) != start).sum())
+        for model in (cpu_field().half(), cpu_field().half().float())
+    ]
+    assert moved[0] == pytest.approx(moved[1], rel=0.02)
+
+
 def test_learning_rate():
     trainer = fusefield.Trainer(cpu_field(), L2, ADAM)
     assert trainer.learning_rate == 0.01

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.compiler import is_dynamo_compiling
 
 from fusefield._native import getenv
 from fusefield.backend import kernel_device
@@ -53,6 +55,9 @@ class Module(torch.nn.Module):
         return self._runner_for(self.params).backend
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_dynamo_compiling():
+            outputs: Tensor = _forward_outside_the_graph(self, x)
+            return outputs
         params = self._current_params()
         runner = self._runner_for(params)
         return runner(x, params, runner.dtype)
@@ -62,7 +67,8 @@ class Module(torch.nn.Module):
         return f"{sizes}, n_params={self._spec.n_params}, seed={self.seed}, dtype={self.dtype}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_runners": {}}  # loaded kernels belong to this process
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {**state, "_runners": {}}  # loaded kernels belong to this process
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)
@@ -95,6 +101,10 @@ class Module(torch.nn.Module):
             gpu = kernel_device(params.device)
             runner = self._runners[key] = choose_runner(self._spec, self._dtype_for(params), gpu)
         return runner
+
+
+# Planners and raw pointers mean nothing to torch.compile. This form imports it only when called.
+_forward_outside_the_graph = _disable_dynamo(Module.forward)
 
 
 class Encoding(Module):

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active as _are_transforms_active
+from torch._C import _is_tracing
+from torch.autograd import forward_ad
 
 from fusefield.autograd import Kernels, differentiable_forward
 from fusefield.backend import forced_backend
@@ -30,7 +33,10 @@ class Runner:
     ) -> Tensor:
         """From [..., inputs] to [..., outputs]."""
         rows = as_rows(x, self.spec.n_inputs, params.device, "the input")
-        if differentiable and torch.is_grad_enabled():
+        if _are_transforms_active() or forward_ad._current_level >= 0 or _is_tracing():
+            # torch.func, forward-mode derivatives and torch.jit.trace follow plain operations only.
+            outputs = Runner._evaluate(self, rows, params, output_dtype)
+        elif differentiable and torch.is_grad_enabled():
             outputs = self._evaluate(rows, params, output_dtype)
         else:
             outputs = self._infer(rows, params, output_dtype)

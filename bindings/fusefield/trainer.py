@@ -42,6 +42,7 @@ class Trainer:
         self._rule = optimizers.create(
             parse_optimizer(optimizer_config), spec.n_params, spec.matrices, master
         )
+        self._master: Tensor | None = None
         self._runner: Runner | None = None
         self._kernels: TrainingKernels | None = None
 
@@ -72,6 +73,8 @@ class Trainer:
             return torch.zeros((), dtype=torch.float32, device=device)
 
         master = as_dense(params)
+        if master is not params:
+            master = self._with_lost_digits(master, params)
         if self._kernels is None:
             loss = self._step_through_autograd(runner, x, y, pdf, master)
         else:
@@ -102,6 +105,14 @@ class Trainer:
         if isinstance(runner, KernelRunner) and runner.spec.network:
             self._kernels = TrainingKernels(runner.kernels, self._loss, self._rule)
         self._runner = runner
+
+    def _with_lost_digits(self, widened: Tensor, params: Tensor) -> Tensor:
+        """Small updates would vanish in half parameters, so the float32 values are remembered."""
+        master, kept = widened.detach(), self._master
+        if kept is not None and kept.device == params.device and params.itemsize < kept.itemsize:
+            master = torch.where(kept.to(params.dtype) == params, kept, master)
+        self._master = master
+        return master
 
     def _step_through_autograd(
         self, runner: Runner, x: Tensor, y: Tensor, pdf: Tensor | None, master: Tensor
