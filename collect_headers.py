@@ -6,6 +6,7 @@ They come from NVIDIA's wheels, at the releases that pyproject.toml pins for the
 import hashlib
 import re
 import shutil
+import warnings
 from importlib import metadata
 from pathlib import Path
 
@@ -32,7 +33,12 @@ _INCLUDE = re.compile(r'^\s*#\s*include\s*(?:[<"]([^>"]+)[>"]|CUDA_STD_HEADER\((
 
 
 def collect_headers() -> None:
-    wheels = {name: _pinned_wheel(name) for name in INCLUDE_PATHS}
+    try:
+        wheels = {name: _pinned_wheel(name) for name in INCLUDE_PATHS}
+    except LookupError as missing:
+        # An offline build still gives everything but the matrix products built on CUTLASS.
+        warnings.warn(f"{missing} Without it, only fused networks have kernels.", stacklevel=1)
+        return
     directories = {
         Path(str(wheels[name].locate_file(inside))).resolve(): here
         for name, paths in INCLUDE_PATHS.items()
@@ -67,7 +73,7 @@ def _pinned_wheel(name: str) -> metadata.Distribution:
     for wheel in metadata.distributions(name=name):
         if wheel.version == version:
             return wheel
-    raise SystemExit(
+    raise LookupError(
         f"Fusefield's build copies headers from {name} {version}, which was not found. Let pip"
         f" isolate the build, or run `pip install --no-deps {name}=={version}` first."
     )

@@ -79,7 +79,7 @@ class BuildWithResources(build_py):
         collect_headers()
         bundle = Path(self.build_lib, "fusefield", "_resources")
         shutil.rmtree(bundle, ignore_errors=True)
-        for name in RESOURCES:
+        for name in filter(os.path.isdir, RESOURCES):
             shutil.copytree(name, bundle / name)
 
 

@@ -59,6 +59,13 @@ def own_gpu(request, monkeypatch):
     return _serve(request.param, monkeypatch)
 
 
+@pytest.fixture(autouse=True)
+def _leave_gpu_memory_to_other_workers():
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
 def _serve(name, monkeypatch):
     gpu = _open(name)
     monkeypatch.delenv("FUSEFIELD_BACKEND", raising=False)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active as _are_transforms_active
@@ -10,6 +12,7 @@ from torch.autograd import forward_ad
 
 from fusefield.autograd import Kernels, differentiable_forward
 from fusefield.backend import forced_backend
+from fusefield.cuda import cutlass
 from fusefield.cuda.device import Device
 from fusefield.cuda.layered_model import MAX_CHUNK_BYTES, LayeredKernels
 from fusefield.cuda.model import ModelKernels, missing_kernel
@@ -17,6 +20,11 @@ from fusefield.errors import ConfigError
 from fusefield.reference.model import draw_seed, evaluate
 from fusefield.specs.model import ModelSpec
 from fusefield.tensors import as_dense, as_rows
+
+_UNBUILT = (
+    "this network, because Fusefield was built without CUTLASS's headers;"
+    " install it again where pip can fetch its build requirements"
+)
 
 
 class Runner:
@@ -109,8 +117,12 @@ def choose_runner(spec: ModelSpec, dtype: torch.dtype, gpu: Device | None) -> Ru
     if missing_kernel(spec, dtype, gpu.limits) is None:
         return KernelRunner(spec, dtype, gpu)
     missing = missing_kernel(ModelSpec(spec.n_inputs, spec.encoding, None), dtype, gpu.limits)
-    if missing is None:
+    if missing is None and cutlass.is_bundled():
         return LayeredRunner(spec, dtype, gpu)
     if forced_backend() == "cuda":
-        raise ConfigError(f"FUSEFIELD_BACKEND is cuda, but there is no kernel for {missing}")
+        raise ConfigError(
+            f"FUSEFIELD_BACKEND is cuda, but there is no kernel for {missing or _UNBUILT}"
+        )
+    if missing is None:
+        warnings.warn(f"plain PyTorch runs {_UNBUILT}", stacklevel=1)
     return Runner(spec, dtype)
