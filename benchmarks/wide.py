@@ -64,7 +64,7 @@ def compare_eight_bits(width: int) -> None:
 
 
 def compare_float32_products(width: int) -> None:
-    """A hidden layer's outputs, and its weight gradient but for the last sum over splits."""
+    """A hidden layer with its ReLU, and its weight gradient but for the last sum over splits."""
     torch.backends.cuda.matmul.fp32_precision = "ieee"
     rows, deltas, results = torch.randn(3, BATCH, width, device="cuda")
     weights, scale = torch.randn(width, width, device="cuda"), torch.ones(2, device="cuda")
@@ -72,7 +72,7 @@ def compare_float32_products(width: int) -> None:
     assert gpu
     a, b, c, n_samples, unit = map(Slot, range(5))
     gemm = Gemm(torch.float32, False, gpu.limits, n_samples, BATCH)
-    plain = Epilogue("Activate<float, NoneActivation, false>", (NULL,), torch.float32)
+    relu = Epilogue("Activate<float, ReLUActivation, false>", (NULL,), torch.float32)
     unscale = Epilogue("Unscale", (unit,), torch.float32)
 
     def compare(name: str, launch: Launch, left: Tensor, right: Tensor, transposed: bool) -> None:
@@ -82,7 +82,7 @@ def compare_float32_products(width: int) -> None:
         theirs = microseconds(lambda _: (left.T if transposed else left) @ right)
         report(width, "float32", name, ours, theirs)
 
-    compare("gemm_by_weights", gemm.by_weights(a, b, c, width, width, plain), rows, weights, False)
+    compare("gemm_by_weights", gemm.by_weights(a, b, c, width, width, relu), rows, weights, False)
     launch = gemm.over_samples(a, b, c, width, width, unscale)
     compare("gemm_over_samples", launch, deltas, rows, True)
 

@@ -31,13 +31,12 @@ struct PortableGemm {
     if (blockIdx.x >= problem.n_tiles(Product::width)) return;
     const Tile tile = problem.tile(blockIdx.x, Product::width, depth);
     Stage* const stages = shared_memory<Stage>();
+    // It runs on past the last step, because without a branch copies can mingle with the products.
     const auto load = [&](int step) {
-      if (step < tile.n_steps) {
-        Stage& stage = stages[u32(step) % Stages];
-        const int l = (tile.first_step + step) * depth;
-        stage.a.template load<Product::n_threads>(args.a, problem.m, problem.k, tile.row, l);
-        stage.b.template load<Product::n_threads>(args.b, problem.n, problem.k, tile.column, l);
-      }
+      Stage& stage = stages[u32(step) % Stages];
+      const int l = (tile.first_step + step) * depth;
+      stage.a.template load<Product::n_threads>(args.a, problem.m, problem.k, tile.row, l);
+      stage.b.template load<Product::n_threads>(args.b, problem.n, problem.k, tile.column, l);
       commit_copies();
     };
 
@@ -50,10 +49,11 @@ struct PortableGemm {
     for (int step = 0; step < tile.n_steps; ++step) {
       wait_for_copies<Stages - 2>();
       __syncthreads();  // this step has arrived, and the one before is no longer read
-      load(step + Stages - 1);
       const Stage& stage = stages[u32(step) % Stages];
+      load(step + Stages - 1);
       Product::multiply(sums, stage.a, stage.b);
     }
+    wait_for_copies<0>();
     float values[n_sums];
     to_floats(values, sums);
     epilogue.apply(values);

@@ -20,7 +20,8 @@ struct TurnedOperand {
 
   template <int Threads>
   DEVICE void load(const float* matrix, int extent, int k, int first, int l) {
-    const int top = threadIdx.x / 8, left = threadIdx.x % 8, rows_left = extent - first - top;
+    const int top = threadIdx.x / 8, left = threadIdx.x % 8;
+    const int rows_left = l < k ? extent - first - top : 0;
     const float* from = matrix + i64(first + top) * k + l + left;
 #pragma unroll
     for (int row = 0; row < tile_height; row += Threads / 8, from += Threads / 8 * k) {
