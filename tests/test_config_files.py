@@ -116,7 +116,7 @@ def test_block_comments_may_stand_between_any_tokens(load):
 @pytest.mark.parametrize(
     "text", ["{,}", '{"a": [,]}', '{"a": 1, "a": 2}', '{"a": 1} # no newline', '{"a": 1e999}']
 )
-def test_corners_of_commentjsons_dialect(load, text):
+def test_corners_of_commentjsons_dialect(load, commentjson, text):
     assert load(text) == commentjson.loads(text)
 
 
