@@ -1,0 +1,87 @@
+"""Matrix products compile for every architecture, and every plan of them fits its limits."""
+
+import pytest
+import torch
+
+from comparing import grid, mlp
+from compiling import ARCHITECTURES, assert_compiles
+from fusefield.cuda import cutlass, headers, nvrtc, nvrtc_library, quantized_model
+from fusefield.cuda.architectures import limits_of, require_fit
+from fusefield.cuda.layers import Layers
+from fusefield.cuda.workspace import Workspace
+from fusefield.errors import KernelError
+from fusefield.specs.model import parse_network_model
+from precisions import PRECISIONS
+
+
+def both_passes(limits, precision, network, n_outputs=3):
+    spec = parse_network_model(5, n_outputs, {"otype": "Identity"}, network)
+    layers = Layers(Workspace(spec, precision.dtype, limits, 4096), precision.tf32)
+    return layers.forward(precision.dtype, True) + layers.backward(precision.dtype, (True, True))
+
+
+def precisions_of(arch):
+    return [precision for precision in PRECISIONS.values() if arch >= precision.oldest_arch]
+
+
+def some_products(launches, *indices):
+    """CUTLASS's headers alone take two seconds for each."""
+    products = list({each.source: each for each in launches if "gemm" in each.file}.values())
+    return [products[i] for i in indices] + [each for each in launches if "gemm" not in each.file]
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_compiles(arch):
+    def launches(limits):
+        chosen = []
+        for i, precision in enumerate(precisions_of(arch)):
+            network = mlp(512, 2, ("ReLU", "Sine")[i % 2], "Sigmoid")
+            # Forward, over the samples and backward. Those that share sm_80's code take turns.
+            products = (0, 3, 4) if arch in (75, 80, 90) else ((0, 3, 4)[(arch + i) % 3],)
+            chosen += some_products(both_passes(limits, precision, network), *products)
+        spec = parse_network_model(3, 3, grid(), mlp(512, 2))
+        for dtype in (torch.int8, torch.float8_e4m3fn):
+            if quantized_model.has_kernels(spec, dtype, limits):
+                between_hidden = quantized_model.layer_launches(Workspace(spec, dtype, limits, 64))[
+                    1
+                ]
+                chosen += [between_hidden, quantized_model.table_launch(spec, dtype)]
+        return chosen
+
+    assert_compiles(launches, arch)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_shape_gets_a_plan_that_fits(arch):
+    limits = limits_of(arch, 40)
+    for precision in precisions_of(arch):
+        for width in (1, 64, 100, 192, 256, 1000, 2**14):
+            for n_layers, n_outputs in ((0, 1), (1, 200), (3, 2**16)):
+                for launch in both_passes(limits, precision, mlp(width, n_layers), n_outputs):
+                    require_fit(launch, limits)
+                    assert min(launch.blocks) > 0
+
+
+def test_hoppers_wgmma_runs_unserialised_and_without_spills():
+    launches = both_passes(limits_of(90, 132), PRECISIONS["float16"], mlp(512, 2))
+    launch = next(each for each in launches if "Differentiate" in each.kernel)
+    report = nvrtc.ptxas_report(launch.source, 90, 90)
+    assert " 0 bytes spill stores" in report
+    assert "serialized" not in report
+    assert "ignored" not in report  # of setmaxnreg
+
+
+def test_only_products_depend_on_cutlass():
+    for launch in both_passes(limits_of(80, 108), PRECISIONS["float32"], mlp(512, 2)):
+        texts = headers.headers_of(launch.source).values()
+        assert cutlass.is_used_by(texts) == launch.file.startswith("gemm")
+
+
+def test_missing_headers_say_what_to_install(tmp_path, monkeypatch):
+    nvrtc_library.load()
+    monkeypatch.setattr(nvrtc_library, "path", lambda: tmp_path / "nvrtc/lib/libnvrtc.so")
+    with pytest.raises(KernelError, match="cuda_fp16.h.*pip install 'nvidia-cuda-runtime"):
+        cutlass.include_directories()
+    monkeypatch.setattr(cutlass, "THIRD_PARTY_DIR", tmp_path)
+    with pytest.raises(KernelError, match="CUTLASS's headers.*install Fusefield again"):
+        cutlass.fingerprint.__wrapped__()
