@@ -1,11 +1,15 @@
 """Copies the CUTLASS and CCCL headers that our kernels include into third_party/.
 
-They come from NVIDIA's wheels, at the releases that pyproject.toml pins for the build.
+They come from NVIDIA's wheels, at pinned releases. Those are no build requirements, because
+nvidia-cutlass would bring SciPy and more along, which doubles the time that installing takes.
 """
 
 import hashlib
 import re
 import shutil
+import subprocess
+import sys
+import tempfile
 import warnings
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 TARGET = ROOT / "third_party"
 
+RELEASES = {"nvidia-cutlass": "4.2.0.0", "nvidia-cuda-cccl": "13.0.85"}
 # For each wheel: the directories in it that #include searches, and what they are called here.
 INCLUDE_PATHS = {
     "nvidia-cutlass": {"cutlass_library/source/include": "cutlass/include"},
@@ -33,12 +38,17 @@ _INCLUDE = re.compile(r'^\s*#\s*include\s*(?:[<"]([^>"]+)[>"]|CUDA_STD_HEADER\((
 
 
 def collect_headers() -> None:
-    try:
-        wheels = {name: _pinned_wheel(name) for name in INCLUDE_PATHS}
-    except LookupError as missing:
-        # An offline build still gives everything but the matrix products built on CUTLASS.
-        warnings.warn(f"{missing} Without it, only fused networks have kernels.", stacklevel=1)
-        return
+    with tempfile.TemporaryDirectory() as directory:
+        try:
+            wheels = {name: _pinned_wheel(name, Path(directory)) for name in RELEASES}
+        except LookupError as missing:
+            # An offline build still gives everything but the matrix products built on CUTLASS.
+            warnings.warn(f"{missing} Without it, only fused networks have kernels.", stacklevel=1)
+        else:
+            _copy_from(wheels)
+
+
+def _copy_from(wheels: dict[str, metadata.Distribution]) -> None:
     directories = {
         Path(str(wheels[name].locate_file(inside))).resolve(): here
         for name, paths in INCLUDE_PATHS.items()
@@ -68,14 +78,20 @@ def _collected() -> list[Path]:
     return [path for path in TARGET.rglob("*") if path.is_file()]
 
 
-def _pinned_wheel(name: str) -> metadata.Distribution:
-    (version,) = re.findall(f'"{name}==(.+?)"', (ROOT / "pyproject.toml").read_text("utf-8"))
+def _pinned_wheel(name: str, directory: Path) -> metadata.Distribution:
+    """The installed one, or else a copy that pip fetches into `directory`."""
     for wheel in metadata.distributions(name=name):
-        if wheel.version == version:
+        if wheel.version == RELEASES[name]:
             return wheel
+    requirement = f"{name}=={RELEASES[name]}"
+    options = ["--quiet", "--no-deps", "--no-compile", "--only-binary=:all:", "--retries=1"]
+    command = [sys.executable, "-m", "pip", "install", *options, "--target", directory / name]
+    subprocess.run([*command, requirement], check=False)
+    for wheel in metadata.distributions(name=name, path=[str(directory / name)]):
+        return wheel
     raise LookupError(
-        f"Fusefield's build copies headers from {name} {version}, which was not found. Let pip"
-        f" isolate the build, or run `pip install --no-deps {name}=={version}` first."
+        f"Fusefield's build copies headers from {requirement}, which pip could not fetch."
+        f" To build offline, run `pip install --no-deps {requirement}` first."
     )
 
 

@@ -1,5 +1,6 @@
 """Builds the native extension with ninja, and puts the kernels' sources into the wheel."""
 
+import functools
 import os
 import runpy
 import shlex
@@ -17,7 +18,7 @@ from setuptools.command.build_py import build_py
 RESOURCES = ("include", "src/kernels", "data", "third_party")
 
 # The project's directory is not on the path in an isolated build.
-collect_headers = runpy.run_path("collect_headers.py")["collect_headers"]
+collect_headers = functools.cache(runpy.run_path("collect_headers.py")["collect_headers"])
 
 NINJA_RULES = """\
 rule compile

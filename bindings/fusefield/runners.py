@@ -23,7 +23,7 @@ from fusefield.tensors import as_dense, as_rows
 
 _UNBUILT = (
     "this network, because Fusefield was built without CUTLASS's headers;"
-    " install it again where pip can fetch its build requirements"
+    " install it again where pip can fetch nvidia-cutlass"
 )
 
 
