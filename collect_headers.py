@@ -54,8 +54,10 @@ def _copy_from(wheels: dict[str, metadata.Distribution]) -> None:
         for name, paths in INCLUDE_PATHS.items()
         for inside, here in paths.items()
     }
+    # CCCL may share its directory with CUDA's own headers, which must match the user's NVRTC.
+    owned = {Path(str(file.locate())).resolve() for w in wheels.values() for file in w.files or ()}
     files = {}
-    for header in _included_files(list(directories)):
+    for header in _included_files(list(directories), owned):
         directory = next(each for each in directories if header.is_relative_to(each))
         files[f"{directories[directory]}/{header.relative_to(directory)}"] = header.read_bytes()
     for name, wheel in wheels.items():
@@ -95,8 +97,8 @@ def _pinned_wheel(name: str, directory: Path) -> metadata.Distribution:
     )
 
 
-def _included_files(directories: list[Path]) -> set[Path]:
-    """All in `directories` that our sources include, directly or not, whatever `#if` says."""
+def _included_files(directories: list[Path], owned: set[Path]) -> set[Path]:
+    """All of `owned` that our sources include, directly or not, whatever `#if` says."""
     unread = [*ROOT.glob("include/**/*.cuh"), *ROOT.glob("src/kernels/*.cu")]
     found: set[Path] = set()
     while unread:
@@ -105,7 +107,7 @@ def _included_files(directories: list[Path]) -> set[Path]:
         for name, standard in _INCLUDE.findall(file.read_text("utf-8", errors="replace")):
             places = (each / (name or f"cuda/std/{standard}") for each in beside + directories)
             header = next((place.resolve() for place in places if place.is_file()), None)
-            if header and header not in found and not _UNUSED.search(header.name):
+            if header in owned and header not in found and not _UNUSED.search(header.name):
                 found.add(header)
                 unread.append(header)
     return found
