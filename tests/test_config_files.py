@@ -205,10 +205,10 @@ def test_damaged_bytes_give_a_config_or_a_config_error(load):
 
 def test_parents_are_recursive_and_relative_to_their_child(tmp_path):
     files = {
-        "runs/child.json": {"parent": "../shared/middle.json", "grid": {"levels": 8}},
+        "runs/child.json": {"parent": "../common/middle.json", "grid": {"levels": 8}},
         "runs/base.json": {"wrong": "folder"},
-        "shared/middle.json": {"parent": "base.json", "grid": {"size": 19}, "loss": None},
-        "shared/base.json": {"grid": {"levels": 16, "size": 15, "parent": "kept"}, "loss": "L2"},
+        "common/middle.json": {"parent": "base.json", "grid": {"size": 19}, "loss": None},
+        "common/base.json": {"grid": {"levels": 16, "size": 15, "parent": "kept"}, "loss": "L2"},
     }
     write_files(tmp_path, files)
     expected = {"grid": {"levels": 8, "size": 19, "parent": "kept"}}
