@@ -5,7 +5,6 @@ import math
 from fusefield.cuda.launch import Argument, Slot, template
 from fusefield.specs.optimizer import AdamSpec
 
-ADAM_HEADER = "optimizers/adam.cuh"
 N_ADAM_POINTERS = 5
 
 
