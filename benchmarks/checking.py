@@ -26,7 +26,7 @@ def largest_error(timed: Any, config: dict[str, Any], x: Tensor, targets: Tensor
     """The largest relative L2 error of any path. Raises if it is beyond the stated accuracy."""
     model = copy.deepcopy(timed)
     spec = model._spec
-    model.params.data[spec.n_matrix_params :] *= 1e4  # fresh tables hardly affect the outputs
+    model.params.data[spec.n_network_params :] *= 1e4  # fresh tables hardly affect the outputs
     wide = model.params.detach().double().requires_grad_()
     upstream = (targets * 1e-3).to(model.dtype)
     loss_fn = fusefield.Loss(config["loss"])

@@ -15,7 +15,7 @@ class PlainModel(torch.nn.Module):
         super().__init__()
         self.spec = spec
         *flat, tables = params.detach().split(
-            [*(r * c for r, c in spec.matrices), spec.n_params - spec.n_matrix_params]
+            [*(r * c for r, c in spec.matrices), spec.n_params - spec.n_network_params]
         )
         self.tables = torch.nn.Parameter(tables.clone(), requires_grad=bool(spec.grids) or not flat)
         self.matrices = torch.nn.ParameterList(

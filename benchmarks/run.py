@@ -21,7 +21,7 @@ from checking import WrongResult, largest_error
 from fusefield.cuda import passes
 from fusefield.cuda.device import device_for
 from fusefield.cuda.launch import Launch
-from fusefield.cuda.model import missing_kernel
+from fusefield.cuda.mlp import can_fuse
 from fusefield.cuda.workspace import Workspace
 from fusefield.specs.loss import parse_loss
 from fusefield.specs.model import parse_encoding_model, parse_network_model
@@ -54,7 +54,7 @@ def compile_ahead(workloads: Iterable[Workload]) -> None:
         if "network" in config:
             sizes = n_inputs, workload["n_output_dims"]
             spec = parse_network_model(*sizes, config["encoding"], config["network"])
-        if missing_kernel(spec, torch.float16, gpu.limits):
+        if spec.network and not can_fuse(spec.network, torch.float16, gpu.limits):
             continue
         work = Workspace(spec, torch.float16, gpu.limits, min(workload["batch"], 2**18))
         launches += passes.forward(work, torch.float16)

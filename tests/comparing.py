@@ -34,7 +34,7 @@ def build(gpu, n_inputs, encoding, network=None, n_outputs=3, dtype=torch.float1
         module = fusefield.NetworkWithInputEncoding(
             n_inputs, n_outputs, encoding, network, dtype=dtype
         )
-    module.to(gpu.device).params.data[module._spec.n_matrix_params :] *= 1e4
+    module.to(gpu.device).params.data[module._spec.n_network_params :] *= 1e4
     assert module.backend == "cuda"
     return module
 
@@ -96,7 +96,7 @@ def is_far_from_kinks(module, x):
     a deep network some then flip a ReLU, where the gradient jumps and has no one right value.
     """
     spec, params = module._spec, module.params.detach().half().double()
-    values = encode(spec.encoding, x, params[spec.n_matrix_params :], torch.float16, 0)
+    values = encode(spec.encoding, x, params[spec.n_network_params :], torch.float16, 0)
     is_far = torch.ones_like(x[:, :1], dtype=torch.bool)
     for matrix, shape in zip(params.split(param_ranges(spec)), spec.matrices[:-1], strict=False):
         sums = values @ matrix.view(shape).T

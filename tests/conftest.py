@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from emulator import EmulatedDevice
-from fusefield import backend, runners
+from fusefield import backend
 from fusefield.cuda import headers
 from fusefield.cuda.architectures import limits_of
 from fusefield.cuda.device import Device
@@ -75,7 +75,7 @@ def _serve(name, monkeypatch):
         lambda device: gpu.runtime if device.type == gpu.device.type else None,
     )
     if gpu.emulated:  # it cannot run CUTLASS
-        monkeypatch.setattr(runners, "LayeredRunner", lambda spec, dtype, _: Runner(spec, dtype))
+        monkeypatch.setattr(backend, "LayeredRunner", lambda spec, dtype, _: Runner(spec, dtype))
     for owner, function in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
         monkeypatch.setattr(owner, function, _poisoned(getattr(owner, function)))
     return gpu

@@ -18,10 +18,11 @@ from comparing import (
     relative_error,
 )
 from fusefield.cuda import layered_model
+from fusefield.cuda.layered_runner import LayeredRunner
 from fusefield.reference.encoding import encode
 from fusefield.reference.model import evaluate
-from fusefield.reference.network import ACTIVATIONS
-from fusefield.runners import LayeredRunner
+from fusefield.reference.network import activate
+from fusefield.specs.network import ACTIVATIONS
 from precisions import PRECISIONS, every_precision
 
 IDENTITY = {"otype": "Identity"}
@@ -54,7 +55,7 @@ def is_far_from_kinks(module, x):
     """Where a ReLU's input is within rounding of zero, the gradient has no one right value."""
     spec, dtype = module._spec, module.dtype
     params = module.params.detach().to(dtype).double()
-    values = encode(spec.encoding, x, params[spec.n_matrix_params :], dtype, 0)
+    values = encode(spec.encoding, x, params[spec.n_network_params :], dtype, 0)
     is_far = torch.ones_like(x[:, :1], dtype=torch.bool)
     names = [spec.network.activation] * spec.network.n_hidden_layers
     names.append(spec.network.output_activation)
@@ -65,7 +66,7 @@ def is_far_from_kinks(module, x):
         if name.endswith("ReLU"):
             margin = 2.0**-9 * sums.square().mean(1, keepdim=True).sqrt()
             is_far &= (sums.abs() >= margin).all(1, keepdim=True)
-        values = ACTIVATIONS[name](sums).to(dtype).double()
+        values = activate(spec.network, name, sums).to(dtype).double()
     assert is_far.sum() > len(x) / 20
     return is_far
 

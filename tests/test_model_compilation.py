@@ -7,7 +7,7 @@ from comparing import grid, mlp
 from compiling import ARCHITECTURES, assert_compiles
 from fusefield.cuda import passes
 from fusefield.cuda.architectures import limits_of, require_fit
-from fusefield.cuda.model import missing_kernel
+from fusefield.cuda.mlp import can_fuse
 from fusefield.cuda.workspace import Workspace
 from fusefield.errors import KernelError
 from fusefield.resources import KERNEL_DIR
@@ -61,7 +61,7 @@ def test_every_fused_shape_gets_a_plan_that_fits(arch):
             for n_inputs, n_outputs in ((3, 1), (64, 64), (200, 3), (30, 512)):
                 network = mlp(width, n_layers)
                 spec = parse_network_model(n_inputs, n_outputs, {"otype": "Identity"}, network)
-                if width > 128 and missing_kernel(spec, torch.float16, limits):
+                if width > 128 and not can_fuse(spec.network, torch.float16, limits):
                     continue
                 work = Workspace(spec, torch.float16, limits, 4096)
                 forward = passes.forward(work, torch.float16)

@@ -54,7 +54,7 @@ def n_samples(gpu):
 
 def keep_signal(module):
     """Scales the weights so that deep ReLU networks neither fade nor explode."""
-    module.params.data[: module._spec.n_matrix_params] *= 1.4
+    module.params.data[: module._spec.n_network_params] *= 1.4
     return module
 
 
@@ -89,14 +89,14 @@ def test_bfloat16(gpu, network):
     module = fusefield.NetworkWithInputEncoding(
         3, 3, grid(log2_hashmap_size=16), network, dtype=torch.bfloat16
     )
-    module.to(gpu.device).params.data[module._spec.n_matrix_params :] *= 1e4
+    module.to(gpu.device).params.data[module._spec.n_network_params :] *= 1e4
     if gpu.runtime.limits.arch == 75:
         with pytest.raises(fusefield.KernelError, match="bfloat16 needs.*use torch.float16"):
             module(random(gpu, 1, 3))
         return
     assert module.backend == "cuda"
     check(gpu, module, n_samples(gpu))
-    module.params.data[module._spec.n_matrix_params :] *= 1e6
+    module.params.data[module._spec.n_network_params :] *= 1e6
     assert all(result.isfinite().all() for result in by_kernels(module, *random(gpu, 2, 50, 3)))
 
 
@@ -124,7 +124,7 @@ def test_activations_in_larger_networks(any_gpu, shape, activation):
 @pytest.mark.parametrize("activation", ["Sine", "Tanh", "SiLU"])
 def test_activations_near_zero(any_gpu, activation):
     module = build(any_gpu, 2, grid(), mlp(32, 2, activation))
-    module.params.data[module._spec.n_matrix_params :] *= 1e-3
+    module.params.data[module._spec.n_network_params :] *= 1e-3
     check(any_gpu, module, 200)
 
 
@@ -144,7 +144,7 @@ def test_small_gradients_beside_large_ones(any_gpu, network):
     upstream[torch.arange(200) % 50 > 0] *= 2.0**-16
     upstream = upstream.half()
     got, want = by_kernels(module, x, upstream)[2], by_reference(module, x, upstream)[2]
-    only_small[: module._spec.n_matrix_params] = False
+    only_small[: module._spec.n_network_params] = False
     assert_params_close(module._spec, got * only_small, want * only_small, 0.01)
 
 
@@ -155,7 +155,7 @@ def test_non_finite_upstream_comes_through(any_gpu, network, poison):
     x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, 3).half()
     upstream[77, 1] = poison
     _, dL_dx, dL_dparams = by_kernels(module, x, upstream)
-    matrices, tables = dL_dparams.tensor_split([module._spec.n_matrix_params])
+    matrices, tables = dL_dparams.tensor_split([module._spec.n_network_params])
     assert not matrices.isfinite().all()
     assert not tables.isfinite().all()
     assert not dL_dx[77].isfinite().any()

@@ -18,7 +18,7 @@ def field(network, n_outputs=3):
         model = fusefield.NetworkWithInputEncoding(3, n_outputs, grid(), network)
     else:
         model = fusefield.Encoding(3, grid())
-    model.cpu().params.data[model._spec.n_matrix_params :] *= 1e4
+    model.cpu().params.data[model._spec.n_network_params :] *= 1e4
     return model
 
 

@@ -125,9 +125,9 @@ def test_how_children_share_the_inputs():
             leaf.inputs for leaf in parse_encoding_model(6, composite(*children)).encoding.leaves
         ]
 
-    assert ranges((1, {}), {}, (0, HARMONICS), (2, {})) == [range(1), range(1, 4), range(4, 6)]
+    assert ranges((1, {}), {}, (0, HARMONICS), (2, {})) == [(0,), (1, 2, 3), (4, 5)]
     late, early = ({"dims_to_encode_begin": start} for start in (3, 2))
-    assert ranges((3, late), (2, early), (1, {})) == [range(3, 6), range(2, 4), range(4, 5)]
+    assert ranges((3, late), (2, early), (1, {})) == [(3, 4, 5), (2, 3), (4,)]
 
 
 ENCODING = composite((3, grid(per_level_scale=1.5, stochastic_interpolation=True)), HARMONICS)

@@ -66,7 +66,7 @@ def test_chunks_make_one_step(any_gpu, monkeypatch):
 
 def test_a_network_that_is_not_fused(any_gpu):
     model = fusefield.NetworkWithInputEncoding(3, 3, grid(), mlp(257, 2), dtype=torch.float16)
-    model.to(any_gpu.device).params.data[model._spec.n_matrix_params :] *= 1e4
+    model.to(any_gpu.device).params.data[model._spec.n_network_params :] *= 1e4
     assert model.backend == ("reference" if any_gpu.emulated else "cuda")
     assert_step_follows_the_gradient(
         model, L2, random(any_gpu, 99, 3), random(any_gpu, 99, 3, seed=1)

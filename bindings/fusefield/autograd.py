@@ -1,17 +1,20 @@
-"""The kernels as autograd functions. Orders beyond the first go through the reference."""
+"""The kernels as autograd functions.
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+Kernels serve gradients, and the gradients of an input gradient. The reference serves all beyond.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusefield.cuda.layered_model import LayeredKernels
-from fusefield.cuda.model import ModelKernels
-from fusefield.reference.model import draw_seed, evaluate
+from fusefield.kernels import Kernels, SecondOrder
+from fusefield.reference.derivatives import differentiate_gradients
+from fusefield.reference.model import draw_seed
 from fusefield.tensors import as_dense
 
-Kernels: TypeAlias = ModelKernels | LayeredKernels
+_Gradients = tuple[Tensor | None, ...]
 
 
 class _Forward(torch.autograd.Function):
@@ -19,62 +22,111 @@ class _Forward(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, params: Tensor, kernels: Kernels, output_dtype: torch.dtype
     ) -> Tensor:
-        outputs, features = kernels.forward(x, params, output_dtype)
-        ctx.save_for_backward(x, params, *features)
+        outputs, kept = kernels.forward(x, params, output_dtype, ctx.needs_input_grad[0])
+        ctx.save_for_backward(x, params, *kept)
         ctx.call = kernels, output_dtype, draw_seed(kernels.spec)
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor) -> _Gradients:
         kernels, output_dtype, seed = ctx.call
-        x, params, *features = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[:2]
-        arguments = (x, params, as_dense(upstream, output_dtype), features, wanted, seed)
-        if torch.is_grad_enabled():
-            return *_Backward.apply(kernels, *arguments), None, None  # type: ignore[no-untyped-call]
-        return *kernels.backward(*arguments), None, None
-
-
-differentiable_forward: Callable[[Tensor, Tensor, Kernels, torch.dtype], Tensor] = _Forward.apply
+        x, params, *kept = ctx.saved_tensors
+        upstream = as_dense(upstream, output_dtype)
+        return *_first_order(kernels, x, params, upstream, kept, _wanted(ctx, 2), seed), None, None
 
 
 class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        kernels: Kernels,
         x: Tensor,
         params: Tensor,
         upstream: Tensor,
-        features: list[Tensor],
+        kernels: Kernels,
+        kept: list[Tensor],
         wanted: tuple[bool, bool],
         seed: int,
     ) -> tuple[Tensor | None, Tensor | None]:
-        ctx.save_for_backward(x, params, upstream)
+        ctx.save_for_backward(x, params, upstream, *kept)
         ctx.set_materialize_grads(False)
         ctx.call = kernels, seed
-        return kernels.backward(x, params, upstream, features, wanted, seed)
+        return kernels.backward(x, params, upstream, kept, wanted, seed)
 
     @staticmethod
-    def backward(ctx: Any, *directions: Tensor | None) -> tuple[Tensor | None, ...]:
-        kernels, seed = ctx.call
-        keep_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast(ctx.saved_tensors[0].device.type, enabled=False):
-            # Aliases make the three independent here, even if upstream was computed from x.
-            x, params, upstream = aliases = [
-                saved.view_as(saved) if saved.requires_grad else saved.detach().requires_grad_()
-                for saved in ctx.saved_tensors
-            ]
-            pairs = [(t, d) for t, d in zip((x, params), directions, strict=True) if d is not None]
-            if not pairs:
-                return (None,) * 7
-            outputs = evaluate(kernels.spec, x, params, kernels.dtype, seed)
-            first = torch.autograd.grad(
-                outputs, [t for t, _ in pairs], upstream.float(), create_graph=True
-            )
-            terms = [(g * d).sum() for g, (_, d) in zip(first, pairs, strict=True)]
-            terms += [
-                alias[:0].sum().float() for alias in aliases
-            ]  # zeros, so that all are reached
-            second = torch.autograd.grad(torch.stack(terms).sum(), aliases, create_graph=keep_graph)
-        return None, *second, None, None, None
+    def backward(ctx: Any, of_inputs: Tensor | None, of_params: Tensor | None) -> _Gradients:
+        return *_higher_order(ctx, None, of_inputs, of_params), None, None, None, None
+
+
+class _ValueAndGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, params: Tensor, upstream: Tensor, kernels: Kernels
+    ) -> tuple[Tensor, Tensor]:
+        outputs, dL_dx, kept = kernels.value_and_gradient(x, params, upstream)
+        ctx.save_for_backward(x, params, upstream, *kept)
+        ctx.set_materialize_grads(False)
+        ctx.call = kernels, draw_seed(kernels.spec)
+        return outputs, dL_dx
+
+    @staticmethod
+    def backward(ctx: Any, of_outputs: Tensor | None, of_inputs: Tensor | None) -> _Gradients:
+        return *_higher_order(ctx, of_outputs, of_inputs, None), None
+
+
+differentiable_forward: Callable[[Tensor, Tensor, Kernels, torch.dtype], Tensor] = _Forward.apply
+differentiable_value_and_gradient: Callable[
+    [Tensor, Tensor, Tensor, Kernels], tuple[Tensor, Tensor]
+] = _ValueAndGradient.apply
+
+
+def _first_order(
+    kernels: Kernels,
+    x: Tensor,
+    params: Tensor,
+    upstream: Tensor,
+    kept: Sequence[Tensor],
+    wanted: Any,
+    seed: int,
+) -> _Gradients:
+    if not (wanted[0] or wanted[1]):
+        return None, None
+    if not torch.is_grad_enabled():
+        return kernels.backward(x, params, upstream, kept, wanted, seed)
+    gradients: _Gradients = _Backward.apply(x, params, upstream, kernels, kept, wanted, seed)  # type: ignore[no-untyped-call]
+    return gradients
+
+
+def _higher_order(
+    ctx: Any, of_outputs: Tensor | None, of_inputs: Tensor | None, of_params: Tensor | None
+) -> _Gradients:
+    """From the gradients of outputs, dL_dx and dL_dparams to those of x, params and upstream."""
+    kernels, seed = ctx.call
+    x, params, upstream, *kept = ctx.saved_tensors
+    wanted = _wanted(ctx, 3)
+    if of_outputs is not None:
+        of_outputs = as_dense(of_outputs, upstream.dtype)
+    if not any(wanted) or (of_outputs is None and of_inputs is None and of_params is None):
+        return None, None, None
+    if of_outputs is not None and of_inputs is None:
+        return *_first_order(kernels, x, params, of_outputs, kept, wanted[:2], seed), None
+    if of_inputs is None or of_params is not None or torch.is_grad_enabled():
+        tensors, weights = (x, params, upstream), (of_outputs, of_inputs, of_params)
+        return differentiate_gradients(kernels.spec, kernels.dtype, seed, tensors, weights, wanted)
+    scalar = SecondOrder(upstream, as_dense(of_inputs), of_outputs)
+    gradients: _Gradients = kernels.second_order(x, params, scalar, kept, wanted, seed)
+    return gradients
+
+
+def _wanted(ctx: Any, n_tensors: int) -> tuple[bool, ...]:
+    """Which of the first inputs' gradients this very backward pass will use."""
+    required: tuple[bool, ...] = ctx.needs_input_grad[:n_tensors]
+    if sum(required) < 2:
+        return required
+    return tuple(_is_awaited(node) for node, _ in ctx.next_functions[:n_tensors])
+
+
+def _is_awaited(node: Any) -> bool:
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # PyTorch's answer for a leaf that autograd.grad was asked about
+        return True

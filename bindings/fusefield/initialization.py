@@ -16,9 +16,9 @@ def initial_params(spec: ModelSpec, seed: int) -> Tensor:
     """A float32 vector on the CPU. One stream of draws serves all of it, in storage order."""
     params = torch.empty(spec.n_params, dtype=torch.float32, device="cpu")
     if spec.network:
-        _fill_matrices(params[: spec.n_matrix_params], spec, seed)
+        _fill_matrices(params[: spec.n_network_params], spec, seed)
     for grid in spec.grids:
-        start = spec.n_matrix_params + grid.levels[0].first_param
+        start = spec.n_network_params + grid.levels[0].first_param
         _fill_grid(params[start : start + grid.n_params], seed, start)
     return params
 

@@ -12,16 +12,17 @@ from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from fusefield._native import getenv
-from fusefield.backend import kernel_device
+from fusefield.backend import choose_runner
 from fusefield.initialization import initial_params
-from fusefield.runners import Runner, choose_runner
+from fusefield.members import FieldMembers
+from fusefield.runners import Runner
 from fusefield.specs.mismatch import explain_size_mismatch
 from fusefield.specs.model import ModelSpec, parse_encoding_model, parse_network_model
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class Module(torch.nn.Module):
+class Module(FieldMembers):
     """A function of [..., n_input_dims] with one flat parameter vector, `params`.
 
     `params` is read anew on every call, and computation follows its device.
@@ -62,6 +63,17 @@ class Module(torch.nn.Module):
         runner = self._runner_for(params)
         return runner(x, params, runner.dtype)
 
+    def value_and_gradient(self, x: Tensor, output: int = 0) -> tuple[Tensor, Tensor]:
+        """The outputs, and the gradient of output number `output` by `x`, from one pass.
+
+        Both are differentiable. `x` need not require a gradient, and it is faster if it does not.
+        """
+        n_outputs = self._spec.n_outputs
+        if not -n_outputs <= operator.index(output) < n_outputs:
+            raise IndexError(f"output is {output}, but the model has {n_outputs} outputs")
+        params = self._current_params()
+        return self._runner_for(params).value_and_gradient(x, params, output)
+
     def extra_repr(self) -> str:
         sizes = f"n_input_dims={self._spec.n_inputs}, n_output_dims={self._spec.n_outputs}"
         return f"{sizes}, n_params={self._spec.n_params}, seed={self.seed}, dtype={self.dtype}"
@@ -98,8 +110,8 @@ class Module(torch.nn.Module):
                     f"params has shape {tuple(params.shape)}, but this configuration needs a"
                     f" vector of {self._spec.n_params}"
                 )
-            gpu = kernel_device(params.device)
-            runner = self._runners[key] = choose_runner(self._spec, self._dtype_for(params), gpu)
+            runner = choose_runner(self._spec, self._dtype_for(params), params.device)
+            self._runners[key] = runner
         return runner
 
 

@@ -1,8 +1,8 @@
-"""One differentiable interface over the back ends, and the choice between them."""
+"""One differentiable interface over the back ends."""
 
 from __future__ import annotations
 
-import warnings
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,21 +10,20 @@ from torch._C import _are_functorch_transforms_active as _are_transforms_active
 from torch._C import _is_tracing
 from torch.autograd import forward_ad
 
-from fusefield.autograd import Kernels, differentiable_forward
-from fusefield.backend import forced_backend
-from fusefield.cuda import cutlass
-from fusefield.cuda.device import Device
-from fusefield.cuda.layered_model import MAX_CHUNK_BYTES, LayeredKernels
-from fusefield.cuda.model import ModelKernels, missing_kernel
-from fusefield.errors import ConfigError
+from fusefield.autograd import differentiable_forward, differentiable_value_and_gradient
+from fusefield.kernels import Kernels
+from fusefield.optimizers import Rule
 from fusefield.reference.model import draw_seed, evaluate
+from fusefield.specs.loss import LossSpec
 from fusefield.specs.model import ModelSpec
 from fusefield.tensors import as_dense, as_rows
 
-_UNBUILT = (
-    "this network, because Fusefield was built without CUTLASS's headers;"
-    " install it again where pip can fetch nvidia-cutlass"
-)
+
+class FusedStep(Protocol):
+    def step(
+        self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: int
+    ) -> Tensor:
+        """For tensors that are checked, contiguous, aligned and not empty. Returns the loss."""
 
 
 class Runner:
@@ -41,14 +40,29 @@ class Runner:
     ) -> Tensor:
         """From [..., inputs] to [..., outputs]."""
         rows = as_rows(x, self.spec.n_inputs, params.device, "the input")
-        if _are_transforms_active() or forward_ad._current_level >= 0 or _is_tracing():
-            # torch.func, forward-mode derivatives and torch.jit.trace follow plain operations only.
+        if _needs_plain_operations():
             outputs = Runner._evaluate(self, rows, params, output_dtype)
         elif differentiable and torch.is_grad_enabled():
             outputs = self._evaluate(rows, params, output_dtype)
         else:
             outputs = self._infer(rows, params, output_dtype)
         return outputs if rows is x else outputs.view(*x.shape[:-1], outputs.shape[1])
+
+    def value_and_gradient(self, x: Tensor, params: Tensor, output: int) -> tuple[Tensor, Tensor]:
+        """The outputs, and the derivative of one of them by `x`."""
+        rows = as_rows(x, self.spec.n_inputs, params.device, "the input")
+        shape = rows.shape[0], self.spec.n_outputs
+        upstream = torch.zeros(shape, dtype=self.dtype, device=params.device)
+        upstream[:, output] = 1
+        kind = Runner if _needs_plain_operations() else type(self)
+        outputs, gradient = kind._value_and_gradient(self, rows, params, upstream)
+        if rows is x:
+            return outputs, gradient
+        return outputs.view(*x.shape[:-1], shape[1]), gradient.view(x.shape)
+
+    def fused_step(self, loss: LossSpec, rule: Rule) -> FusedStep | None:
+        """A whole training step, if this back end has a faster one than autograd's."""
+        return None
 
     def training_chunk(self) -> int | None:
         """The most samples to take through autograd at once, where memory must stay bounded."""
@@ -64,9 +78,24 @@ class Runner:
             outputs = evaluate(self.spec, x, params.to(wide), self.dtype, draw_seed(self.spec))
         return outputs.to(output_dtype)
 
+    def _value_and_gradient(
+        self, x: Tensor, params: Tensor, upstream: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        def at(rows: Tensor) -> Tensor:
+            return Runner._evaluate(self, rows, params, self.dtype)
 
-class _CudaRunner(Runner):
-    backend = "cuda"
+        if torch.is_inference_mode_enabled():  # where autograd would give zeros
+            with torch.inference_mode(False), torch.no_grad():
+                return Runner._value_and_gradient(self, x.clone(), params.clone(), upstream.clone())
+        outputs, pull_back, *_ = torch.func.vjp(
+            at, x if x.dtype is self.dtype is torch.float64 else x.float()
+        )
+        return outputs, pull_back(upstream)[0]
+
+
+class KernelRunner(Runner):
+    """Evaluates a model with a back end's kernels."""
+
     kernels: Kernels
 
     def _infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
@@ -77,52 +106,14 @@ class _CudaRunner(Runner):
             return self._infer(x, params, output_dtype)
         return differentiable_forward(as_dense(x), as_dense(params), self.kernels, output_dtype)
 
-
-class KernelRunner(_CudaRunner):
-    """For an encoding on its own, or with a network whose layers are fused."""
-
-    kernels: ModelKernels
-
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device) -> None:
-        super().__init__(spec, dtype)
-        self.kernels = ModelKernels(spec, dtype, gpu)
-
-
-class LayeredRunner(_CudaRunner):
-    """For any network, with a matrix product for each layer."""
-
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device) -> None:
-        super().__init__(spec, dtype)
-        self._exact = self._rounded = LayeredKernels(spec, dtype, gpu, tf32=False)
-        if dtype is torch.float32:
-            self._rounded = LayeredKernels(spec, dtype, gpu, tf32=True)
-        # The other half is left to the encoding's backward pass.
-        self._training_chunk = self._exact.largest_batch(
-            MAX_CHUNK_BYTES // (2 if spec.grids else 1)
+    def _value_and_gradient(
+        self, x: Tensor, params: Tensor, upstream: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return differentiable_value_and_gradient(
+            as_dense(x), as_dense(params), upstream, self.kernels
         )
 
-    @property
-    def kernels(self) -> LayeredKernels:  # type: ignore[override]
-        # Every way of setting PyTorch's switch shows here, whereas allow_tf32 refuses some.
-        allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return self._rounded if allows_tf32 else self._exact
 
-    def training_chunk(self) -> int:
-        return self._training_chunk
-
-
-def choose_runner(spec: ModelSpec, dtype: torch.dtype, gpu: Device | None) -> Runner:
-    if gpu is None:
-        return Runner(spec, dtype)
-    if missing_kernel(spec, dtype, gpu.limits) is None:
-        return KernelRunner(spec, dtype, gpu)
-    missing = missing_kernel(ModelSpec(spec.n_inputs, spec.encoding, None), dtype, gpu.limits)
-    if missing is None and cutlass.is_bundled():
-        return LayeredRunner(spec, dtype, gpu)
-    if forced_backend() == "cuda":
-        raise ConfigError(
-            f"FUSEFIELD_BACKEND is cuda, but there is no kernel for {missing or _UNBUILT}"
-        )
-    if missing is None:
-        warnings.warn(f"plain PyTorch runs {_UNBUILT}", stacklevel=1)
-    return Runner(spec, dtype)
+def _needs_plain_operations() -> bool:
+    """torch.func, forward-mode derivatives and torch.jit.trace can follow no others."""
+    return _are_transforms_active() or forward_ad._current_level >= 0 or _is_tracing()

@@ -10,12 +10,11 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from fusefield import optimizers
-from fusefield.cuda.training import TrainingKernels
 from fusefield.loss import value_and_gradient
 from fusefield.modules import Module
 from fusefield.quantization import CANNOT_TRAIN, QuantizedModel
 from fusefield.reference.model import draw_seed
-from fusefield.runners import KernelRunner, Runner
+from fusefield.runners import FusedStep, Runner
 from fusefield.specs.loss import parse_loss
 from fusefield.specs.optimizer import parse_optimizer
 from fusefield.tensors import as_dense, as_rows
@@ -44,7 +43,7 @@ class Trainer:
         )
         self._master: Tensor | None = None
         self._runner: Runner | None = None
-        self._kernels: TrainingKernels | None = None
+        self._kernels: FusedStep | None = None
 
     @property
     def learning_rate(self) -> float:
@@ -101,9 +100,7 @@ class Trainer:
         """Catches up with a model whose device, precision or back end has changed."""
         if params.device != self._rule.device:
             self._rule.to(params.device)
-        self._kernels = None
-        if isinstance(runner, KernelRunner) and runner.spec.network:
-            self._kernels = TrainingKernels(runner.kernels, self._loss, self._rule)
+        self._kernels = runner.fused_step(self._loss, self._rule)
         self._runner = runner
 
     def _with_lost_digits(self, widened: Tensor, params: Tensor) -> Tensor:

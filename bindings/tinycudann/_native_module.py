@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusefield.backend import kernel_device
+from fusefield.backend import choose_runner, forced_backend
 from fusefield.initialization import initial_params
-from fusefield.runners import Runner, choose_runner
+from fusefield.runners import Runner
 from fusefield.specs.model import ModelSpec
 from fusefield.tensors import as_rows
 from tinycudann._hyperparams import describe
@@ -71,10 +71,10 @@ class NativeModule:
                 f" of {self.n_params()}"
             )
         rows = as_rows(input, self.n_input_dims(), params.device, "the input")
-        dtype, gpu = dtype_of(self._precision), kernel_device(params.device)
-        if gpu not in self._runners:
-            self._runners[gpu] = choose_runner(self._padded_spec, dtype, gpu)
-        return self._runners[gpu](rows, params, dtype)
+        dtype, key = dtype_of(self._precision), (params.device, forced_backend())
+        if key not in self._runners:
+            self._runners[key] = choose_runner(self._padded_spec, dtype, params.device)
+        return self._runners[key](rows, params, dtype)
 
     def fwd(self, input: Tensor, params: Tensor) -> tuple[Context, Tensor]:
         with torch.no_grad():

@@ -24,9 +24,9 @@ namespace fusefield {
 constexpr u32 all_lanes = 0xffffffff;
 constexpr float pi = 3.14159265358979323846f;
 
-// A function's value and derivative at one point. The compiler drops whichever goes unused.
-struct Tangent {
-  float value, slope;
+// A function's value and two derivatives at one point. The compiler drops what goes unused.
+struct Taylor {
+  float value, slope, curvature;
 };
 
 DEVICE int lane_index() { return threadIdx.x % 32; }

@@ -98,14 +98,24 @@ class Section:
             raise self.error(key, f"be one of {', '.join(by_spelling.values())}")
         return by_spelling[_folded(value)]
 
+    def indices(self, key: str, end: int) -> tuple[int, ...]:
+        """A list of different integers from 0 to `end` - 1, empty if absent."""
+        items = self._list(key, ())
+        if items is None or len(items) > end:
+            items = [None]
+        found = [_as_number(item) for item in items]
+        if any(item not in range(end) for item in found) or len(set(found)) < len(found):
+            raise self.error(key, f"be a list of different integers from 0 to {end - 1}")
+        return tuple(int(item or 0) for item in found)
+
     def child(self, key: str) -> Section:
         """A nested object, empty if absent."""
         return Section(self._get(key, {}), f"{self.path}.{key}", self._depth + 1)
 
     def children(self, key: str) -> list[Section]:
         """A required, non-empty list of objects."""
-        items = self._get(key, None)
-        if not isinstance(items, Sequence) or isinstance(items, str | bytes) or not items:
+        items = self._list(key, None)
+        if not items:
             raise self.error(key, "be a non-empty list of objects")
         return [
             Section(item, f"{self.path}.{key}[{i}]", self._depth + 1)
@@ -123,12 +133,19 @@ class Section:
     def _get(self, key: str, default: object) -> Any:
         return self._values[key] if key in self else default
 
+    def _list(self, key: str, default: object) -> Sequence[Any] | None:
+        items = self._get(key, default)
+        return items if isinstance(items, Sequence) and not isinstance(items, str | bytes) else None
+
     def _number(self, key: str, default: float | None) -> float | None:
-        value = self._get(key, default)
-        if getattr(value, "shape", None) == ():  # NumPy scalars and 0-d tensors
-            value = value.item()
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            return None
-        if isinstance(value, int):
-            return value
-        return float(value) if math.isfinite(value) else None
+        return _as_number(self._get(key, default))
+
+
+def _as_number(value: Any) -> float | None:
+    if getattr(value, "shape", None) == ():  # NumPy scalars and 0-d tensors
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    if isinstance(value, int):
+        return value
+    return float(value) if math.isfinite(value) else None

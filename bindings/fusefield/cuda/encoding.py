@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 
 import torch
 
-from fusefield.cuda.launch import CUDA_TYPES, Launch, Slot, ceil_div, template
+from fusefield.cuda.launch import CUDA_TYPES, Launch, Slot, ceil_div, float_bits, template
 from fusefield.cuda.workspace import INPUT_GRADIENT, ROWS, Workspace
 from fusefield.specs.encoding import (
     Composite,
@@ -45,7 +44,7 @@ def encoding_type(work: Workspace) -> str:
 
 def copies_inputs(spec: ModelSpec) -> bool:
     """Whether the encoding is the inputs unchanged, and then padding."""
-    return spec.encoding.leaves == (Identity(1.0, 0.0, inputs=range(spec.n_inputs)),)
+    return spec.encoding.leaves == (Identity(1.0, 0.0, inputs=tuple(range(spec.n_inputs))),)
 
 
 def grid_columns(node: EncodingSpec, first: int = 0) -> dict[Grid, int] | None:
@@ -140,13 +139,13 @@ def _node_type(node: EncodingSpec, spec: ModelSpec) -> str:
         case Grid():
             first_plane = first_gradient_planes(spec)[0].get(node)
             planes = (0, 0) if first_plane is None else (first_plane, len(node.levels))
-            inputs = node.inputs.start, len(node.inputs)
+            inputs = node.inputs[0], len(node.inputs)
             features = node.levels[0].first_feature, node.width
             return template("GridFeatures", *inputs, *features, *planes)
         case SphericalHarmonics():
-            return template("SphericalHarmonics", node.degree, node.inputs.start)
+            return template("SphericalHarmonics", node.degree, node.inputs[0])
         case Identity():
-            wave = template("Identity", _float_bits(node.scale), _float_bits(node.offset))
+            wave = template("Identity", float_bits(node.scale), float_bits(node.offset))
         case Frequency():
             wave = template("Frequency", node.n_frequencies)
         case TriangleWave():
@@ -156,7 +155,7 @@ def _node_type(node: EncodingSpec, spec: ModelSpec) -> str:
         case _:
             assert isinstance(node, Empty)
             return "Empty"
-    return template("Elementwise", wave, node.inputs.start, len(node.inputs))
+    return template("Elementwise", wave, node.inputs[0], len(node.inputs))
 
 
 def _join(rule: str, types: Sequence[str]) -> str:
@@ -164,7 +163,3 @@ def _join(rule: str, types: Sequence[str]) -> str:
         return types[0]
     middle = len(types) // 2
     return template("Join", rule, _join(rule, types[:middle]), _join(rule, types[middle:]))
-
-
-def _float_bits(value: float) -> str:
-    return f"{struct.unpack('<I', struct.pack('<f', value))[0]:#x}u"

@@ -37,7 +37,7 @@ def fill_array(jobs: Sequence[Argument], length: int = MAX_LEVELS_PER_LAUNCH) ->
 
 def table_alignment(work: Workspace, grid: Grid) -> int:
     """The widest vector of parameters that divides all of this grid's tables."""
-    first = work.spec.n_matrix_params + grid.levels[0].first_param
+    first = work.spec.n_network_params + grid.levels[0].first_param
     return math.gcd(
         4, first, *(level.n_entries * grid.n_features_per_level for level in grid.levels)
     )
@@ -59,7 +59,7 @@ def grid_type(work: Workspace, grid: Grid) -> str:
         grid.fixed_point_pos,
         grid.stochastic_interpolation,
         work.spec.n_inputs,
-        grid.inputs.start,
+        grid.inputs[0],
         table_alignment(work, grid),
     )
 
@@ -72,7 +72,7 @@ def level_argument(work: Workspace, level: Level, plane_shift: int = 0) -> Argum
         level.n_entries,
         level.hashed,
         level.n_indexed_axes,
-        work.spec.n_matrix_params + level.first_param,
+        work.spec.n_network_params + level.first_param,
         level.first_feature,
         level.first_feature + plane_shift,
     )

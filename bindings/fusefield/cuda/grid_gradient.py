@@ -124,7 +124,7 @@ def _scatter(
     for level in levels:
         n_params = level.n_entries * n_features
         sums = work.allocate(4 * n_shares * n_params)
-        first_param = work.spec.n_matrix_params + level.first_param
+        first_param = work.spec.n_network_params + level.first_param
         partials.append(Partials(sums, first_param, n_params, n_shares, n_features))
         jobs.append((level_argument(work, level, plane_shift), sums))
     launch = Launch(

@@ -122,5 +122,10 @@ def template(name: str, *arguments: str | int) -> str:
     return f"{name}<{', '.join(spelled)}>"
 
 
+def float_bits(value: float) -> str:
+    """A float32 as a template argument, which a real cannot be."""
+    return f"{struct.unpack('<I', struct.pack('<f', value))[0]:#x}u"
+
+
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)

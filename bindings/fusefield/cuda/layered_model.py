@@ -13,6 +13,7 @@ from fusefield.cuda.layers import Layers
 from fusefield.cuda.model import ModelKernels
 from fusefield.cuda.schedule import Schedule, capacity_for
 from fusefield.cuda.workspace import Workspace
+from fusefield.kernels import Kernels
 from fusefield.specs.model import ModelSpec
 from fusefield.tensors import as_dense
 
@@ -23,9 +24,7 @@ _MAX_CHUNK = 2**18
 _MIN_CHUNK = 128
 
 
-class LayeredKernels:
-    """Has the interface of `ModelKernels`."""
-
+class LayeredKernels(Kernels):
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device, tf32: bool) -> None:
         self.spec = spec
         self.dtype = dtype
@@ -59,11 +58,11 @@ class LayeredKernels:
         return outputs
 
     def forward(
-        self, x: Tensor, params: Tensor, output_dtype: torch.dtype
+        self, x: Tensor, params: Tensor, output_dtype: torch.dtype, for_inputs: bool
     ) -> tuple[Tensor, list[Tensor]]:
         """The outputs; then the encoded inputs, the chunks' records and the encoding's features."""
         outputs = x.new_empty((x.shape[0], self.spec.n_outputs), dtype=output_dtype)
-        encoded, features = self._encoding.forward(x, self._tables(params), self.dtype)
+        encoded, features = self._encoding.forward(x, self._tables(params), self.dtype, for_inputs)
         records = []
         for rows in self._chunks(x):
             part = encoded[rows]
@@ -100,7 +99,7 @@ class LayeredKernels:
             x, self._tables(params), dL_dencoded, grid_features, wanted_of_encoding, seed
         )
         if dL_dparams is not None and dL_dtables is not None:
-            dL_dparams[self.spec.n_matrix_params :] = dL_dtables
+            dL_dparams[self.spec.n_network_params :] = dL_dtables
         return dL_dx, dL_dparams
 
     def _forward(
@@ -155,7 +154,7 @@ class LayeredKernels:
         self._gpu.run_with_scratch(ready.plan, ready.scratch_bytes, encoded.data_ptr(), n, *values)
 
     def _tables(self, params: Tensor) -> Tensor:
-        return as_dense(params.detach()[self.spec.n_matrix_params :])
+        return as_dense(params.detach()[self.spec.n_network_params :])
 
     def _chunks(self, x: Tensor) -> list[slice]:
         return [slice(first, first + self.chunk) for first in range(0, x.shape[0], self.chunk)]

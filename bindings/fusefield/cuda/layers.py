@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from fusefield.cuda.activation import activation_type
 from fusefield.cuda.gemm import Epilogue, Gemm, padded
 from fusefield.cuda.launch import CUDA_TYPES, NULL, Launch, Slot, ceil_div, template
 from fusefield.cuda.workspace import (
@@ -53,7 +54,7 @@ class Layers:
             self._matrices.append(_Matrix(offset, n_rows, n_columns))
             offset += 4 * n_rows * n_columns
         self._largest_matrix = max(padded(r) * padded(c) for r, c in self._network.matrices)
-        self._activation = f"{self._network.activation}Activation"
+        self._activation = activation_type(self._network, self._network.activation)
 
         width = padded(self._network.n_neurons) if self._network.n_hidden_layers else 0
         slope_bits = _SLOPE_BITS.get(self._network.activation, 8 * work.dtype.itemsize)
@@ -130,7 +131,9 @@ class Layers:
         self, inputs: Slot, weights: Slot, outputs: Slot, dtype: torch.dtype, activation: str
     ) -> list[Launch]:
         matrix = self._matrices[-1]
-        activate = template("Activate", CUDA_TYPES[dtype], f"{activation}Activation", False)
+        activate = template(
+            "Activate", CUDA_TYPES[dtype], activation_type(self._network, activation), False
+        )
         n, k = self._network.n_outputs, matrix.padded_shape[1]
         return [
             self._pad(matrix, weights, backward=False),
@@ -150,7 +153,7 @@ class Layers:
             launches = self._last_layer(inputs, weights, sums, torch.float32, "None")
         n_threads = work.capacity * network.n_padded_outputs // 8
         n_blocks = min(ceil_div(n_threads, _HEAD_THREADS), 2 * work.limits.n_multiprocessors)
-        activation = f"{network.output_activation}Activation"
+        activation = activation_type(network, network.output_activation)
         kernel = template("LayerHead", work.storage_type, CUDA_TYPES[upstream_dtype], activation)
         arguments = (ROWS, sums or NULL, deltas, work.allocate(4 * n_blocks), scales, N_SAMPLES)
         sizes = network.n_outputs, network.n_padded_outputs, len(self._matrices)

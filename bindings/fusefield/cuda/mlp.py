@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from fusefield.cuda import mlp_budget as budget
+from fusefield.cuda.activation import activation_type
 from fusefield.cuda.encoding import ENCODING_HEADERS, encoding_type
 from fusefield.cuda.launch import (
     CUDA_TYPES,
@@ -52,14 +53,16 @@ class Backward:
     losses: tuple[Slot, int]
 
 
-def can_fuse(network: NetworkSpec, limits: Limits) -> bool:
+def can_fuse(network: NetworkSpec, dtype: torch.dtype, limits: Limits) -> bool:
     return (
-        network.n_neurons <= _MAX_WIDTH
+        dtype.itemsize == 2
+        and network.n_neurons <= _MAX_WIDTH
         and network.n_neurons % 16 == 0
         and network.n_hidden_layers > 0
         # Beyond 128 neurons, registers do not hold a layer beside several chunks of outputs.
         and (network.n_neurons <= 128 or network.n_outputs <= budget.CHUNK_COLUMNS)
         and network.n_inputs > 0
+        and not (network.skip_connections or network.bias)
         and network.n_params <= _MAX_PARAMS
         and 2 * _stage_bytes(network) <= limits.shared_bytes
     )
@@ -80,15 +83,15 @@ def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) ->
     recorder = "NoRecorder"
     records: Argument = NULL, NULL, NULL, NULL
     if work.keeps_activations:
-        types = _shape_type(work, network), _activation_type(network.activation)
+        types = _shape_type(work, network), activation_type(network, network.activation)
         recorder = template("SpilledGradients", *types)
         records = NULL, _spilled_activations(work, network), NULL, NULL
     kernel = template(
         "MlpForward",
         _shape_type(work, network),
         encoding_type(work),
-        _activation_type(network.activation),
-        _activation_type(network.output_activation),
+        activation_type(network, network.activation),
+        activation_type(network, network.output_activation),
         weights.type,
         recorder,
         CUDA_TYPES[output_dtype],
@@ -109,7 +112,7 @@ def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) ->
 def backward(
     work: Workspace, network: NetworkSpec, head: Head, tail: Tail | None, wants_weights: bool
 ) -> Backward:
-    types = _shape_type(work, network), _activation_type(network.activation)
+    types = _shape_type(work, network), activation_type(network, network.activation)
     n_blocks = _count_blocks(work)
     runs = budget.runs_in_registers(network, work.limits)
     later: list[Launch] = []
@@ -135,7 +138,10 @@ def backward(
     # Every run writes the same partial losses. Those of the last one count.
     losses = work.allocate(4 * n_blocks * max(run.n_groups for run in runs) * GROUP_THREADS // 32)
     head_type = template(
-        head.template, head.argument, network.n_outputs, _activation_type(network.output_activation)
+        head.template,
+        head.argument,
+        network.n_outputs,
+        activation_type(network, network.output_activation),
     )
     launches = []
     for run, strategy in zip(runs, strategies, strict=True):
@@ -178,10 +184,6 @@ def backward(
 def _shape_type(work: Workspace, network: NetworkSpec) -> str:
     sizes = network.n_inputs, network.n_neurons, network.n_hidden_layers, network.n_outputs
     return template("Shape", work.storage_type, *sizes)
-
-
-def _activation_type(name: str) -> str:
-    return f"{name}Activation"
 
 
 def _count_blocks(work: Workspace) -> int:

@@ -18,6 +18,7 @@ from fusefield.cuda.encoding import grid_columns
 from fusefield.cuda.launch import CUDA_TYPES, Limits
 from fusefield.cuda.schedule import Planner, Schedule, largest_chunk
 from fusefield.errors import KernelError
+from fusefield.kernels import Kernels
 from fusefield.reference.grid import SAMPLE_SALT
 from fusefield.specs.model import ModelSpec
 
@@ -25,7 +26,7 @@ MAX_RECORDED_BYTES = 2**31
 
 
 def missing_kernel(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> str | None:
-    """What keeps this model from running on these kernels, if anything."""
+    """What keeps this model from running on any kernels, if anything."""
     if dtype not in CUDA_TYPES:
         return str(dtype)
     if dtype is torch.bfloat16 and limits.arch < 80:
@@ -33,10 +34,6 @@ def missing_kernel(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> str |
             f"bfloat16 needs compute capability 8.0, and this GPU has {limits.arch / 10}:"
             " use torch.float16 or torch.float32"
         )
-    if spec.network and dtype is torch.float32:
-        return f"a network in {dtype}"
-    if spec.network and not mlp.can_fuse(spec.network, limits):
-        return f"{spec.network.n_hidden_layers} hidden layers of {spec.network.n_neurons} neurons"
     return None if spec.encoding.width else "an encoding without outputs"
 
 
@@ -45,7 +42,7 @@ def chunk_seed(seed: int, first_sample: int) -> int:
     return (seed + first_sample * SAMPLE_SALT) % 2**32
 
 
-class ModelKernels:
+class ModelKernels(Kernels):
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device) -> None:
         self.spec = spec
         self.dtype = dtype
@@ -77,7 +74,7 @@ class ModelKernels:
         return outputs
 
     def forward(
-        self, x: Tensor, params: Tensor, output_dtype: torch.dtype
+        self, x: Tensor, params: Tensor, output_dtype: torch.dtype, for_inputs: bool
     ) -> tuple[Tensor, list[Tensor]]:
         """The outputs, and for each chunk what `backward` will need, if anything."""
         n = x.shape[0]

@@ -7,6 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from fusefield.cuda.activation import activation_type
 from fusefield.cuda.device import Device
 from fusefield.cuda.gemm import ELEMENT_TYPES, Epilogue, Gemm
 from fusefield.cuda.launch import Launch, Limits, Slot, ceil_div, template
@@ -37,7 +38,9 @@ def layer_launches(work: Workspace) -> list[Launch]:
         results, n, dtype = turns[i % 2], layer.n_rows, work.dtype
         if layer is layers[-1]:
             results, n, dtype = _OUTPUTS, work.spec.n_outputs, torch.float32
-        requantize = template("Requantize", ELEMENT_TYPES[dtype], f"{layer.activation}Activation")
+        requantize = template(
+            "Requantize", ELEMENT_TYPES[dtype], activation_type(layer.network, layer.activation)
+        )
         epilogue = Epilogue(requantize, (_FACTORS + 8 * layer.first_row,), dtype)
         gemm = Gemm(operands, False, work.limits, N_SAMPLES, work.capacity)
         launches.append(gemm.by_weights(inputs, weights, results, n, layer.n_columns, epilogue))

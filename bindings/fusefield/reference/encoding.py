@@ -41,7 +41,10 @@ def encode(
             sides = (node.n_columns, 0) if node.leaf.pad_in_front else (0, node.n_columns)
             return torch.nn.functional.pad(columns_of(node.leaf), sides, value=node.leaf.pad_value)
         assert isinstance(node, Leaf)
-        inputs = x[:, node.inputs.start : node.inputs.stop]
+        inputs = x[
+            :,
+            slice(node.inputs[0], node.inputs[-1] + 1) if node.reads_a_range else list(node.inputs),
+        ]
         if isinstance(node, Grid):
             return encode_grid(node, inputs, next(tables), storage, seed)
         return _encode_fixed(node, inputs.to(params.dtype))

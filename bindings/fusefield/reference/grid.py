@@ -25,9 +25,14 @@ def encode_grid(grid: Grid, x: Tensor, params: Tensor, storage: torch.dtype, see
     """`x` holds this grid's inputs, and `params` its tables. Positions keep the dtype of `x`."""
     n_features = grid.n_features_per_level
     tables = params.split([level.n_entries * n_features for level in grid.levels])
+    if grid.to_unit_cube:
+        lows, factors = x.new_tensor(grid.to_unit_cube).unbind(1)
+        x = (x - lows) * factors
     axes = x.t().contiguous()
     features = [
         _encode_level(grid, level, axes, table.view(-1, n_features), storage, seed)
+        if level.is_active
+        else table.new_zeros((x.shape[0], n_features))
         for level, table in zip(grid.levels, tables, strict=True)
     ]
     return round_to(torch.cat(features, dim=1), storage)

@@ -16,7 +16,7 @@ def evaluate(
     Values are rounded to `storage` wherever the kernels store them in that precision. `seed`
     drives stochastic interpolation.
     """
-    matrices, tables = params.split([spec.n_matrix_params, spec.n_params - spec.n_matrix_params])
+    matrices, tables = params.split([spec.n_network_params, spec.n_params - spec.n_network_params])
     encoded = encode(spec.encoding, x, tables, storage, seed)
     outputs = run_network(spec.network, encoded, matrices, storage) if spec.network else encoded
     # Adds zero. Inputs and parameters without effect then get a zero gradient, as from the kernels.

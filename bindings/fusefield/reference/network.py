@@ -9,7 +9,7 @@ from torch.nn import functional
 from fusefield.reference.rounding import round_to
 from fusefield.specs.network import NetworkSpec
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+_FIXED: dict[str, Callable[[Tensor], Tensor]] = {
     "None": lambda x: x,
     "ReLU": torch.relu,
     "LeakyReLU": lambda x: functional.leaky_relu(x, 0.01),
@@ -17,16 +17,36 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Sigmoid": torch.sigmoid,
     "Tanh": torch.tanh,
     "Squareplus": lambda x: (10 * x + torch.sqrt(100 * x * x + 4)) / 20,
-    "Softplus": lambda x: functional.softplus(x, beta=10),
-    "Sine": torch.sin,
     "SiLU": functional.silu,
 }
 
 
-def run_network(spec: NetworkSpec, x: Tensor, params: Tensor, storage: torch.dtype) -> Tensor:
-    """Weights and hidden activations are rounded to `storage`. Sums and outputs are not."""
-    flat = round_to(params, storage).split([rows * columns for rows, columns in spec.matrices])
-    *hidden, last = (matrix.view(shape) for matrix, shape in zip(flat, spec.matrices, strict=True))
-    for matrix in hidden:
-        x = round_to(ACTIVATIONS[spec.activation](functional.linear(x, matrix)), storage)
-    return ACTIVATIONS[spec.output_activation](functional.linear(x, last[: spec.n_outputs]))
+def activate(spec: NetworkSpec, name: str, x: Tensor) -> Tensor:
+    gain = spec.gain_of(name)
+    if gain is None:
+        return _FIXED[name](x)
+    return torch.sin(gain * x) if name == "Sine" else functional.softplus(x, beta=gain)
+
+
+def split_layers(spec: NetworkSpec, params: Tensor) -> list[tuple[Tensor, Tensor | None]]:
+    """Each layer's matrix and biases, as views into the network's parameters."""
+    sizes = [rows * columns for rows, columns in spec.matrices]
+    parts = params.split(sizes + [rows for rows, _ in spec.matrices] * spec.bias)
+    return [
+        (parts[i].view(shape), parts[len(sizes) + i] if spec.bias else None)
+        for i, shape in enumerate(spec.matrices)
+    ]
+
+
+def run_network(spec: NetworkSpec, encoded: Tensor, params: Tensor, storage: torch.dtype) -> Tensor:
+    """Weights and hidden activations are rounded to `storage`. Biases, sums and outputs are not."""
+    x = encoded
+    for i, (matrix, bias) in enumerate(split_layers(spec, params)):
+        if i in spec.skip_connections:
+            x = torch.cat((x, encoded), dim=1)
+        if i < spec.n_hidden_layers:
+            sums = functional.linear(x, round_to(matrix, storage), bias)
+            x = round_to(activate(spec, spec.activation, sums), storage)
+    matrix, bias = matrix[: spec.n_outputs], None if bias is None else bias[: spec.n_outputs]
+    sums = functional.linear(x, round_to(matrix, storage), bias)
+    return activate(spec, spec.output_activation, sums)

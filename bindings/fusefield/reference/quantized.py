@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fusefield.reference.encoding import encode
-from fusefield.reference.network import ACTIVATIONS
+from fusefield.reference.network import activate
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.quantized import SPARE_FACTORS, level_sizes, quantized_layers
 
@@ -44,7 +44,9 @@ def evaluate(spec: ModelSpec, x: Tensor, model: Quantized) -> Tensor:
         values = _codes(values, model.weights.dtype) if i else values
         weights = model.weights[layer.weights].view(layer.n_rows, layer.n_columns).float()
         of_sums, of_activations = model.factors[layer.rows].T
-        values = of_activations * ACTIVATIONS[layer.activation](of_sums * (values @ weights.T))
+        values = of_activations * activate(
+            layer.network, layer.activation, of_sums * (values @ weights.T)
+        )
     return values[:, : spec.n_outputs]
 
 
@@ -65,7 +67,7 @@ def calibrate(spec: ModelSpec, params: Tensor, x: Tensor, model: Quantized) -> N
         weights = functional.pad(flat.view(shape), padding) * units
         of_sums = _scale(weights, dtype)
         codes = _round_with_feedback(weights / of_sums[:, None], values, dtype)
-        values = ACTIVATIONS[layer.activation](of_sums * (values @ codes.T))
+        values = activate(layer.network, layer.activation, of_sums * (values @ codes.T))
         units = torch.ones_like(of_sums) if layer is layers[-1] else _scale(values.T, dtype)
         values = _codes(values / units, dtype)
         model.weights[layer.weights] = codes.flatten().to(dtype)

@@ -33,13 +33,17 @@ class EncodingSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Leaf(EncodingSpec):
-    inputs: range  # counted among the inputs of the whole module
+    inputs: tuple[int, ...]  # counted among the inputs of the whole module
     pad_value: int = 1
     pad_in_front: bool = False
 
     @property
     def leaves(self) -> tuple[Leaf, ...]:
         return (self,)
+
+    @property
+    def reads_a_range(self) -> bool:
+        return self.inputs == tuple(range(self.inputs[0], self.inputs[-1] + 1))
 
     def padded(self, n_columns: int) -> EncodingSpec:
         return Padded(self, n_columns) if n_columns else self

@@ -32,13 +32,15 @@ MAX_FREQUENCIES = 64
 MAX_BINS = 2**12
 MAX_NODES = 1024
 
+Inputs = tuple[int, ...]
+
 
 def parse_encoding(
     config: object, n_inputs: int, feeds_network: bool, path: str = "encoding"
 ) -> EncodingSpec:
     section = Section(config, path)
     parser = _Parser(section.choice("trained_with", "fusefield", TRAINED_WITH))
-    tree = parser.parse(section, range(n_inputs))
+    tree = parser.parse(section, tuple(range(n_inputs)))
     return _open_oneblobs(tree, feeds_network and _led_by_grid_or_harmonics(tree))
 
 
@@ -48,7 +50,7 @@ class _Parser:
     grids: list[Grid] = field(default_factory=list)
     n_nodes: int = 0
 
-    def parse(self, section: Section, inputs: range) -> EncodingSpec:
+    def parse(self, section: Section, inputs: Inputs) -> EncodingSpec:
         self.n_nodes += 1
         if self.n_nodes > MAX_NODES:
             raise ConfigError(f"{section.path}: an encoding may have at most {MAX_NODES} parts")
@@ -56,7 +58,7 @@ class _Parser:
         section.warn_about_unknown_keys()
         return node
 
-    def _parse_node(self, section: Section, otype: str, inputs: range) -> EncodingSpec:
+    def _parse_node(self, section: Section, otype: str, inputs: Inputs) -> EncodingSpec:
         jit = self.trained_with == "tcnn-2-jit"
         match otype:
             case "Identity":
@@ -81,14 +83,14 @@ class _Parser:
         self.grids.append(parse_grid(section, otype, inputs, self.grids, self.trained_with))
         return self.grids[-1]
 
-    def _oneblob(self, section: Section, inputs: range, default_bins: int) -> OneBlob:
+    def _oneblob(self, section: Section, inputs: Inputs, default_bins: int) -> OneBlob:
         n_bins = section.integer("n_bins", default_bins, 1, MAX_BINS)
         if n_bins & (n_bins - 1):
             raise section.error("n_bins", "be a power of two")
         periods = {"fusefield": n_bins, "tcnn-2-jit": 0}
         return OneBlob(n_bins, periods.get(self.trained_with, min(n_bins, 32)), inputs=inputs)
 
-    def _radiance_cache(self, section: Section, inputs: range) -> Composite:
+    def _radiance_cache(self, section: Section, inputs: Inputs) -> Composite:
         if len(inputs) < 8:
             raise _wrong_input_count(section, inputs, "NRC takes at least 8")
         children = (
@@ -98,7 +100,7 @@ class _Parser:
         )
         return Composite("Concatenation", tuple(child for child in children if child.inputs))
 
-    def _composite(self, section: Section, inputs: range) -> Composite:
+    def _composite(self, section: Section, inputs: Inputs) -> Composite:
         reduction = section.choice("reduction", "Concatenation", REDUCTIONS)
         nested = section.children("nested")
         children = []
@@ -123,16 +125,16 @@ class _Parser:
         return Composite(reduction, tuple(children))
 
 
-def _periodic(kind: type[Frequency | TriangleWave], section: Section, inputs: range) -> Leaf:
+def _periodic(kind: type[Frequency | TriangleWave], section: Section, inputs: Inputs) -> Leaf:
     n_frequencies = section.integer("n_frequencies", 12, 0, MAX_FREQUENCIES)
     return kind(n_frequencies, inputs=inputs) if n_frequencies else Empty(inputs=inputs)
 
 
-def _wrong_input_count(section: Section, inputs: range, rule: str) -> ConfigError:
+def _wrong_input_count(section: Section, inputs: Inputs, rule: str) -> ConfigError:
     return ConfigError(f"{section.path} has {len(inputs)} inputs, but {rule}")
 
 
-def _share_inputs(nested: list[Section], inputs: range) -> list[range]:
+def _share_inputs(nested: list[Section], inputs: Inputs) -> list[Inputs]:
     """The inputs that each child of a Composite reads."""
     count, begin = "n_dims_to_encode", "dims_to_encode_begin"
     uncounted = [child for child in nested if count not in child]

@@ -26,6 +26,7 @@ class Level:
     n_indexed_axes: int  # how many leading axes count towards an index that is not hashed
     first_param: int  # among the parameters of the whole encoding
     first_feature: int  # among the features of all the encoding's grids
+    is_active: bool = True  # if not, its features and its table's gradient are zero
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Grid(Leaf):
     stochastic_interpolation: bool
     fixed_point_pos: bool
     levels: tuple[Level, ...]
+    # For each axis, (low, factor): the grid sees (x - low) * factor, rounded twice in float32.
+    to_unit_cube: tuple[tuple[float, float], ...] | None = None
 
     @property
     def width(self) -> int:
@@ -59,7 +62,7 @@ class Grid(Leaf):
 
 
 def parse_grid(
-    section: Section, otype: str, inputs: range, earlier: list[Grid], trained_with: str
+    section: Section, otype: str, inputs: tuple[int, ...], earlier: list[Grid], trained_with: str
 ) -> Grid:
     """`earlier` holds the grids of the same encoding whose parameters come first."""
     n_dims = len(inputs)

@@ -34,8 +34,8 @@ def _changes(spec: ModelSpec) -> _Changes:
     if spec.network:
         yield from _network_changes(spec.network)
     if spec.network and spec.grids:
-        yield "the encoding alone", -spec.n_matrix_params
-        yield "the network alone", spec.n_matrix_params - spec.n_params
+        yield "the encoding alone", -spec.n_network_params
+        yield "the network alone", spec.n_network_params - spec.n_params
 
 
 def _grid_changes(grids: tuple[Grid, ...]) -> _Changes:
@@ -83,7 +83,7 @@ def _network_changes(network: NetworkSpec) -> _Changes:
 
 
 def _vague_cause(spec: ModelSpec, surplus: int) -> str:
-    if spec.network and (not spec.grids or abs(surplus) <= spec.n_matrix_params):
+    if spec.network and (not spec.grids or abs(surplus) <= spec.n_network_params):
         if surplus % (PADDING * spec.network.n_neurons) == 0:
             return "a network with another number of inputs or outputs"
         if not spec.grids:

@@ -15,7 +15,7 @@ MAX_PARAMS = 2**32 - 1
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """The flat parameter vector holds the network's matrices, then each grid's levels."""
+    """The parameter vector holds the network's matrices and biases, then each grid's levels."""
 
     n_inputs: int
     encoding: EncodingSpec
@@ -42,12 +42,12 @@ class ModelSpec:
         return any(grid.stochastic_interpolation for grid in self.grids)
 
     @cached_property
-    def n_matrix_params(self) -> int:
+    def n_network_params(self) -> int:
         return self.network.n_params if self.network else 0
 
     @cached_property
     def n_params(self) -> int:
-        return self.n_matrix_params + sum(grid.n_params for grid in self.grids)
+        return self.n_network_params + sum(grid.n_params for grid in self.grids)
 
 
 def parse_encoding_model(n_input_dims: object, encoding_config: object) -> ModelSpec:
@@ -77,7 +77,7 @@ def _within_limits(spec: ModelSpec) -> ModelSpec:
     if spec.n_params > MAX_PARAMS:
         largest = (
             "network.n_neurons or network.n_hidden_layers"
-            if 2 * spec.n_matrix_params > spec.n_params
+            if 2 * spec.n_network_params > spec.n_params
             else "encoding.log2_hashmap_size, encoding.n_levels or encoding.per_level_scale"
         )
         raise ConfigError(

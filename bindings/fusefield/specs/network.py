@@ -1,4 +1,4 @@
-"""Multilayer perceptrons without biases."""
+"""Multilayer perceptrons."""
 
 from dataclasses import dataclass
 
@@ -28,6 +28,10 @@ class NetworkSpec:
     n_hidden_layers: int
     activation: str
     output_activation: str
+    bias: bool = False
+    skip_connections: tuple[int, ...] = ()  # the matrices whose inputs end in the encoding
+    sine_frequency: float | None = None
+    softplus_beta: float = 10.0
 
     @property
     def n_padded_outputs(self) -> int:
@@ -37,25 +41,48 @@ class NetworkSpec:
     def matrices(self) -> tuple[tuple[int, int], ...]:
         """(rows, columns) in storage order. Each is row-major, with a row per output neuron."""
         widths = [self.n_inputs, *[self.n_neurons] * self.n_hidden_layers, self.n_padded_outputs]
-        return tuple(zip(widths[1:], widths[:-1], strict=True))
+        return tuple(
+            (rows, widths[i] + self.n_inputs * (i in self.skip_connections))
+            for i, rows in enumerate(widths[1:])
+        )
+
+    @property
+    def n_weights(self) -> int:
+        return sum(rows * columns for rows, columns in self.matrices)
+
+    @property
+    def n_biases(self) -> int:
+        """They follow all matrices, one for each row."""
+        return (self.n_neurons * self.n_hidden_layers + self.n_padded_outputs) * self.bias
 
     @property
     def n_params(self) -> int:
-        return sum(rows * columns for rows, columns in self.matrices)
+        return self.n_weights + self.n_biases
+
+    def gain_of(self, activation: str) -> float | None:
+        """What an activation multiplies its input by, if it has such a setting."""
+        return {"Sine": self.sine_frequency or 1.0, "Softplus": self.softplus_beta}.get(activation)
 
 
 def parse_network(
     config: object, n_inputs: int, n_outputs: int, path: str = "network"
 ) -> NetworkSpec:
     section = Section(config, path)
+    n_hidden_layers = section.integer("n_hidden_layers", 5, 0, MAX_HIDDEN_LAYERS)
     spec = NetworkSpec(
         otype=OTYPES[section.choice("otype", "MLP", OTYPES)],
         n_inputs=n_inputs,
         n_outputs=n_outputs,
         n_neurons=section.integer("n_neurons", 128, 1, MAX_WIDTH),
-        n_hidden_layers=section.integer("n_hidden_layers", 5, 0, MAX_HIDDEN_LAYERS),
+        n_hidden_layers=n_hidden_layers,
         activation=section.choice("activation", "ReLU", ACTIVATIONS),
         output_activation=section.choice("output_activation", "None", ACTIVATIONS),
+        bias=section.flag("bias", False),
+        skip_connections=tuple(sorted(section.indices("skip_connections", n_hidden_layers + 1))),
+        sine_frequency=(
+            section.real("sine_frequency", None, above=0) if "sine_frequency" in section else None
+        ),
+        softplus_beta=section.real("softplus_beta", 10, above=0),
     )
     section.warn_about_unknown_keys()
     return spec

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fusefield.specs.model import ModelSpec
-from fusefield.specs.network import PADDING
+from fusefield.specs.network import PADDING, NetworkSpec
 
 # Kernels read the factors of whole tiles, even beyond the last layer's end.
 SPARE_FACTORS = 256
@@ -17,6 +17,7 @@ class QuantizedLayer(NamedTuple):
     first_weight: int
     first_row: int
     activation: str
+    network: NetworkSpec
 
     @property
     def weights(self) -> slice:
@@ -34,7 +35,9 @@ def quantized_layers(spec: ModelSpec) -> list[QuantizedLayer]:
     layers, first_weight, first_row = [], 0, 0
     for shape, activation in zip(network.matrices, activations, strict=True):
         n_rows, n_columns = (size + -size % PADDING for size in shape)
-        layers.append(QuantizedLayer(n_rows, n_columns, first_weight, first_row, activation))
+        layers.append(
+            QuantizedLayer(n_rows, n_columns, first_weight, first_row, activation, network)
+        )
         first_weight, first_row = layers[-1].weights.stop, layers[-1].rows.stop
     return layers
 

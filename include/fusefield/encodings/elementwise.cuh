@@ -37,7 +37,7 @@ template <u32 Scale, u32 Offset>
 struct Identity {
   static constexpr int n_columns = 1;
 
-  DEVICE static Tangent at(float x, int) {
+  DEVICE static Taylor at(float x, int) {
     const float scale = __uint_as_float(Scale);
     if (scale == 1.f && Offset == 0) return {x, 1.f};
     return {__fadd_rn(__fmul_rn(x, scale), __uint_as_float(Offset)), scale};
@@ -48,7 +48,7 @@ template <int NFrequencies>
 struct Frequency {
   static constexpr int n_columns = 2 * NFrequencies;
 
-  DEVICE static Tangent at(float x, int k) {
+  DEVICE static Taylor at(float x, int k) {
     const float frequency = power_of_two(k / 2);
     // Whole turns come off exactly, so high frequencies are as accurate as low ones.
     const float turns = 0.5f * frequency * x;
@@ -64,7 +64,7 @@ template <int NFrequencies>
 struct TriangleWave {
   static constexpr int n_columns = NFrequencies;
 
-  DEVICE static Tangent at(float x, int k) {
+  DEVICE static Taylor at(float x, int k) {
     const float frequency = power_of_two(k - 1);
     const float turns = fmaf(frequency, x, 0.25f * k);
     const float phase = turns - floorf(turns);
@@ -78,7 +78,7 @@ template <int NBins, int EdgePeriod>
 struct OneBlob {
   static constexpr int n_columns = NBins;
 
-  DEVICE static Tangent at(float x, Column k) {
+  DEVICE static Taylor at(float x, Column k) {
     constexpr bool has_carry = EdgePeriod > 0;
     if (NBins < 16 || (has_carry && EdgePeriod < NBins)) return bin(x, k);
     // A blob covers three bins, so of those that are 8 apart only one can be other than zero, but
@@ -86,34 +86,34 @@ struct OneBlob {
     const u32 window = u32(__float2int_rd(x * NBins)) - 2;
     const int candidate =
         k == NBins - 1 && has_carry ? k.index : (window + (k.residue - window) % 8) % NBins;
-    const Tangent found = bin(x, candidate);
-    return k == candidate ? found : Tangent{0.f, 0.f};
+    const Taylor found = bin(x, candidate);
+    return k == candidate ? found : Taylor{0.f, 0.f};
   }
 
  private:
-  DEVICE static Tangent bin(float x, int k) {
+  DEVICE static Taylor bin(float x, int k) {
     int upper_edge = k + 1;
     if constexpr (EdgePeriod > 0) upper_edge -= (k + 1) & (EdgePeriod - 1) ? 0 : EdgePeriod;
-    const Tangent upper = cumulative(x, upper_edge), lower = cumulative(x, k);
+    const Taylor upper = cumulative(x, upper_edge), lower = cumulative(x, k);
     const float carry = x != x ? x : EdgePeriod > 0 && k == NBins - 1;  // saturation would hide NaN
     return {upper.value - lower.value + carry, upper.slope - lower.slope};
   }
 
   // The mass below `edge` of the blobs at x - 1, x and x + 1, but for a constant.
-  DEVICE static Tangent cumulative(float x, int edge) {
+  DEVICE static Taylor cumulative(float x, int edge) {
     const float offset = edge * (1.f / NBins) - x;
     if constexpr (NBins == 1) {
-      const Tangent a = one_blob(offset - 1), b = one_blob(offset), c = one_blob(offset + 1);
+      const Taylor a = one_blob(offset - 1), b = one_blob(offset), c = one_blob(offset + 1);
       return {a.value + b.value + c.value, a.slope + b.slope + c.slope};
     } else {
       // Only the nearest blob straddles the edge. The others count as a whole or not at all.
       const float nearest = offset > 0.5f ? 1.f : offset < -0.5f ? -1.f : 0.f;
-      const Tangent blob = one_blob(offset - nearest);
+      const Taylor blob = one_blob(offset - nearest);
       return {blob.value + nearest, blob.slope};
     }
   }
 
-  DEVICE static Tangent one_blob(float offset) {
+  DEVICE static Taylor one_blob(float offset) {
     const float s = __saturatef(fmaf(offset, 0.5f * NBins, 0.5f));
     const float bump = s * (1 - s);
     return {s * s * s * fmaf(s, fmaf(s, 6.f, -15.f), 10.f), -15.f * NBins * bump * bump};

@@ -52,7 +52,7 @@ struct Activate {
         Vector<float, group> slopes;
 #pragma unroll
         for (int j = 0; j < group; ++j) {
-          const Tangent y = Activation::at(sums[i * group + j]);
+          const Taylor y = Activation::at(sums[i * group + j]);
           sums[i * group + j] = y.value;
           slopes[j] = y.slope;
         }

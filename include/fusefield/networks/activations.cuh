@@ -1,4 +1,4 @@
-// The activations, each with its derivative.
+// The activations, each with two derivatives.
 #pragma once
 
 #include "fusefield/common.cuh"
@@ -9,75 +9,83 @@ namespace fusefield {
 constexpr float log2_e = 1.4426950408889634f;
 
 struct NoneActivation {
-  DEVICE static Tangent at(float x) { return {x, 1.f}; }
+  DEVICE static Taylor at(float x) { return {x, 1.f, 0.f}; }
 };
 
 struct ReLUActivation {
-  DEVICE static Tangent at(float x) { return {x < 0 ? 0.f : x, x > 0 ? 1.f : 0.f}; }
+  DEVICE static Taylor at(float x) { return {x < 0 ? 0.f : x, x > 0 ? 1.f : 0.f, 0.f}; }
 };
 
 struct LeakyReLUActivation {
-  DEVICE static Tangent at(float x) {
+  DEVICE static Taylor at(float x) {
     const float slope = x > 0 ? 1.f : 0.01f;
-    return {slope * x, slope};
+    return {slope * x, slope, 0.f};
   }
 };
 
 struct ExponentialActivation {
-  DEVICE static Tangent at(float x) {
+  DEVICE static Taylor at(float x) {
     const float y = fast_exp2(log2_e * x);
-    return {y, y};
+    return {y, y, y};
   }
 };
 
 struct SigmoidActivation {
-  DEVICE static Tangent at(float x) {
+  DEVICE static Taylor at(float x) {
     // Written in e^-|x|, so that the slope keeps its digits where the value is near 1.
     const float small = fast_exp2(-log2_e * fabsf(x)), large = fast_reciprocal(1 + small);
-    return {x < 0 ? small * large : large, small * large * large};
+    const float slope = small * large * large;
+    return {x < 0 ? small * large : large, slope, slope * copysignf((1 - small) * large, -x)};
   }
 };
 
 struct TanhActivation {
-  DEVICE static Tangent at(float x) {
+  DEVICE static Taylor at(float x) {
     const float small = fast_exp2(-2 * log2_e * fabsf(x)), large = fast_reciprocal(1 + small);
     // Near zero 1 - small cancels, and a fresh grid's features are that near.
     const float y =
         fabsf(x) < 0.03f ? x - x * x * x * (1.f / 3) : copysignf((1 - small) * large, x);
-    return {y, 4 * small * large * large};
+    const float slope = 4 * small * large * large;
+    return {y, slope, -2 * y * slope};
   }
 };
 
 struct SquareplusActivation {
-  DEVICE static Tangent at(float x) {
+  DEVICE static Taylor at(float x) {
     const float root = fast_sqrt(fmaf(x, x, 0.04f)), sum = fabsf(x) + root;
     const float y = x < 0 ? 0.02f * fast_reciprocal(sum) : 0.5f * sum;
-    return {y, y * fast_reciprocal(root)};
+    const float inverse = fast_reciprocal(root);
+    return {y, y * inverse, 0.02f * inverse * inverse * inverse};
   }
 };
 
+template <u32 BetaBits>
 struct SoftplusActivation {
-  DEVICE static Tangent at(float x) {
-    const float small = fast_exp2(-10 * log2_e * fabsf(x)), large = fast_reciprocal(1 + small);
+  DEVICE static Taylor at(float x) {
+    const float beta = __uint_as_float(BetaBits);
+    const float small = fast_exp2(-beta * log2_e * fabsf(x)), large = fast_reciprocal(1 + small);
     const float log =
         small < 0.01f ? small - 0.5f * small * small : fast_log2(1 + small) * (1 / log2_e);
-    return {(x < 0 ? 0.f : x) + 0.1f * log, x < 0 ? small * large : large};
+    return {(x < 0 ? 0.f : x) + (1 / beta) * log, x < 0 ? small * large : large,
+            beta * small * large * large};
   }
 };
 
+template <u32 FrequencyBits>
 struct SineActivation {
-  DEVICE static Tangent at(float x) {
+  DEVICE static Taylor at(float sum) {
+    const float frequency = __uint_as_float(FrequencyBits), x = frequency * sum;
     const float angle = fmaf(-2 * pi, rintf(x * (0.5f / pi)), x);
     // fast_sin's error is absolute, which would swamp small values.
     const float y = fabsf(x) < 0.03f ? x - x * x * x * (1.f / 6) : fast_sin(angle);
-    return {y, fast_sin(pi / 2 - fabsf(angle))};
+    return {y, frequency * fast_sin(pi / 2 - fabsf(angle)), -frequency * frequency * y};
   }
 };
 
 struct SiLUActivation {
-  DEVICE static Tangent at(float x) {
-    const Tangent gate = SigmoidActivation::at(x);
-    return {x * gate.value, gate.value + x * gate.slope};
+  DEVICE static Taylor at(float x) {
+    const Taylor gate = SigmoidActivation::at(x);
+    return {x * gate.value, gate.value + x * gate.slope, 2 * gate.slope + x * gate.curvature};
   }
 };
 

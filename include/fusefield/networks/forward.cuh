@@ -108,7 +108,7 @@ DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows rows,
 #pragma unroll
     for (int i = 0; i < hidden.n_pairs; ++i) {
       const float low = sums.values[2 * i], high = sums.values[2 * i + 1];
-      const Tangent a = Activation::at(low), b = Activation::at(high);
+      const Taylor a = Activation::at(low), b = Activation::at(high);
       constexpr bool is_relu = is_same<Activation, ReLUActivation>;
       hidden.pairs[i] = is_relu ? pack_relu<T>(low, high) : pack<T>(a.value, b.value);
       slopes.pairs[i] = pack<T>(a.slope, b.slope);

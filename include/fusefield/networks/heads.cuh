@@ -73,7 +73,7 @@ class LossHead : public Head<float, Outputs> {
     const float* pdf = this->args_.pdf;
     Sums<Columns> deltas = {};
     for_each_value<Columns, Outputs>(first_column, [&](int pair, int column, int v) {
-      const Tangent prediction = Activation::at(outputs.values[v]);
+      const Taylor prediction = Activation::at(outputs.values[v]);
       const float density = pdf ? row_of<Outputs>(pdf, rows.sample(pair))[column] : 1.f;
       const LossTerm term =
           Loss::evaluate(prediction.value, targets[v], density, luminances_[pair % 2]);
