@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusefield import modules as core
+from fusefield.specs.model import ModelSpec
 from tinycudann import _C
 from tinycudann._C import free_temporary_memory, supports_jit_fusion
 from tinycudann._old_pickles import PickledPrecision, make_extension_importable
@@ -102,6 +103,12 @@ class Module(core.Module):
         self.__dict__.update(state)
         Module.__init__(self, state["seed"])
         return state
+
+    def _change_spec(self, spec: ModelSpec) -> None:
+        super()._change_spec(spec)
+        jit_fusion = self.native_tcnn_module.jit_fusion
+        self.native_tcnn_module = _C.Module(spec, self.native_tcnn_module.chosen_dtype)
+        self.native_tcnn_module.jit_fusion = jit_fusion
 
     def _choose_precision(self, dtype: torch.dtype | None) -> None:
         self._chosen_precision = None if dtype is None else precision_of(dtype)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
+import operator
 import reprlib
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -108,6 +109,16 @@ class Section:
             raise self.error(key, f"be a list of different integers from 0 to {end - 1}")
         return tuple(int(item or 0) for item in found)
 
+    def corners(self, key: str, n_dims: int) -> tuple[list[float], list[float]]:
+        """A box, as its lowest and its highest corner, rounded to float32."""
+        rows = self._list(key, None)
+        if rows is not None and len(rows) == 2:
+            lows, highs = (_as_point(row, n_dims) for row in rows)
+            if lows and highs and all(map(operator.lt, lows, highs)):
+                return lows, highs
+        form = f"two lists of {n_dims} finite numbers"
+        raise self.error(key, f"be [[low, ...], [high, ...]]: {form}, each low below its high")
+
     def child(self, key: str) -> Section:
         """A nested object, empty if absent."""
         return Section(self._get(key, {}), f"{self.path}.{key}", self._depth + 1)
@@ -115,7 +126,7 @@ class Section:
     def children(self, key: str) -> list[Section]:
         """A required, non-empty list of objects."""
         items = self._list(key, None)
-        if not items:
+        if items is None or not len(items):
             raise self.error(key, "be a non-empty list of objects")
         return [
             Section(item, f"{self.path}.{key}[{i}]", self._depth + 1)
@@ -134,11 +145,24 @@ class Section:
         return self._values[key] if key in self else default
 
     def _list(self, key: str, default: object) -> Sequence[Any] | None:
-        items = self._get(key, default)
-        return items if isinstance(items, Sequence) and not isinstance(items, str | bytes) else None
+        return _as_list(self._get(key, default))
 
     def _number(self, key: str, default: float | None) -> float | None:
         return _as_number(self._get(key, default))
+
+
+def _as_list(items: Any) -> Sequence[Any] | None:
+    if getattr(items, "ndim", 0):  # NumPy arrays and tensors
+        return cast(Sequence[Any], items)
+    return items if isinstance(items, Sequence) and not isinstance(items, str | bytes) else None
+
+
+def _as_point(value: Any, n_dims: int) -> list[float] | None:
+    items = _as_list(value)
+    if items is None or len(items) != n_dims:
+        return None
+    point = [math.nan if n is None else to_float32(n) for n in map(_as_number, items)]
+    return point if all(map(math.isfinite, point)) else None
 
 
 def _as_number(value: Any) -> float | None:

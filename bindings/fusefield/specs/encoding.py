@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 
@@ -135,6 +136,7 @@ class Padded(EncodingSpec):
 class Composite(EncodingSpec):
     reduction: str  # Concatenation, Sum or Product
     children: tuple[EncodingSpec, ...]
+    is_grid_with_input: bool = False  # an Identity and a Grid, which "include_input" joined
 
     @property
     def width(self) -> int:
@@ -144,6 +146,8 @@ class Composite(EncodingSpec):
 
     @property
     def alignment(self) -> int:
+        if self.is_grid_with_input:
+            return 1
         return math.lcm(*(child.alignment for child in self.children))
 
     @property
@@ -154,3 +158,13 @@ class Composite(EncodingSpec):
         n_kept = len(self.children) - 1 if self.reduction == "Concatenation" else 0
         padded = tuple(child.padded(n_columns) for child in self.children[n_kept:])
         return replace(self, children=self.children[:n_kept] + padded)
+
+
+def map_leaves(node: EncodingSpec, change: Callable[[Leaf], Leaf]) -> EncodingSpec:
+    """The same tree with other leaves, which must be as wide as those that they replace."""
+    if isinstance(node, Composite):
+        return replace(node, children=tuple(map_leaves(child, change) for child in node.children))
+    if isinstance(node, Padded):
+        return replace(node, leaf=change(node.leaf))
+    assert isinstance(node, Leaf)
+    return change(node)

@@ -20,6 +20,7 @@ from fusefield.specs.encoding import (
     TriangleWave,
 )
 from fusefield.specs.grid import GRID_TYPES, Grid, parse_grid
+from fusefield.specs.sharing import Inputs, share_inputs
 
 OTYPES = (
     *GRID_TYPES,
@@ -31,8 +32,6 @@ TRAINED_WITH = ("fusefield", "tcnn-1", "tcnn-2", "tcnn-2-jit")
 MAX_FREQUENCIES = 64
 MAX_BINS = 2**12
 MAX_NODES = 1024
-
-Inputs = tuple[int, ...]
 
 
 def parse_encoding(
@@ -80,8 +79,17 @@ class _Parser:
                 return self._composite(section, inputs)
             case "NRC" | "OneBlobFrequency":
                 return self._radiance_cache(section, inputs)
-        self.grids.append(parse_grid(section, otype, inputs, self.grids, self.trained_with))
-        return self.grids[-1]
+        return self._grid(section, otype, inputs)
+
+    def _grid(self, section: Section, otype: str, inputs: Inputs) -> EncodingSpec:
+        grid = parse_grid(section, otype, inputs, self.grids, self.trained_with)
+        self.grids.append(grid)
+        if not section.flag("include_input", False):
+            return grid
+        if grid.fixed_point_pos:
+            raise section.error("include_input", "be false with fixed_point_pos")
+        children = Identity(1.0, 0.0, inputs=inputs), grid
+        return Composite("Concatenation", children, is_grid_with_input=True)
 
     def _oneblob(self, section: Section, inputs: Inputs, default_bins: int) -> OneBlob:
         n_bins = section.integer("n_bins", default_bins, 1, MAX_BINS)
@@ -104,7 +112,7 @@ class _Parser:
         reduction = section.choice("reduction", "Concatenation", REDUCTIONS)
         nested = section.children("nested")
         children = []
-        for child_section, child_inputs in zip(nested, _share_inputs(nested, inputs), strict=True):
+        for child_section, child_inputs in zip(nested, share_inputs(nested, inputs), strict=True):
             if child_inputs:
                 child = self.parse(child_section, child_inputs)
                 children.append(child.padded_to_multiple(child.alignment))
@@ -134,28 +142,9 @@ def _wrong_input_count(section: Section, inputs: Inputs, rule: str) -> ConfigErr
     return ConfigError(f"{section.path} has {len(inputs)} inputs, but {rule}")
 
 
-def _share_inputs(nested: list[Section], inputs: Inputs) -> list[Inputs]:
-    """The inputs that each child of a Composite reads."""
-    count, begin = "n_dims_to_encode", "dims_to_encode_begin"
-    uncounted = [child for child in nested if count not in child]
-    if uncounted and any(begin in child for child in nested):
-        raise uncounted[0].error(count, f"be given, because {begin} is in use")
-    if len(uncounted) > 1:
-        raise uncounted[1].error(count, "be given: only one child can take the remaining inputs")
-    remainder = max(len(inputs) - sum(child.integer(count, 0) for child in nested), 0)
-
-    ranges, stop = [], 0
-    for child in nested:
-        start = child.integer(begin, stop, 0, len(inputs))
-        stop = start + child.integer(count, remainder)
-        if stop > len(inputs):
-            left = f"{len(inputs) - start}: it starts at input {start} of {len(inputs)}"
-            raise child.error(count, f"be at most {left}")
-        ranges.append(inputs[start:stop])
-    return ranges
-
-
 def _led_by_grid_or_harmonics(node: EncodingSpec) -> bool:
+    while isinstance(node, Composite):
+        node = node.children[-1 if node.is_grid_with_input else 0]
     return isinstance(node.leaves[0], Grid | SphericalHarmonics)
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from fusefield.config.section import Section, to_float32
 from fusefield.errors import ConfigError
@@ -12,6 +14,7 @@ from fusefield.specs.encoding import Leaf
 
 MAX_DIMS = 7
 MAX_LEVELS = 128
+MAX_RESOLUTION = 2**24  # of "max_resolution": float32 holds every integer up to here
 GRID_TYPES = {"Grid": "Hash", "HashGrid": "Hash", "DenseGrid": "Dense", "TiledGrid": "Tiled"}
 INTERPOLATIONS = ("Linear", "Nearest", "Smoothstep")
 HASHES = ("CoherentPrime", "Prime", "ReversedPrime", "BaseConvert", "Rng")
@@ -60,6 +63,10 @@ class Grid(Leaf):
     def n_params(self) -> int:
         return self.n_features_per_level * sum(level.n_entries for level in self.levels)
 
+    def with_active_levels(self, n_active: int) -> Grid:
+        levels = (replace(level, is_active=i < n_active) for i, level in enumerate(self.levels))
+        return replace(self, levels=tuple(levels))
+
 
 def parse_grid(
     section: Section, otype: str, inputs: tuple[int, ...], earlier: list[Grid], trained_with: str
@@ -75,8 +82,7 @@ def parse_grid(
         raise section.error("n_features_per_level", "be 1, 2, 4 or 8")
     n_levels = _count_levels(section, n_features)
     base = section.integer("base_resolution", 16, 1)
-    default_growth = _growth_to_256(base, n_levels) if kind == "Dense" else 2.0
-    growth = section.real("per_level_scale", default_growth, above=0)
+    growth, scales = _growth_and_scales(section, kind, base, n_levels)
     log2_size = section.integer("log2_hashmap_size", 19, 0, 32)
     max_entries = {"Hash": 2**log2_size, "Tiled": base**n_dims, "Dense": 2**31}[kind]
 
@@ -84,8 +90,7 @@ def parse_grid(
     first_param = sum(grid.n_params for grid in earlier)
     first_feature = earlier[-1].end_feature if earlier else 0
     first_feature += first_feature % min(n_features, 2)  # kernels store features in pairs
-    for index in range(n_levels):
-        scale = _level_scale(base, growth, index)
+    for index, scale in enumerate(scales):
         if not -1 < scale < math.inf:
             raise section.error("per_level_scale", f"keep level {index}'s scale within float32")
         resolution = math.ceil(scale) + 1
@@ -99,6 +104,13 @@ def parse_grid(
         first_param += n_entries * n_features
         first_feature += n_features
     _warn_about_constant_levels(section.path, levels)
+    # Only tiny-cuda-nn's JIT path honours this key.
+    fixed_point = section.flag("fixed_point_pos", False) and trained_with not in (
+        "tcnn-1",
+        "tcnn-2",
+    )
+    if fixed_point and "bounds" in section:
+        raise section.error("bounds", "be left out with fixed_point_pos")
 
     return Grid(
         inputs=inputs,
@@ -111,10 +123,9 @@ def parse_grid(
         interpolation=section.choice("interpolation", "Linear", INTERPOLATIONS),
         hash=section.choice("hash", "CoherentPrime", HASHES),
         stochastic_interpolation=section.flag("stochastic_interpolation", False),
-        # Only tiny-cuda-nn's JIT path honours this key.
-        fixed_point_pos=section.flag("fixed_point_pos", False)
-        and trained_with not in ("tcnn-1", "tcnn-2"),
+        fixed_point_pos=fixed_point,
         levels=tuple(levels),
+        to_unit_cube=_map_to_unit_cube(section, n_dims) if "bounds" in section else None,
     )
 
 
@@ -134,6 +145,39 @@ def _count_levels(section: Section, n_features: int) -> int:
     if total % n_features:
         raise section.error(totals[0], f"be a multiple of n_features_per_level ({n_features})")
     return total // n_features
+
+
+def _map_to_unit_cube(section: Section, n_dims: int) -> tuple[tuple[float, float], ...]:
+    axes = []
+    for low, high in zip(*section.corners("bounds", n_dims), strict=True):
+        if not 2.0**-100 < high - low < 2.0**100:
+            raise section.error("bounds", "have sides between 2^-100 and 2^100 long")
+        axes.append((low, to_float32(1 / (high - low))))
+    return tuple(axes)
+
+
+def _growth_and_scales(
+    section: Section, kind: str, base: int, n_levels: int
+) -> tuple[float, list[float]]:
+    if "max_resolution" not in section:
+        default = _growth_to_256(base, n_levels) if kind == "Dense" else 2.0
+        growth = section.real("per_level_scale", default, above=0)
+        return growth, [_level_scale(base, growth, index) for index in range(n_levels)]
+    if "per_level_scale" in section:
+        raise section.error("max_resolution", "be left out when per_level_scale is given")
+    finest = section.integer("max_resolution", None, 1, MAX_RESOLUTION)
+    if finest < base:
+        raise section.error("max_resolution", f"be at least base_resolution ({base})")
+    if n_levels == 1 and finest != base:
+        raise section.error("max_resolution", f"equal base_resolution ({base}) in a single level")
+
+    growth = to_float32((finest / base) ** (1 / max(n_levels - 1, 1)))
+    while _level_scale(base, growth, n_levels - 1) > finest - 1:  # rounding would add a vertex
+        growth = float(np.nextafter(np.float32(growth), np.float32(0)))
+    scales = [_level_scale(base, growth, index) for index in range(n_levels)]
+    if scales[-1] <= finest - 2:  # so fine that no float32 growth leads there
+        scales[-1] = finest - 1.0
+    return growth, scales
 
 
 def _growth_to_256(base: int, n_levels: int) -> float:

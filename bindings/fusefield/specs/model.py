@@ -1,11 +1,13 @@
 """An encoding, perhaps followed by a network: what one module computes."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fusefield.config.section import Section
 from fusefield.errors import ConfigError
-from fusefield.specs.encoding import EncodingSpec
+from fusefield.specs.encoding import EncodingSpec, Leaf, map_leaves
 from fusefield.specs.encoding_parser import parse_encoding
 from fusefield.specs.grid import Grid
 from fusefield.specs.network import MAX_WIDTH, PADDING, NetworkSpec, parse_network
@@ -48,6 +50,22 @@ class ModelSpec:
     @cached_property
     def n_params(self) -> int:
         return self.n_network_params + sum(grid.n_params for grid in self.grids)
+
+    @cached_property
+    def n_levels(self) -> int:
+        """Of the grid that has the most, as is `n_active_levels`."""
+        return max((len(grid.levels) for grid in self.grids), default=0)
+
+    @cached_property
+    def n_active_levels(self) -> int:
+        counts = (sum(level.is_active for level in grid.levels) for grid in self.grids)
+        return max(counts, default=0)
+
+    def with_active_levels(self, n_active: int) -> ModelSpec:
+        def change(leaf: Leaf) -> Leaf:
+            return leaf.with_active_levels(n_active) if isinstance(leaf, Grid) else leaf
+
+        return replace(self, encoding=map_leaves(self.encoding, change))
 
 
 def parse_encoding_model(n_input_dims: object, encoding_config: object) -> ModelSpec:
