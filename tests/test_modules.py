@@ -211,3 +211,14 @@ def test_forcing_kernels_never_falls_back(any_gpu, monkeypatch):
     network = fusefield.Network(2, 3, mlp(), dtype=torch.float64).to(any_gpu.device)
     with pytest.raises(fusefield.ConfigError, match="no kernel for torch.float64"):
         network(random(any_gpu, 4, 2))
+
+
+def test_a_seed_of_none_follows_the_generator_of_pytorch():
+    def networks():
+        torch.manual_seed(5)
+        return [fusefield.Network(2, 3, mlp(16, 1), seed=None) for _ in range(2)]
+
+    (first, second), (again, _) = networks(), networks()
+    assert torch.equal(first.params, again.params)
+    assert not torch.equal(first.params, second.params)
+    assert torch.equal(first.params, fusefield.Network(2, 3, mlp(16, 1), seed=first.seed).params)

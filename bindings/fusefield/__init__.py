@@ -1,7 +1,7 @@
 """Neural fields for PyTorch: encodings, fused networks, losses and optimizers."""
 
 from fusefield.config.files import load_config
-from fusefield.errors import ConfigError, KernelError
+from fusefield.errors import CheckpointError, ConfigError, KernelError
 from fusefield.loss import Loss
 from fusefield.modules import Encoding, Network, NetworkWithInputEncoding
 from fusefield.optimizer import Optimizer
@@ -10,6 +10,7 @@ from fusefield.snapshots import load_snapshot, save_snapshot
 from fusefield.trainer import Trainer
 
 __all__ = [
+    "CheckpointError",
     "ConfigError",
     "Encoding",
     "KernelError",

@@ -1,6 +1,10 @@
 """The errors that Fusefield raises on purpose."""
 
 
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, altered or of a newer format. The message says which."""
+
+
 class ConfigError(ValueError):
     """A configuration is invalid. The message names the key or the place in the file."""
 

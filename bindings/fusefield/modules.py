@@ -28,7 +28,7 @@ class Module(FieldMembers):
     `params` is read anew on every call, and computation follows its device.
     """
 
-    def __init__(self, spec: ModelSpec, seed: int, dtype: torch.dtype | None) -> None:
+    def __init__(self, spec: ModelSpec, seed: int | None, dtype: torch.dtype | None) -> None:
         super().__init__()
         self._spec = spec
         self.n_input_dims = spec.n_inputs
@@ -126,7 +126,7 @@ class Encoding(Module):
         self,
         n_input_dims: int,
         encoding_config: Mapping[str, Any],
-        seed: int = 1337,
+        seed: int | None = 1337,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(parse_encoding_model(n_input_dims, encoding_config), seed, dtype)
@@ -141,7 +141,7 @@ class Network(Module):
         n_input_dims: int,
         n_output_dims: int,
         network_config: Mapping[str, Any],
-        seed: int = 1337,
+        seed: int | None = 1337,
         dtype: torch.dtype | None = None,
     ) -> None:
         identity = {"otype": "Identity"}
@@ -159,7 +159,7 @@ class NetworkWithInputEncoding(Module):
         n_output_dims: int,
         encoding_config: Mapping[str, Any],
         network_config: Mapping[str, Any],
-        seed: int = 1337,
+        seed: int | None = 1337,
         dtype: torch.dtype | None = None,
     ) -> None:
         spec = parse_network_model(n_input_dims, n_output_dims, encoding_config, network_config)
@@ -168,8 +168,10 @@ class NetworkWithInputEncoding(Module):
         self.network_config = network_config
 
 
-def _checked_seed(seed: int) -> int:
+def _checked_seed(seed: int | None) -> int:
+    if seed is None:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
     try:
         return operator.index(seed)
     except TypeError:
-        raise TypeError(f"seed is {seed!r}, but must be an integer") from None
+        raise TypeError(f"seed is {seed!r}, but must be an integer or None") from None
