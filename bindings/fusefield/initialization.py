@@ -1,4 +1,4 @@
-"""Seeded initial parameters, equal to tiny-cuda-nn's bit for bit."""
+"""Seeded initial parameters. With only tiny-cuda-nn's keys, they equal its own bit for bit."""
 
 import math
 
@@ -7,7 +7,12 @@ from torch import Tensor
 
 from fusefield import _native
 from fusefield.config.section import to_float32
+from fusefield.reference.network import split_layers
+from fusefield.specs.columns import constants_of
+from fusefield.specs.encoding import EncodingSpec
 from fusefield.specs.model import ModelSpec
+from fusefield.specs.network import NetworkSpec
+from fusefield.sphere_initialization import reshape_into_sphere
 
 GRID_AMPLITUDE = to_float32(1e-4)
 
@@ -16,10 +21,12 @@ def initial_params(spec: ModelSpec, seed: int) -> Tensor:
     """A float32 vector on the CPU. One stream of draws serves all of it, in storage order."""
     params = torch.empty(spec.n_params, dtype=torch.float32, device="cpu")
     if spec.network:
-        _fill_matrices(params[: spec.n_network_params], spec, seed)
+        _fill_network(params[: spec.n_network_params], spec.network, spec.encoding, seed)
     for grid in spec.grids:
         start = spec.n_network_params + grid.levels[0].first_param
         _fill_grid(params[start : start + grid.n_params], seed, start)
+    if spec.network and spec.network.init == "sphere":
+        reshape_into_sphere(params, spec, seed)
     return params
 
 
@@ -27,20 +34,42 @@ def _draw(into: Tensor, seed: int, first: int, stride: int) -> None:
     _native.draw_uniform(into.data_ptr(), len(into), seed % 2**64, first, stride)
 
 
-def _fill_matrices(params: Tensor, spec: ModelSpec, seed: int) -> None:
+def _fill_network(params: Tensor, network: NetworkSpec, encoding: EncodingSpec, seed: int) -> None:
     _draw(params, seed, 0, 1)
-    is_sine = spec.network is not None and spec.network.activation == "Sine"
-    sizes = [rows * columns for rows, columns in spec.matrices]
-    for i, matrix in enumerate(params.split(sizes)):
-        rows, columns = spec.matrices[i]
-        if not columns:
-            continue
-        if is_sine and i == 0:
-            amplitude = to_float32(30 / columns)
+    for i, (matrix, biases) in enumerate(split_layers(network, params)):
+        is_hidden = i < network.n_hidden_layers
+        feeds_sine = (network.activation if is_hidden else network.output_activation) == "Sine"
+        if network.sine_frequency and (feeds_sine or network.activation == "Sine"):
+            amplitude, bias_amplitude = _siren_amplitudes(network, encoding, i)
         else:
-            fan = columns if is_sine else rows + columns
-            amplitude = to_float32(math.sqrt(to_float32(6 / fan)))
-        matrix.mul_(2).mul_(amplitude).sub_(amplitude)
+            amplitude, bias_amplitude = _tcnn_amplitude(network, i), 0.0
+        _centre(matrix, amplitude)
+        if biases is not None:
+            _centre(biases, bias_amplitude * feeds_sine)
+
+
+def _centre(draws: Tensor, amplitude: float) -> None:
+    draws.mul_(2).mul_(amplitude).sub_(amplitude)
+
+
+def _tcnn_amplitude(network: NetworkSpec, layer: int) -> float:
+    rows, columns = network.matrices[layer]
+    columns = max(columns, 1)
+    if network.activation == "Sine" and layer == 0:
+        return to_float32(30 / columns)
+    fan = columns if network.activation == "Sine" else rows + columns
+    return to_float32(math.sqrt(to_float32(6 / fan)))
+
+
+def _siren_amplitudes(
+    network: NetworkSpec, encoding: EncodingSpec, layer: int
+) -> tuple[float, float]:
+    """Of weights and of biases. Padding is no input: counting it would lower every frequency."""
+    assert network.sine_frequency
+    n_encodings = (layer == 0) + (layer in network.skip_connections)
+    n_padding = n_encodings * len(constants_of(encoding)) if n_encodings else 0
+    fan = max(network.matrices[layer][1] - n_padding, 1)
+    return math.sqrt(6 / fan) / network.sine_frequency if layer else 1 / fan, 1 / math.sqrt(fan)
 
 
 def _fill_grid(params: Tensor, seed: int, first_draw: int) -> None:

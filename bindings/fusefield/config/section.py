@@ -138,8 +138,11 @@ class Section:
             if key not in self._known_keys:
                 nearest = difflib.get_close_matches(str(key), self._known_keys, n=1, cutoff=0)
                 hint = f"; the nearest known key is {nearest[0]!r}" if nearest else ""
-                # Python shows a warning once per text and place, so the place is always this one.
-                warnings.warn(f"{self.path}.{key} is unknown and has no effect{hint}", stacklevel=1)
+                self.warn(key, f"is unknown and has no effect{hint}")
+
+    def warn(self, key: object, problem: str) -> None:
+        # Python shows a warning once per text and place, so the place is always this one.
+        warnings.warn(f"{self.path}.{key} {problem}", stacklevel=1)
 
     def _get(self, key: str, default: object) -> Any:
         return self._values[key] if key in self else default

@@ -1,11 +1,16 @@
 """A whole module."""
 
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor
 
 from fusefield.reference.encoding import encode
 from fusefield.reference.network import run_network
 from fusefield.specs.model import ModelSpec
+
+# The Trainer sets this, so that a run that is loaded draws what the unbroken one would have.
+given_seed: ContextVar[int | None] = ContextVar("given_seed", default=None)
 
 
 def evaluate(
@@ -26,4 +31,7 @@ def evaluate(
 
 def draw_seed(spec: ModelSpec) -> int:
     """A fresh seed for one call. Only a stochastic model touches PyTorch's generator."""
-    return int(torch.randint(2**32, (), device="cpu")) if spec.is_stochastic else 0
+    if not spec.is_stochastic:
+        return 0
+    seed = given_seed.get()
+    return int(torch.randint(2**32, (), device="cpu")) if seed is None else seed

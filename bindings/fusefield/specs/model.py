@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+from fusefield.config.plain import plain_copy
 from fusefield.config.section import Section
 from fusefield.errors import ConfigError
 from fusefield.specs.encoding import EncodingSpec, Leaf, map_leaves
 from fusefield.specs.encoding_parser import parse_encoding
 from fusefield.specs.grid import Grid
 from fusefield.specs.network import MAX_WIDTH, PADDING, NetworkSpec, parse_network
+from fusefield.specs.sphere import plan_sphere
 
 MAX_PARAMS = 2**32 - 1
 
@@ -22,6 +25,9 @@ class ModelSpec:
     n_inputs: int
     encoding: EncodingSpec
     network: NetworkSpec | None
+    # Copies of what was parsed, for checkpoints: callers may change their own dicts later.
+    encoding_config: Any = field(default=None, compare=False, repr=False)
+    network_config: Any = field(default=None, compare=False, repr=False)
 
     @cached_property
     def n_outputs(self) -> int:
@@ -71,7 +77,7 @@ class ModelSpec:
 def parse_encoding_model(n_input_dims: object, encoding_config: object) -> ModelSpec:
     n_inputs = _dimension("n_input_dims", n_input_dims)
     encoding = parse_encoding(encoding_config, n_inputs, feeds_network=False)
-    return _within_limits(ModelSpec(n_inputs, encoding, None))
+    return _within_limits(ModelSpec(n_inputs, encoding, None, plain_copy(encoding_config)))
 
 
 def parse_network_model(
@@ -82,7 +88,11 @@ def parse_network_model(
     encoding = parse_encoding(encoding_config, n_inputs, feeds_network=True)
     encoding = encoding.padded_to_multiple(PADDING)
     network = parse_network(network_config, encoding.width, n_outputs)
-    return _within_limits(ModelSpec(n_inputs, encoding, network))
+    configs = plain_copy(encoding_config), plain_copy(network_config)
+    spec = _within_limits(ModelSpec(n_inputs, encoding, network, *configs))
+    if network.init == "sphere":
+        plan_sphere(n_inputs, encoding, network)  # for its errors, before anything is allocated
+    return spec
 
 
 def _dimension(name: str, value: object) -> int:

@@ -1,6 +1,7 @@
 """Multilayer perceptrons."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from fusefield.config.section import Section
 
@@ -17,6 +18,7 @@ ACTIVATIONS = (
     *("None", "ReLU", "LeakyReLU", "Exponential", "Sigmoid"),
     *("Tanh", "Squareplus", "Softplus", "Sine", "SiLU"),
 )
+INITS = ("default", "sphere")
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,14 @@ class NetworkSpec:
     skip_connections: tuple[int, ...] = ()  # the matrices whose inputs end in the encoding
     sine_frequency: float | None = None
     softplus_beta: float = 10.0
+    init: str = "default"
+    sphere_radius: float | None = None  # None leaves it to the grid's box
 
     @property
     def n_padded_outputs(self) -> int:
         return self.n_outputs + -self.n_outputs % PADDING
 
-    @property
+    @cached_property
     def matrices(self) -> tuple[tuple[int, int], ...]:
         """(rows, columns) in storage order. Each is row-major, with a row per output neuron."""
         widths = [self.n_inputs, *[self.n_neurons] * self.n_hidden_layers, self.n_padded_outputs]
@@ -79,10 +83,21 @@ def parse_network(
         output_activation=section.choice("output_activation", "None", ACTIVATIONS),
         bias=section.flag("bias", False),
         skip_connections=tuple(sorted(section.indices("skip_connections", n_hidden_layers + 1))),
-        sine_frequency=(
-            section.real("sine_frequency", None, above=0) if "sine_frequency" in section else None
-        ),
-        softplus_beta=section.real("softplus_beta", 10, above=0),
+        sine_frequency=_positive(section, "sine_frequency"),
+        softplus_beta=_positive(section, "softplus_beta") or 10.0,
+        init=section.choice("init", "default", INITS),
+        sphere_radius=_positive(section, "sphere_radius"),
     )
+    if spec.sphere_radius and spec.init != "sphere":
+        raise section.error("sphere_radius", 'come with "init": "sphere"')
+    used = (spec.output_activation, spec.activation if n_hidden_layers else None)
+    for key, activation in (("sine_frequency", "Sine"), ("softplus_beta", "Softplus")):
+        if key in section and activation not in used:
+            section.warn(key, f"has no effect, because no layer's activation is {activation}")
     section.warn_about_unknown_keys()
     return spec
+
+
+def _positive(section: Section, key: str) -> float | None:
+    """Bounded so that kernels can divide by it and square it in float32."""
+    return section.real(key, None, above=1e-12, below=1e12) if key in section else None
