@@ -153,7 +153,7 @@ def test_steps_never_wait_for_the_device(any_gpu, monkeypatch):
 
 
 def test_another_kernel_can_apply_adam(any_gpu):
-    config = wrap("EMA", wrap("Lookahead", halving(wrap("Average", ADAM)), n_steps=2))
+    config = wrap("EMA", halving(wrap("Average", ADAM)))
     start, gradients = (tensor.to(any_gpu.device) for tensor in start_and_gradients(6))
     params, gpu = start.clone(), any_gpu.runtime
     rule = make_rule(config, params)

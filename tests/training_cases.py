@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import fusefield
 from fusefield import optimizers
 from fusefield.specs.optimizer import parse_optimizer
 
@@ -48,6 +49,64 @@ EVERY_WRAPPER = wrap(
     ),
     decay=0.8,
 )
+
+L2 = {"otype": "L2"}
+SMALL_GRID = {
+    "otype": "HashGrid",
+    "n_levels": 2,
+    "n_features_per_level": 2,
+    "log2_hashmap_size": 5,
+    "base_resolution": 4,
+}
+SMALL_MLP = {"otype": "FullyFusedMLP", "n_neurons": 16, "n_hidden_layers": 1}
+# For `small_field`, which has 512 weights and 96 table values.
+EVERY_OPTIMIZER = wrap(
+    "EMA",
+    halving(
+        composite(
+            (64, {"otype": "Shampoo", "learning_rate": 0.01}),
+            (200, wrap("Lookahead", {"otype": "Novograd", "learning_rate": 0.05}, n_steps=3)),
+            (290, wrap("Batched", wrap("Average", ADAM, n_samples=2), batch_size_multiplier=2)),
+            (20, {**ADAM, "beta2": 0.9999}),
+            (30, SGD),
+        )
+    ),
+    decay=0.8,
+)
+OPTIMIZERS = {
+    "Adam": ADAM,
+    "AdaBound": {**ADAM, "adabound": True},
+    "SGD": SGD,
+    "Novograd": {"otype": "Novograd", "learning_rate": 0.05},
+    "Shampoo": {"otype": "Shampoo", "learning_rate": 0.01},
+    "EMA": wrap("EMA", halving(ADAM), decay=0.8),
+    "Average": wrap("Average", ADAM, n_samples=3),
+    "Batched": wrap("Batched", halving(ADAM), batch_size_multiplier=2),
+    "Lookahead": wrap("Lookahead", ADAM, n_steps=2),
+    "ExponentialDecay": halving(halving(ADAM), decay_start=0, decay_interval=1, decay_base=0.9),
+    "Composite": EVERY_WRAPPER,
+}
+
+
+def small_field(device="cpu", seed=1337, **grid_keys):
+    encoding = {**SMALL_GRID, **grid_keys}
+    return fusefield.NetworkWithInputEncoding(2, 3, encoding, SMALL_MLP, seed).to(device)
+
+
+def batch(trainer, seed, n_samples=50):
+    model, generator = trainer.model, torch.Generator().manual_seed(seed)
+    return [
+        torch.rand(n_samples, width, generator=generator).to(model.params.device)
+        for width in (model.n_input_dims, model.n_output_dims)
+    ]
+
+
+def take_steps(trainer, seeds):
+    return torch.stack([trainer.step(*batch(trainer, seed)) for seed in seeds])
+
+
+def whole_state(trainer):
+    return {"params": trainer.model.params.detach().clone(), **copy_of_state(trainer._rule)}
 
 
 def relative_error(found, expected):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusefield import optimizers
+from fusefield.capture import refuse_capture
 from fusefield.modules import Module
 from fusefield.optimizers.rule import Rule, checked_rate, shortest_decimal
 from fusefield.specs.optimizer import parse_optimizer
@@ -125,6 +126,8 @@ class Optimizer(torch.optim.Optimizer):
         rule = self._rule(param)
         state = self.state[param]
         if isinstance(rate, Tensor):
+            if rate.device != param.device:
+                refuse_capture(param.device, 'a tensor "lr" on another device', "move it")
             rule.set_undecayed_rate(rate.to(param.device))
             state[_APPLIED_RATE] = None
         elif rate != state[_APPLIED_RATE]:
@@ -158,6 +161,9 @@ class Optimizer(torch.optim.Optimizer):
             or (_MASTER in state) != (param.dtype != rule.dtype)
             or any(state.get(name) is not tensor for name, tensor in rule.state_dict().items())
         ):
+            refuse_capture(
+                param.device, "the step that creates an optimizer's state", "take one beforehand"
+            )
             rule, self.state[param] = self._restore(param, state)
             self._rules[param] = rule
         return rule

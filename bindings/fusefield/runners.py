@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Protocol
-
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active as _are_transforms_active
@@ -11,19 +9,13 @@ from torch._C import _is_tracing
 from torch.autograd import forward_ad
 
 from fusefield.autograd import differentiable_forward, differentiable_value_and_gradient
+from fusefield.fused_step import FusedStep
 from fusefield.kernels import Kernels
 from fusefield.optimizers import Rule
 from fusefield.reference.model import draw_seed, evaluate
 from fusefield.specs.loss import LossSpec
 from fusefield.specs.model import ModelSpec
 from fusefield.tensors import as_dense, as_rows
-
-
-class FusedStep(Protocol):
-    def step(
-        self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: int
-    ) -> Tensor:
-        """For tensors that are checked, contiguous, aligned and not empty. Returns the loss."""
 
 
 class Runner:

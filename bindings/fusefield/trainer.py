@@ -2,29 +2,51 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fusefield import optimizers
-from fusefield.loss import value_and_gradient
+from fusefield import checkpoint, checkpoint_file, optimizers
+from fusefield.autograd_step import AutogradStep
+from fusefield.capture import refuse_capture
+from fusefield.config.plain import plain_copy
+from fusefield.fused_step import FusedStep
 from fusefield.modules import Module
+from fusefield.optimizers.guard import Guard
 from fusefield.quantization import CANNOT_TRAIN, QuantizedModel
-from fusefield.reference.model import draw_seed
-from fusefield.runners import FusedStep, Runner
+from fusefield.ranks import Ranks
+from fusefield.runners import Runner
 from fusefield.specs.loss import parse_loss
 from fusefield.specs.optimizer import parse_optimizer
 from fusefield.tensors import as_dense, as_rows
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
 
 class Trainer:
-    """Trains `model.params` in place, and sees what is written there between steps."""
+    """Trains `model.params` in place, and sees what is written there between steps.
+
+    With a `process_group`, all its ranks construct a Trainer and take each step together.
+    """
+
+    # Made by `_follow`, for the model as it is then.
+    _runner: Runner | None = None
+    _kernels: FusedStep
+    _adam: optimizers.Adam
+    _max_adam_samples: int
 
     def __init__(
-        self, model: Module, loss_config: Mapping[str, Any], optimizer_config: Mapping[str, Any]
+        self,
+        model: Module,
+        loss_config: Mapping[str, Any],
+        optimizer_config: Mapping[str, Any],
+        process_group: ProcessGroup | None = None,
     ) -> None:
         if isinstance(model, QuantizedModel):
             raise TypeError(CANNOT_TRAIN)
@@ -34,16 +56,26 @@ class Trainer:
                 " write a loop with fusefield.Loss and fusefield.Optimizer"
             )
         self.model = model
-        spec = model._spec
+        self.metadata: dict[str, Any] = {}
+        spec, params = model._spec, model.params.detach()
         self._loss = parse_loss(loss_config)
         self._loss.check_width(spec.n_outputs)
-        master = as_dense(model.params.detach())
-        self._rule = optimizers.create(
-            parse_optimizer(optimizer_config), spec.n_params, spec.matrices, master
-        )
-        self._master: Tensor | None = None
-        self._runner: Runner | None = None
-        self._kernels: FusedStep | None = None
+        optimizer = parse_optimizer(optimizer_config)
+        self._loss_config = plain_copy(loss_config)
+        self._optimizer_config = plain_copy(optimizer_config)
+        self._ranks = None if process_group is None else Ranks(process_group)
+        if self._ranks:
+            setup = repr((spec, params.dtype, self._loss, optimizer))
+            self._ranks.require_same(setup, "their model, loss or optimizer", params.device)
+            self._ranks.copy_from_first(params)
+        self._n_seeds = 0
+        self._master: Tensor | None = None  # half parameters in float32, so small updates add up
+        with torch.inference_mode(False):  # state must stay writable
+            self._rule = optimizers.create(
+                optimizer, spec.n_params, spec.matrices, as_dense(params)
+            )
+            self._guard = Guard(params.device)
+        self._place_state(params)
 
     @property
     def learning_rate(self) -> float:
@@ -53,10 +85,21 @@ class Trainer:
     def learning_rate(self, rate: float) -> None:
         self._rule.learning_rate = rate
 
+    @property
+    def n_steps(self) -> int:
+        """How many steps were taken, without skipped and empty ones. This waits for the GPU."""
+        return int(self._rule.n_steps)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps had a non-finite loss or gradient. This waits for the GPU."""
+        return self._guard.n_skipped
+
     def step(self, inputs: Tensor, targets: Tensor, pdf: Tensor | None = None) -> Tensor:
         """Updates the parameters once. Returns the loss before that, without waiting for the GPU.
 
-        `pdf` is the density that each target was drawn with, in the shape of `targets`.
+        `pdf` is the density that each target was drawn with, in the shape of `targets`. If the
+        loss or the gradient is not finite, only `skipped_steps` changes.
         """
         params = self.model._current_params()
         runner = self.model._runner_for(params)
@@ -68,20 +111,25 @@ class Trainer:
         n_samples = x.shape[0]
         if x is not inputs or y is not targets or y.shape[0] != n_samples or pdf is not None:
             pdf = _checked_batch(inputs, targets, pdf)
-        if not n_samples:
+        if not (n_samples or self._ranks):
             return torch.zeros((), dtype=torch.float32, device=device)
 
         master = as_dense(params)
         if master is not params:
-            master = self._with_lost_digits(master, params)
-        if self._kernels is None:
-            loss = self._step_through_autograd(runner, x, y, pdf, master)
+            master = self._with_lost_digits(master.detach(), params.detach())
+        x, y = as_dense(x), as_dense(y)
+        seed = self._next_seed() if spec.is_stochastic else 0
+        if not 0 < n_samples <= self._max_adam_samples:
+            loss = self._step_after_gradient(x, y, pdf, master.detach(), seed)
+        elif self._rule is self._adam:
+            status = self._guard.status
+            loss = self._kernels.step_with_adam(x, y, pdf, master, seed, self._adam, status)
         else:
-            loss = self._kernels.step(as_dense(x), as_dense(y), pdf, master, draw_seed(spec))
-            # Autograd cannot see a kernel's writes, and must refuse graphs from before them.
-            increment_version(master)
+            loss = self._step_around_adam(x, y, pdf, master, seed)
+        # Autograd cannot see a kernel's writes, and must refuse graphs from before them.
+        increment_version(master)
         if master is not params:
-            params.detach().copy_(master.detach())
+            self._write_back(master, params.detach())
         return loss
 
     def predict(self, inputs: Tensor) -> Tensor:
@@ -93,45 +141,132 @@ class Trainer:
         averaged = self._rule.inference_params(params)
         return runner(inputs, params if averaged is None else averaged, torch.float32, False)
 
+    def save(self, path: str | os.PathLike[str], metadata: Mapping[str, Any] | None = None) -> None:
+        """Writes all that `load` needs to carry on. A failure leaves an older file as it was.
+
+        `metadata` is the caller's own, in JSON's values. By default it is `self.metadata`.
+        """
+        model = self.model
+        params = model._current_params().detach()
+        model._runner_for(params)  # checks their size
+        header = checkpoint.Header(
+            kind=checkpoint.kind_of(model),
+            spec=model._spec,
+            seed=model.seed,
+            dtype=model._chosen_dtype,
+            params_dtype=params.dtype,
+            loss=self._loss_config,
+            optimizer=self._optimizer_config,
+            n_steps=self.n_steps,
+            skipped_steps=self.skipped_steps,
+            n_seeds=self._n_seeds,
+            learning_rate=self.learning_rate,
+            metadata=checkpoint.checked_metadata(self.metadata if metadata is None else metadata),
+        )
+        self._place_state(params)
+        if self._master is not None:
+            params = self._with_lost_digits(params.float(), params)
+        checkpoint_file.write(path, header.description(), checkpoint.tensors_of(params, self._rule))
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: torch.device | str | None = None,
+        process_group: ProcessGroup | None = None,
+    ) -> Trainer:
+        """The Trainer that `save` wrote, by default on the current GPU if there is one.
+
+        Raises `CheckpointError` if the file is truncated, altered or of a newer format.
+        """
+        ranks = None if process_group is None else Ranks(process_group)
+        with checkpoint_file.reading(path) as file, torch.inference_mode(False):
+            header = checkpoint.header_of(file)
+            model = header.new_model(device)
+            params, stored = model.params.detach(), file.tensor(checkpoint.PARAMS)
+            params.copy_(stored)
+            trainer = cls(model, header.loss, header.optimizer)
+            if trainer._master is not None:
+                trainer._master.copy_(stored)
+            checkpoint.load_optimizer(file, trainer._rule)
+            trainer._guard = Guard(params.device, header.skipped_steps)
+        if ranks:
+            ranks.require_same(file.checksum, "the checkpoint that they load", params.device)
+        trainer._ranks, trainer._n_seeds, trainer.metadata = ranks, header.n_seeds, header.metadata
+        return trainer
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_runner": None, "_kernels": None}
 
     def _follow(self, runner: Runner, params: Tensor) -> None:
-        """Catches up with a model whose device, precision or back end has changed."""
-        if params.device != self._rule.device:
-            self._rule.to(params.device)
-        self._kernels = runner.fused_step(self._loss, self._rule)
+        """Catches up with a model whose device, precision, levels or back end have changed."""
+        self._place_state(params.detach())
+        rule = self._rule
+        self._kernels = runner.fused_step(self._loss, rule) or AutogradStep(runner, self._loss)
+        self._max_adam_samples = 0
+        if rule.accepts_deferred_gradient and not self._ranks:
+            self._adam = optimizers.deferred_adam(rule)
+            self._max_adam_samples = self._kernels.max_adam_samples
         self._runner = runner
 
-    def _with_lost_digits(self, widened: Tensor, params: Tensor) -> Tensor:
-        """Small updates would vanish in half parameters, so the float32 values are remembered."""
-        master, kept = widened.detach(), self._master
-        if kept is not None and kept.device == params.device and params.itemsize < kept.itemsize:
-            master = torch.where(kept.to(params.dtype) == params, kept, master)
-        self._master = master
-        return master
+    @torch.inference_mode(False)
+    def _place_state(self, params: Tensor) -> None:
+        device, is_half = params.device, params.element_size() < 4
+        if not is_half:
+            self._master = None
+        if device == self._rule.device and is_half == (self._master is not None):
+            return
+        refuse_capture(device, "the first step after converting a model", "take one beforehand")
+        if is_half:
+            self._master = params.float() if self._master is None else self._master.to(device)
+        self._guard = Guard(device, self._guard.n_skipped)
+        self._rule.to(device)
 
-    def _step_through_autograd(
-        self, runner: Runner, x: Tensor, y: Tensor, pdf: Tensor | None, master: Tensor
+    def _with_lost_digits(self, widened: Tensor, params: Tensor) -> Tensor:
+        kept = self._master
+        if kept is None:
+            return widened
+        # Where the copy no longer rounds to the parameter, someone has written to that.
+        return torch.where(kept.to(params.dtype) == params, kept, widened, out=kept)
+
+    def _write_back(self, master: Tensor, params: Tensor) -> None:
+        if params.dtype is torch.float64:  # a skipped step must not even round them
+            master = torch.where(self._guard.enabled != 0, master, params)
+        params.copy_(master)
+
+    def _next_seed(self) -> int:
+        """Not from PyTorch's generator, which a checkpoint does not hold."""
+        self._n_seeds += 1
+        draw = self.model.seed % 2**64, self._ranks.rank if self._ranks else 0, self._n_seeds
+        return int.from_bytes(hashlib.sha256(repr(draw).encode()).digest()[:4], "little")
+
+    def _step_around_adam(
+        self, x: Tensor, y: Tensor, pdf: Tensor | None, master: Tensor, seed: int
     ) -> Tensor:
-        leaf = master.detach().requires_grad_()
-        n_samples = x.shape[0]
-        chunk = runner.training_chunk() or n_samples
         losses = []
-        for first in range(0, n_samples, chunk):
-            rows = slice(first, first + chunk)
-            with torch.enable_grad():
-                prediction = runner(x.detach()[rows], leaf, torch.float32)
-            densities = None if pdf is None else pdf[rows]
-            loss, upstream = value_and_gradient(self._loss, prediction.detach(), y[rows], densities)
-            if chunk < n_samples:
-                share = prediction.shape[0] / n_samples
-                loss, upstream = loss * share, upstream * share
-            torch.autograd.backward(prediction, upstream)
-            losses.append(loss.detach())
-        assert leaf.grad is not None
-        self._rule.step(master.detach(), leaf.grad)
-        return torch.stack(losses).sum() if chunk < n_samples else losses[0]
+
+        def apply(adam: optimizers.Adam) -> None:
+            status = self._guard.status
+            losses.append(self._kernels.step_with_adam(x, y, pdf, master, seed, adam, status))
+
+        self._rule.step(master, apply, self._guard.enabled)
+        return losses[0]
+
+    def _step_after_gradient(
+        self, x: Tensor, y: Tensor, pdf: Tensor | None, master: Tensor, seed: int
+    ) -> Tensor:
+        n_samples, guard = x.shape[0], self._guard
+        if n_samples:
+            loss, gradient = self._kernels.loss_and_gradient(x, y, pdf, master, seed)
+        else:
+            loss, gradient = master.new_zeros(()), torch.zeros_like(master)
+        if self._ranks:
+            loss, n_joined = self._ranks.average(loss, gradient, n_samples)
+        guard.check(loss, gradient)
+        if not n_samples:  # the other ranks may have had none either
+            guard.enabled.mul_(n_joined > 0)
+        self._rule.step(master, gradient, guard.enabled)
+        return loss
 
 
 def _checked_batch(inputs: Tensor, targets: Tensor, pdf: Tensor | None) -> Tensor | None:

@@ -126,7 +126,24 @@ def batched(spec: specs.BatchedSpec, work: Work) -> list[Launch]:
 
 
 def exponential_decay(spec: specs.ExponentialDecaySpec, work: Work) -> list[Launch]:
-    n_steps, *rates = work.slots
-    schedule = map(Int64, (spec.decay_start, spec.decay_interval, spec.decay_end))
-    functor = template("DecayRates", len(rates))
-    return [_once(functor, n_steps, tuple(rates), *schedule, spec.decay_base)]
+    n_steps, earlier, *rates = work.slots
+    members = _decay_schedule(spec, n_steps), earlier, tuple(rates), spec.decay_base
+    return [_once(template("DecayRates", len(rates)), *members)]
+
+
+def undo_decay(spec: specs.ExponentialDecaySpec, work: Work) -> list[Launch]:
+    was_taken, n_steps, earlier, *rates = work.slots
+    members = _decay_schedule(spec, n_steps), earlier, tuple(rates), was_taken
+    return [_once(template("UndoDecay", len(rates)), *members)]
+
+
+def _decay_schedule(spec: specs.ExponentialDecaySpec, n_steps: Slot) -> Argument:
+    return n_steps, *map(Int64, (spec.decay_start, spec.decay_interval, spec.decay_end))
+
+
+def check_finite(work: Work) -> list[Launch]:
+    gradient, loss, found, status = work.slots
+    return [
+        work.for_each_param("FindNonFinite", gradient, found),
+        _once("JudgeStep", loss, found, status),
+    ]

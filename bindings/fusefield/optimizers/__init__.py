@@ -16,7 +16,7 @@ from fusefield.optimizers.wrappers import Average, Batched, Ema, ExponentialDeca
 from fusefield.specs import optimizer as specs
 from fusefield.specs.param_layout import ParamLayout
 
-__all__ = ["Adam", "Rule", "create"]
+__all__ = ["Adam", "Rule", "create", "deferred_adam"]
 
 _LEAVES: dict[type, Callable[[Any, ParamLayout, Tensor], Rule]] = {
     specs.AdamSpec: Adam,
@@ -45,6 +45,11 @@ def create(
     spec.check_size(n_params)
     params = params.detach().to(torch.promote_types(params.dtype, torch.float32))
     return _create(spec, ParamLayout(n_params, tuple(matrices)), params)
+
+
+def deferred_adam(rule: Rule) -> Adam:
+    """The one leaf of a rule that accepts a deferred gradient."""
+    return next(each for _, each in rule.named_rules() if isinstance(each, Adam))
 
 
 def _create(spec: specs.OptimizerSpec, layout: ParamLayout, params: Tensor) -> Rule:

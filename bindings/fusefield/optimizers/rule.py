@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusefield import backend
+from fusefield.capture import refuse_capture
 from fusefield.config.section import FLOAT32_MAX
 from fusefield.cuda.device import Device, Plan
 from fusefield.cuda.launch import Launch
@@ -62,7 +63,7 @@ class Rule(ABC):
     def step(self, params: Tensor, gradient: Gradient, enabled: Tensor | None = None) -> None:
         """Updates `params` in place, unless `enabled`, a 0-d int32 on their device, is zero.
 
-        A callable `gradient` must respect `enabled` by itself.
+        A callable `gradient` decides that by itself, and leaves its answer in `enabled`.
         """
 
     @property
@@ -154,7 +155,7 @@ class Rule(ABC):
         self._forget_cached()
 
     def _forget_cached(self) -> None:
-        self._plans: dict[tuple[Device, int], Plan] = {}
+        self._plans: dict[tuple[Device, object, int], Plan] = {}
 
     def _zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
@@ -187,12 +188,13 @@ class Rule(ABC):
         vectors: Sequence[Gradient],
         *state: Tensor,
     ) -> bool:
-        """Runs this rule's one operation. False if the reference saw that it is not enabled."""
+        """Runs one operation. False if the reference saw that it is not enabled."""
         checked = [self._checked(vector) for vector in vectors]
         if enabled is not None and (enabled.dtype != torch.int32 or enabled.device != self.device):
             raise ValueError(f"enabled must be an int32 tensor on {self.device}")
         gpu = backend.kernel_device(self.device) if self.dtype == torch.float32 else None
         if gpu is None:
+            refuse_capture(self.device, "an optimizer on the reference", "it waits for the GPU")
             if enabled is not None and not enabled:
                 return False
             with torch.no_grad():
@@ -201,10 +203,10 @@ class Rule(ABC):
         pointers = [vector.data_ptr() for vector in checked]
         width = 1 if any(pointer % 16 for pointer in pointers) else 4
         pointers += [tensor.data_ptr() for tensor in state]
-        plan = self._plans.get((gpu, width))
+        plan = self._plans.get((gpu, launches, width))
         if plan is None:
             work = Work(self.layout, gpu.limits, width, len(pointers))
-            plan = self._plans[gpu, width] = gpu.plan(launches(self.spec, work))
+            plan = self._plans[gpu, launches, width] = gpu.plan(launches(self.spec, work))
         gpu.run(plan, 0 if enabled is None else enabled.data_ptr(), *pointers)
         return True
 

@@ -7,6 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from fusefield.capture import refuse_capture
 from fusefield.cuda import optimizer as kernels
 from fusefield.optimizers.rule import Gradient, Leaf
 from fusefield.reference import optimizer as reference
@@ -36,6 +37,7 @@ class Shampoo(Leaf):
                 self.state[f"{side}_root.{run}"] = self._zeros(count, size, size)
 
     def step(self, params: Tensor, gradient: Gradient, enabled: Tensor | None = None) -> None:
+        refuse_capture(self.device, "Shampoo", "the host decides when its roots are due")
         if enabled is not None and not enabled:
             return
         gradient, directions = self._checked(gradient), self._workspace["directions"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fusefield.capture import is_capturing
 from fusefield.cuda import optimizer as kernels
 from fusefield.optimizers.rule import Gradient, Rule
 from fusefield.reference import optimizer as reference
@@ -33,11 +34,25 @@ class ExponentialDecay(Wrapper):
     def __init__(self, spec: WrapperSpec, nested: Rule, params: Tensor) -> None:
         super().__init__(spec, nested, params)
         self.state["factor"] = self._scalar(1)
+        self._workspace["earlier_rates"] = self._zeros(1 + len(nested.rates()), dtype=torch.float32)
 
     def step(self, params: Tensor, gradient: Gradient, enabled: Tensor | None = None) -> None:
-        tensors = (self.n_steps, self.state["factor"], *self.nested.rates())
-        self._run(reference.exponential_decay, kernels.exponential_decay, enabled, (), *tensors)
-        self.nested.step(params, gradient, enabled)
+        rates = (self.state["factor"], *self.nested.rates())
+        tensors = (self.n_steps, self._workspace["earlier_rates"], *rates)
+        decay = reference.exponential_decay, kernels.exponential_decay
+        if enabled is None or not callable(gradient):
+            self._run(*decay, enabled, (), *tensors)
+            self.nested.step(params, gradient, enabled)
+            return
+        # The step needs the decayed rate before it can tell whether it is skipped.
+        self._run(*decay, None, (), *tensors)
+        try:
+            self.nested.step(params, gradient, enabled)
+        except Exception:  # out of memory, say, and the caller will try again
+            enabled.zero_()
+            raise
+        finally:
+            self._run(reference.undo_decay, kernels.undo_decay, None, (), enabled, *tensors)
 
     def set_undecayed_rate(self, rate: float | Tensor) -> None:
         self.nested.set_undecayed_rate(self.state["factor"] * rate)
@@ -72,6 +87,8 @@ class WeightKeeper(Wrapper):
     def separate_weights(self, params: Tensor | None, once_trained: bool) -> Tensor | None:
         # Until the first step, the parameters may have been written to and the copy be stale.
         if once_trained and not self._is_trained:
+            if params is not None and is_capturing(self.device):
+                return torch.where(self.n_steps > 0, self.state["weights"], params.detach())
             self._is_trained = bool(self.n_steps > 0)
             if not self._is_trained:
                 return None
@@ -105,6 +122,10 @@ class Average(WeightKeeper):
 
 
 class Lookahead(WeightKeeper):
+    def __init__(self, spec: WrapperSpec, nested: Rule, params: Tensor) -> None:
+        super().__init__(spec, nested, params)
+        self.accepts_deferred_gradient = False  # it moves the parameters between gradient and step
+
     def step(self, params: Tensor, gradient: Gradient, enabled: Tensor | None = None) -> None:
         tensors = (self.n_steps, self.state["weights"])
         self._run(reference.lookahead, kernels.lookahead, enabled, (params,), *tensors)

@@ -218,8 +218,30 @@ def batched(
 
 
 def exponential_decay(
-    spec: specs.ExponentialDecaySpec, layout: ParamLayout, n_steps: Tensor, *rates: Tensor
+    spec: specs.ExponentialDecaySpec,
+    layout: ParamLayout,
+    n_steps: Tensor,
+    earlier: Tensor,
+    *rates: Tensor,
 ) -> None:
-    if int(n_steps) in range(spec.decay_start, spec.decay_end + 1, spec.decay_interval):
+    if _is_decay_due(spec, n_steps):
+        earlier.copy_(torch.stack(rates))
         for rate in rates:
             rate *= spec.decay_base
+
+
+def undo_decay(
+    spec: specs.ExponentialDecaySpec,
+    layout: ParamLayout,
+    was_taken: Tensor,
+    n_steps: Tensor,
+    earlier: Tensor,
+    *rates: Tensor,
+) -> None:
+    if not was_taken and _is_decay_due(spec, n_steps):
+        for rate, value in zip(rates, earlier, strict=True):
+            rate.copy_(value)
+
+
+def _is_decay_due(spec: specs.ExponentialDecaySpec, n_steps: Tensor) -> bool:
+    return int(n_steps) in range(spec.decay_start, spec.decay_end + 1, spec.decay_interval)

@@ -3,6 +3,7 @@
 // A functor's members are its arguments. `apply<N>(i)` serves parameters i to i + N - 1.
 #pragma once
 
+#include "fusefield/common.cuh"
 #include "fusefield/optimizers/adam.cuh"
 
 namespace fusefield {
@@ -197,20 +198,76 @@ struct CountAccumulated : Functor {
   DEVICE void once() const { *is_complete = (!enabled || *enabled) && ++*n_steps % period == 0; }
 };
 
-template <int NRates>
-struct DecayRates : Functor {
+struct DecaySchedule {
   const i64* n_steps;
-  float* rates[NRates];
   i64 start, interval, end;
-  float base;
 
   DEVICE bool is_due() const {
     return start <= *n_steps && *n_steps <= end && (*n_steps - start) % interval == 0;
   }
+};
+
+template <int NRates>
+struct DecayRates : Functor {
+  DecaySchedule schedule;
+  float* earlier;
+  float* rates[NRates];
+  float base;
+
+  DEVICE bool is_due() const { return schedule.is_due(); }
 
   DEVICE void once() const {
 #pragma unroll
-    for (int i = 0; i < NRates; ++i) *rates[i] *= base;
+    for (int i = 0; i < NRates; ++i) {
+      earlier[i] = *rates[i];
+      *rates[i] *= base;
+    }
+  }
+};
+
+// For a step that proved to be skipped only after its decay.
+template <int NRates>
+struct UndoDecay : Functor {
+  DecaySchedule schedule;
+  const float* earlier;
+  float* rates[NRates];
+  const int* was_taken;
+
+  DEVICE bool is_due() const { return !*was_taken && schedule.is_due(); }
+
+  DEVICE void once() const {
+#pragma unroll
+    for (int i = 0; i < NRates; ++i) *rates[i] = earlier[i];
+  }
+};
+
+DEVICE bool is_inf_or_nan(float value) { return magnitude_bits(value) >= 0x7f800000; }
+
+struct FindNonFinite : Functor {
+  const float* gradient;
+  int* found;
+
+  template <int N>
+  DEVICE void apply(i64 i) const {
+    const auto values = load_vector<N>(gradient + i);
+    bool is_bad = false;
+#pragma unroll
+    for (int j = 0; j < N; ++j) is_bad |= is_inf_or_nan(values[j]);
+    if (is_bad) *found = 1;
+  }
+};
+
+// Follows FindNonFinite, and clears its flag for the next step.
+struct JudgeStep : Functor {
+  const float* loss;
+  int* found;
+  i64* status;  // whether this step is finite, and how many were not
+
+  DEVICE void once() const {
+    const bool is_bad = *found || is_inf_or_nan(*loss);
+    status[0] = !is_bad;
+    status[1] += is_bad;
+    *found = 0;
   }
 };
 

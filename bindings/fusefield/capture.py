@@ -1,0 +1,15 @@
+"""What may not happen while a CUDA graph is being captured."""
+
+import torch
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture(device: torch.device, what: str, reason: str) -> None:
+    if is_capturing(device):
+        raise RuntimeError(f"{what} cannot be captured in a CUDA graph: {reason}")
