@@ -137,14 +137,16 @@ def test_a_trace_computes(any_gpu, model):
         assert_close(traced(x), model(x).double(), NETWORK_TOLERANCE, "outputs")
 
 
-def test_inside_a_compiled_function(any_gpu, model):
-    def doubled(x):
-        return 2 * model(x / 2)
+def test_an_old_pytorch_runs_modules_outside_its_graph_and_says_so(monkeypatch):
+    monkeypatch.setattr(fusefield.modules, "HAS_OPERATORS", False)
+    network, x = fusefield.Network(2, 3, mlp(16, 1)).cpu(), torch.rand(4, 2)
 
-    x = random(any_gpu, 65, 3)
-    results = [function(x) for function in (doubled, torch.compile(doubled, backend="aot_eager"))]
-    assert torch.equal(*results)
-    assert torch.equal(*(torch.autograd.grad(result.sum(), model.params)[0] for result in results))
+    def total(x):
+        return network(x / 2).sum() + network.value_and_gradient(x)[1].sum()
+
+    with pytest.warns(UserWarning, match="takes PyTorch 2.11 or newer"):
+        assert torch.equal(torch.compile(total, backend="eager")(x), total(x))
+    torch._dynamo.reset()
 
 
 def test_the_reference_passes_gradcheck():

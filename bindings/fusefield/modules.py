@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
-from torch.compiler import is_dynamo_compiling
 
 from fusefield._native import getenv
 from fusefield.backend import choose_runner
 from fusefield.initialization import initial_params
 from fusefield.members import FieldMembers
+from fusefield.operators import GraphModel
 from fusefield.runners import Runner
 from fusefield.specs.mismatch import explain_size_mismatch
 from fusefield.specs.model import ModelSpec, parse_encoding_model, parse_network_model
+from fusefield.tensors import check_params, chosen_device
+from fusefield.tracing import (
+    HAS_OPERATORS,
+    is_building_a_graph,
+    is_dynamo_compiling,
+    is_transforming,
+)
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -30,14 +38,24 @@ class Module(FieldMembers):
 
     def __init__(self, spec: ModelSpec, seed: int | None, dtype: torch.dtype | None) -> None:
         super().__init__()
-        self._spec = spec
+        Module._change_spec(self, spec)
         self.n_input_dims = spec.n_inputs
         self.n_output_dims = spec.n_outputs
         self.seed = _checked_seed(seed)
         self.dtype = dtype
-        self._runners: dict[object, Runner] = {}
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.params = torch.nn.Parameter(initial_params(spec, self.seed).to(device))
+        device = chosen_device()
+        with torch.inference_mode(False):  # or it could never be trained
+            if device.type == "meta":
+                params = torch.empty(spec.n_params, dtype=torch.float32, device=device)
+            else:
+                params = initial_params(spec, self.seed).to(device)
+            self.params = torch.nn.Parameter(params)
+
+    def reset_parameters(self) -> None:
+        """Gives `params` the values that `seed` stands for, as is needed after `to_empty`."""
+        if not self.params.is_meta:
+            with torch.no_grad():
+                self.params.copy_(initial_params(self._spec, self.seed))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -56,10 +74,9 @@ class Module(FieldMembers):
         return self._runner_for(self.params).backend
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_dynamo_compiling():
-            outputs: Tensor = _forward_outside_the_graph(self, x)
-            return outputs
         params = self._current_params()
+        if is_building_a_graph():
+            return self._forward_in_graph(x, params)
         runner = self._runner_for(params)
         return runner(x, params, runner.dtype)
 
@@ -72,6 +89,8 @@ class Module(FieldMembers):
         if not -n_outputs <= operator.index(output) < n_outputs:
             raise IndexError(f"output is {output}, but the model has {n_outputs} outputs")
         params = self._current_params()
+        if is_building_a_graph():
+            return self._value_and_gradient_in_graph(x, params, output)
         return self._runner_for(params).value_and_gradient(x, params, output)
 
     def extra_repr(self) -> str:
@@ -80,7 +99,15 @@ class Module(FieldMembers):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {**state, "_runners": {}}  # loaded kernels belong to this process
+        return {**state, "_runners": {}, "_graph_model": None}  # these belong to this process
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        Module._change_spec(self, self._spec)
+
+    def _change_spec(self, spec: ModelSpec) -> None:
+        super()._change_spec(spec)
+        self._graph_model = GraphModel(spec)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *rest)
@@ -105,18 +132,50 @@ class Module(FieldMembers):
         key = params.device, params.dtype, params.shape, self._chosen_dtype, forced
         runner = self._runners.get(key)
         if runner is None:
-            if params.shape != (self._spec.n_params,):
-                raise ValueError(
-                    f"params has shape {tuple(params.shape)}, but this configuration needs a"
-                    f" vector of {self._spec.n_params}"
-                )
+            check_params(params, self._spec.n_params)
             runner = choose_runner(self._spec, self._dtype_for(params), params.device)
             self._runners[key] = runner
         return runner
 
+    def _forward_in_graph(self, x: Tensor, params: Tensor) -> Tensor:
+        if is_dynamo_compiling() and not HAS_OPERATORS:
+            outputs: Tensor = _needs_pytorch_2_11_to_join_a_graph(Module.forward, self, x)
+            return outputs
+        dtype = self._dtype_for(params)
+        if _operators_serve():
+            return self._graph_model.evaluate(x, params, dtype)
+        return Runner(self._spec, dtype)(x, params, dtype)
 
-# Planners and raw pointers mean nothing to torch.compile. This form imports it only when called.
-_forward_outside_the_graph = _disable_dynamo(Module.forward)
+    def _value_and_gradient_in_graph(
+        self, x: Tensor, params: Tensor, output: int
+    ) -> tuple[Tensor, Tensor]:
+        if is_dynamo_compiling() and not HAS_OPERATORS:
+            both: tuple[Tensor, Tensor] = _needs_pytorch_2_11_to_join_a_graph(
+                Module.value_and_gradient, self, x, output
+            )
+            return both
+        dtype = self._dtype_for(params)
+        if _operators_serve():
+            return self._graph_model.value_and_gradient(x, params, dtype, output)
+        return Runner(self._spec, dtype).value_and_gradient(x, params, output)
+
+
+def _operators_serve() -> bool:
+    """Transforms cannot see into an operator, and ONNX has no place for one."""
+    if not HAS_OPERATORS or is_transforming():
+        return False
+    return is_dynamo_compiling() or not torch.onnx.is_in_onnx_export()
+
+
+@_disable_dynamo  # unlike torch.compiler.disable, this imports the compiler only when called
+def _needs_pytorch_2_11_to_join_a_graph(method: Callable[..., Any], *arguments: Any) -> Any:
+    """With `fullgraph=True`, this name is all of ours that PyTorch's error shows."""
+    warnings.warn(
+        "a Fusefield module runs outside torch.compile's graph: joining it takes PyTorch 2.11 or"
+        f" newer, and this is {torch.__version__}",
+        stacklevel=1,
+    )
+    return method(*arguments)
 
 
 class Encoding(Module):

@@ -1,7 +1,10 @@
 """Checks and conversions that turn a caller's tensors into what the back ends assume."""
 
+import math
+
 import torch
 from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
 
 ALIGNMENT = 16  # the widest access of any kernel, in bytes
 
@@ -18,7 +21,25 @@ def as_rows(tensor: Tensor, width: int, device: torch.device, name: str) -> Tens
         )
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the model is on {device}")
-    return tensor if len(shape) == 2 else tensor.reshape(shape[:-1].numel(), width)
+    return tensor if len(shape) == 2 else tensor.reshape(math.prod(shape[:-1]), width)
+
+
+def check_params(params: Tensor, n_params: int) -> None:
+    if params.shape != (n_params,):
+        raise ValueError(
+            f"params has shape {tuple(params.shape)}, but this configuration needs a vector of"
+            f" {n_params}"
+        )
+
+
+def chosen_device() -> torch.device:
+    """That of a `torch.device` context or `set_default_device`, or else the GPU if there is one."""
+    for mode in reversed(_get_current_function_mode_stack()):
+        if type(mode).__name__ == "DeviceContext":
+            return torch.device(mode.device)
+    # A process that was forked after CUDA started, such as a DataLoader's worker, cannot use it.
+    has_gpu = not torch.cuda._is_in_bad_fork() and torch.cuda.is_available()
+    return torch.device("cuda" if has_gpu else "cpu")
 
 
 def as_dense(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

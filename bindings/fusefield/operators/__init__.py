@@ -1,0 +1,80 @@
+"""The modules as registered operators, for torch.compile and torch.export.
+
+Eager calls do not come here: an operator costs several times as much as an `autograd.Function`.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fusefield.specs.model import ModelSpec
+from fusefield.specs.text import spec_to_text
+from fusefield.tensors import as_rows
+from fusefield.tracing import HAS_OPERATORS, is_dynamo_compiling
+
+if HAS_OPERATORS:
+    from torch.fx.experimental.sym_node import DynamicInt
+
+    from fusefield.operators import definitions  # noqa: F401
+
+
+class GraphModel:
+    """Puts calls of a model into the graph that is being traced."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        for name, member in vars(ModelSpec).items():
+            if isinstance(member, cached_property):  # whose lock the compiler cannot trace
+                getattr(spec, name)
+        self._n_inputs, self._n_outputs = spec.n_inputs, spec.n_outputs
+        self._text = spec_to_text(spec.with_active_levels(spec.n_levels))
+        self._n_active_levels = spec.n_active_levels
+        # An input of the graph, or coarse-to-fine training would compile once for each level.
+        is_variable = HAS_OPERATORS and spec.grids
+        self._variable_levels = DynamicInt(spec.n_active_levels) if is_variable else 0
+
+    def evaluate(self, x: Tensor, params: Tensor, dtype: torch.dtype) -> Tensor:
+        rows = self._rows(x, params, dtype)
+        kept_for = _kept_for(rows, params)
+        outputs: Tensor = torch.ops.fusefield.evaluate(
+            rows, _widened(params, dtype), self._text, self._levels(), dtype, kept_for
+        )[0]
+        return outputs.view(*x.shape[:-1], outputs.shape[1])
+
+    def value_and_gradient(
+        self, x: Tensor, params: Tensor, dtype: torch.dtype, output: int
+    ) -> tuple[Tensor, Tensor]:
+        rows = self._rows(x, params, dtype)
+        upstream = rows.new_zeros((rows.shape[0], self._n_outputs), dtype=dtype)
+        upstream[:, output] = 1
+        outputs, gradient, _ = torch.ops.fusefield.value_and_gradient(
+            rows,
+            _widened(params, dtype),
+            upstream,
+            self._text,
+            self._levels(),
+            "nothing" if _kept_for(rows, params) == "nothing" else "second_order",
+        )
+        return outputs.view(*x.shape[:-1], outputs.shape[1]), gradient.view(x.shape)
+
+    def _rows(self, x: Tensor, params: Tensor, dtype: torch.dtype) -> Tensor:
+        rows = as_rows(x, self._n_inputs, params.device, "the input")
+        return rows if rows.dtype is dtype is torch.float64 else rows.float()
+
+    def _levels(self) -> int:
+        is_compiling = is_dynamo_compiling() and not torch.compiler.is_exporting()
+        return self._variable_levels if is_compiling else self._n_active_levels
+
+
+def _widened(params: Tensor, dtype: torch.dtype) -> Tensor:
+    wide = torch.float64 if dtype is torch.float64 else torch.float32
+    return params if params.dtype is wide else params.to(wide)
+
+
+def _kept_for(x: Tensor, params: Tensor) -> str:
+    # An exported program mostly serves inference. If it is trained, its backward pass makes do.
+    if torch.compiler.is_exporting() or not torch.is_grad_enabled():
+        return "nothing"
+    return "inputs" if x.requires_grad else "params" if params.requires_grad else "nothing"

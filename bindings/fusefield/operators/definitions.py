@@ -1,0 +1,149 @@
+"""Registers the operators, with their shapes and derivatives.
+
+Exported programs name `evaluate` and `value_and_gradient`, so those two schemas must not change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusefield.operators import passes
+from fusefield.reference.derivatives import differentiate_gradients
+from fusefield.reference.model import draw_seed
+
+_Gradients = tuple[Tensor | None, ...]
+_library = torch.library.Library("fusefield", "DEF")
+_ops = torch.ops.fusefield
+
+
+def _evaluate_shapes(
+    x: Tensor, params: Tensor, model: str, active_levels: int, dtype: torch.dtype, kept_for: str
+) -> tuple[Tensor, Tensor]:
+    outputs = x.new_empty((x.shape[0], passes.spec_of(model).n_outputs), dtype=dtype)
+    return outputs, x.new_empty(int(kept_for != "nothing"), dtype=torch.uint8)
+
+
+def _value_and_gradient_shapes(
+    x: Tensor, params: Tensor, upstream: Tensor, model: str, active_levels: int, kept_for: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    outputs, ticket = _evaluate_shapes(x, params, model, active_levels, upstream.dtype, kept_for)
+    return outputs, x.new_empty(x.shape), ticket
+
+
+def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    pairs = zip(arguments, arguments[-1], strict=False)
+    return tuple(tensor.new_empty(tensor.shape if wants else 0) for tensor, wants in pairs)
+
+
+def _save(ctx: Any, tensors: Sequence[Tensor], *call: Any) -> None:
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
+    ctx.call = call  # model, active_levels, kept_for
+
+
+def _save_of_evaluate(ctx: Any, inputs: Any, output: Any) -> None:
+    x, params, model, active_levels, _, kept_for = inputs
+    _save(ctx, (x, params, output[1]), model, active_levels, kept_for)
+
+
+def _save_of_value_and_gradient(ctx: Any, inputs: Any, output: Any) -> None:
+    _save(ctx, (*inputs[:3], output[2]), *inputs[3:])
+
+
+def _save_of_backward(ctx: Any, inputs: Any, output: Any) -> None:
+    _save(ctx, inputs[:4], *inputs[4:7])
+    ctx.computed = inputs[7]
+
+
+def _differentiate_evaluate(ctx: Any, of_outputs: Tensor | None, _: object) -> _Gradients:
+    x, params, ticket = ctx.saved_tensors
+    return *_first_order(ctx, x, params, of_outputs, ticket), *[None] * 4
+
+
+def _differentiate_value_and_gradient(
+    ctx: Any, of_outputs: Tensor | None, of_inputs: Tensor | None, _: object
+) -> _Gradients:
+    return *_higher_order(ctx, of_outputs, of_inputs, None), *[None] * 3
+
+
+def _differentiate_backward(ctx: Any, *of_gradients: Tensor | None) -> _Gradients:
+    return *_higher_order(ctx, None, *_only(of_gradients, ctx.computed)), *[None] * 5
+
+
+def _first_order(
+    ctx: Any, x: Tensor, params: Tensor, upstream: Tensor | None, ticket: Tensor
+) -> _Gradients:
+    wanted = ctx.needs_input_grad[:2]
+    if upstream is None or not any(wanted):
+        return None, None
+    return _only(_ops.backward(x, params, upstream, ticket, *ctx.call, wanted), wanted)
+
+
+def _higher_order(
+    ctx: Any, of_outputs: Tensor | None, of_inputs: Tensor | None, of_params: Tensor | None
+) -> _Gradients:
+    *tensors, ticket = ctx.saved_tensors
+    wanted = ctx.needs_input_grad[:3]
+    if of_inputs is None and of_params is None:
+        return *_first_order(ctx, tensors[0], tensors[1], of_outputs, ticket), None
+    if of_params is None and not torch.is_grad_enabled():
+        found = _ops.second_order(*tensors, of_inputs, of_outputs, ticket, *ctx.call, wanted)
+        return _only(found, wanted)
+    spec, weights = (
+        passes.spec_of(ctx.call[0], int(ctx.call[1])),
+        (of_outputs, of_inputs, of_params),
+    )
+    return differentiate_gradients(
+        spec, tensors[2].dtype, draw_seed(spec), tensors, weights, wanted
+    )
+
+
+def _only(gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> _Gradients:
+    return tuple(each if wants else None for each, wants in zip(gradients, wanted, strict=True))
+
+
+def _define(
+    schema: str,
+    shapes: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+    differentiate: Callable[..., _Gradients] | None = None,
+) -> None:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, getattr(passes, name), "CompositeExplicitAutograd")
+    qualified = f"fusefield::{name}"
+    torch.library.register_fake(qualified, shapes, lib=_library)
+    if differentiate:
+        torch.library.register_autograd(qualified, differentiate, setup_context=save, lib=_library)
+
+
+_define(
+    "evaluate(Tensor x, Tensor params, str model, SymInt active_levels, ScalarType dtype,"
+    " str kept_for) -> (Tensor, Tensor)",
+    _evaluate_shapes,
+    _save_of_evaluate,
+    _differentiate_evaluate,
+)
+_define(
+    "value_and_gradient(Tensor x, Tensor params, Tensor upstream, str model, SymInt active_levels,"
+    " str kept_for) -> (Tensor, Tensor, Tensor)",
+    _value_and_gradient_shapes,
+    _save_of_value_and_gradient,
+    _differentiate_value_and_gradient,
+)
+_define(
+    "backward(Tensor x, Tensor params, Tensor upstream, Tensor ticket, str model,"
+    " SymInt active_levels, str kept_for, bool[2] wanted) -> (Tensor, Tensor)",
+    _gradient_shapes,
+    _save_of_backward,
+    _differentiate_backward,
+)
+_define(
+    "second_order(Tensor x, Tensor params, Tensor upstream, Tensor directions,"
+    " Tensor? value_upstream, Tensor ticket, str model, SymInt active_levels, str kept_for,"
+    " bool[3] wanted) -> (Tensor, Tensor, Tensor)",
+    _gradient_shapes,
+)

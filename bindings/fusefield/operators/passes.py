@@ -1,0 +1,217 @@
+"""What the operators do with real tensors.
+
+`model` is a spec as text. `kept_for` says which derivatives a ticket serves: "nothing", those by
+"params", those by "inputs" too, or the "second_order" ones.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fusefield._native import getenv
+from fusefield.backend import choose_runner
+from fusefield.kernels import Kernels, SecondOrder
+from fusefield.operators.kept import Tickets
+from fusefield.reference.model import draw_seed
+from fusefield.runners import KernelRunner, Runner
+from fusefield.specs.model import ModelSpec
+from fusefield.specs.text import spec_from_text
+from fusefield.tensors import as_dense, check_params
+
+
+@functools.lru_cache(maxsize=256)
+def spec_of(model: str, active_levels: int | None = None) -> ModelSpec:
+    if active_levels is None:
+        return spec_from_text(model)
+    return spec_of(model).with_active_levels(active_levels)
+
+
+def evaluate(
+    x: Tensor, params: Tensor, model: str, active_levels: int, dtype: torch.dtype, kept_for: str
+) -> tuple[Tensor, Tensor]:
+    call = _Call(x, params, model, active_levels, dtype, kept_for)
+    if call.kernels is None or kept_for == "nothing":
+        outputs = call.runner._infer(x, params, dtype).contiguous()
+        return outputs, call.ticket([], outputs)
+    outputs, kept = call.kernels.forward(as_dense(x), as_dense(params), dtype, kept_for != "params")
+    return outputs, call.ticket(kept, outputs)
+
+
+def value_and_gradient(
+    x: Tensor, params: Tensor, upstream: Tensor, model: str, active_levels: int, kept_for: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    call = _Call(x, params, model, active_levels, upstream.dtype, kept_for)
+    upstream = call.checked(upstream, call.runner.spec.n_outputs, upstream.dtype)
+    kept: list[Tensor] = []
+    if call.kernels is None:
+        with _recording():
+            both = _both_by_autograd(call.runner, *map(_leaf, (x, params, upstream)))
+            outputs, dL_dx = (each.detach() for each in both)
+    else:
+        outputs, dL_dx, kept = call.kernels.value_and_gradient(
+            as_dense(x), as_dense(params), upstream
+        )
+    outputs, dL_dx = outputs.contiguous(), dL_dx.to(x.dtype).contiguous()
+    return outputs, dL_dx, call.ticket(kept, outputs, dL_dx, upstream)
+
+
+def backward(
+    x: Tensor,
+    params: Tensor,
+    upstream: Tensor,
+    ticket: Tensor,
+    model: str,
+    active_levels: int,
+    kept_for: str,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, ...]:
+    dtype = upstream.dtype
+    call = _Call(x, params, model, active_levels, dtype, kept_for)
+    runner, tensors = call.runner, (x, params)
+    upstream = call.checked(upstream, runner.spec.n_outputs, dtype)
+    kept = call.kept(ticket, by_inputs=wanted[0])
+    found: Sequence[Tensor | None]
+    if call.kernels is None or kept is None:
+        found = _by_autograd(lambda *t: [runner._evaluate(*t, dtype)], tensors, [upstream], wanted)
+    else:
+        wants, seed = (wanted[0], wanted[1]), draw_seed(runner.spec)
+        found = call.kernels.backward(as_dense(x), as_dense(params), upstream, kept, wants, seed)
+    return _as_results(found, tensors)
+
+
+def second_order(
+    x: Tensor,
+    params: Tensor,
+    upstream: Tensor,
+    directions: Tensor,
+    value_upstream: Tensor | None,
+    ticket: Tensor,
+    model: str,
+    active_levels: int,
+    kept_for: str,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, ...]:
+    dtype = upstream.dtype
+    call = _Call(x, params, model, active_levels, dtype, kept_for)
+    spec = call.runner.spec
+    upstream = call.checked(upstream, spec.n_outputs, dtype)
+    directions = call.checked(directions, spec.n_inputs, x.dtype)
+    if value_upstream is not None:
+        value_upstream = call.checked(value_upstream, spec.n_outputs, dtype)
+    kept, tensors = call.kept(ticket, by_inputs=True), (x, params, upstream)
+    if call.kernels is None or kept is None:
+        weights = value_upstream, directions
+        both = functools.partial(_both_by_autograd, call.runner)
+        found = _by_autograd(both, tensors, weights, wanted)
+    else:
+        scalar = SecondOrder(upstream, as_dense(directions), value_upstream)
+        wants = wanted[0], wanted[1], wanted[2]
+        found = call.kernels.second_order(
+            as_dense(x), as_dense(params), scalar, kept, wants, draw_seed(spec)
+        )
+    return _as_results(found, tensors)
+
+
+@functools.lru_cache(maxsize=128)
+def _runner_for(
+    model: str, active_levels: int, dtype: torch.dtype, device: torch.device, forced: str | None
+) -> tuple[Runner, Tickets]:
+    return choose_runner(spec_of(model, active_levels), dtype, device), Tickets()
+
+
+class _Call:
+    """Checks its tensors again, since an exported program hands on whatever it is given."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        params: Tensor,
+        model: str,
+        active_levels: int,
+        dtype: torch.dtype,
+        kept_for: str,
+    ) -> None:
+        forced = getenv("FUSEFIELD_BACKEND")
+        self.runner, self._tickets = _runner_for(model, active_levels, dtype, params.device, forced)
+        self.kernels: Kernels | None = None
+        if isinstance(self.runner, KernelRunner):
+            self.kernels = self.runner.kernels
+        self._x, self._params, self._kept_for = x, params, kept_for
+        check_params(params, self.runner.spec.n_params)
+        self._require_rows(x, self.runner.spec.n_inputs)
+        self._key = self.kernels, x.shape[0], kept_for
+
+    def checked(self, tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+        self._require_rows(tensor, width)
+        return as_dense(tensor, dtype)
+
+    def ticket(self, kept: Sequence[Tensor], *results: Tensor) -> Tensor:
+        if self._kept_for == "nothing":
+            return self._x.new_empty(0, dtype=torch.uint8)
+        return self._tickets.issue(self._key, kept, (self._x, self._params, *results))
+
+    def kept(self, ticket: Tensor, by_inputs: bool) -> list[Tensor] | None:
+        if (by_inputs and self._kept_for == "params") or ticket.device != self._x.device:
+            return None
+        return self._tickets.redeem(self._key, ticket)
+
+    def _require_rows(self, tensor: Tensor, width: int) -> None:
+        shape, device = (*self._x.shape[:1], width), self._params.device
+        if tensor.ndim != 2 or tensor.shape != shape or tensor.device != device:
+            raise ValueError(
+                f"a tensor has shape {tuple(tensor.shape)} and is on {tensor.device}, but the"
+                f" model takes a matrix of shape {shape} on {device}"
+            )
+
+
+def _by_autograd(
+    function: Callable[..., Sequence[Tensor]],
+    tensors: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    """Runs the forward pass again, and differentiates the weighted sum of its results."""
+    with _recording():
+        leaves = [_leaf(t).requires_grad_(wants) for t, wants in zip(tensors, wanted, strict=True)]
+        pairs = zip(function(*leaves), weights, strict=True)
+        used = [(y, weight) for y, weight in pairs if weight is not None and y.requires_grad]
+        asked = [leaf for leaf in leaves if leaf.requires_grad]
+        if used:
+            results, upstreams = zip(*used, strict=True)
+            found = iter(torch.autograd.grad(results, asked, upstreams, materialize_grads=True))
+        else:
+            found = map(torch.zeros_like, asked)
+        return tuple(next(found).detach() if wants else None for wants in wanted)
+
+
+def _both_by_autograd(
+    runner: Runner, x: Tensor, params: Tensor, upstream: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Not by torch.func, which does not work inside an operator."""
+    x = x if x.requires_grad else x.detach().requires_grad_()
+    outputs = runner._evaluate(x, params, upstream.dtype)
+    return outputs, torch.autograd.grad(outputs, x, upstream, create_graph=True)[0]
+
+
+@contextlib.contextmanager
+def _recording() -> Iterator[None]:
+    """An operator runs with autograd shut out. Leaving inference mode lets it back in."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone() if tensor.is_inference() else tensor.detach()
+
+
+def _as_results(found: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """An empty tensor stands for a gradient that is not wanted."""
+    return tuple(
+        tensor.new_empty(0) if gradient is None else gradient.to(tensor.dtype).contiguous()
+        for gradient, tensor in zip(found, tensors, strict=True)
+    )
