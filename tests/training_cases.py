@@ -1,5 +1,6 @@
 """What the tests of losses and optimizers share."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -88,9 +89,9 @@ OPTIMIZERS = {
 }
 
 
-def small_field(device="cpu", seed=1337, **grid_keys):
+def small_field(device="cpu", seed=1337, dtype=None, **grid_keys):
     encoding = {**SMALL_GRID, **grid_keys}
-    return fusefield.NetworkWithInputEncoding(2, 3, encoding, SMALL_MLP, seed).to(device)
+    return fusefield.NetworkWithInputEncoding(2, 3, encoding, SMALL_MLP, seed, dtype).to(device)
 
 
 def batch(trainer, seed, n_samples=50):
@@ -107,6 +108,30 @@ def take_steps(trainer, seeds):
 
 def whole_state(trainer):
     return {"params": trainer.model.params.detach().clone(), **copy_of_state(trainer._rule)}
+
+
+@contextlib.contextmanager
+def no_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def capture(function, *arguments):
+    """A function that copies its arguments into these, and replays."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function(*arguments)
+
+    def replay(*values):
+        for argument, value in zip(arguments, values, strict=True):
+            argument.copy_(value)
+        graph.replay()
+        return result
+
+    return replay
 
 
 def relative_error(found, expected):

@@ -44,7 +44,7 @@ class Header:
     optimizer: dict[str, Any]
     n_steps: int
     skipped_steps: int
-    n_seeds: int
+    seed_counter: int
     learning_rate: float
     metadata: dict[str, Any]
 
@@ -72,7 +72,7 @@ class Header:
             "optimizer": self.optimizer,
             "n_steps": self.n_steps,
             "skipped_steps": self.skipped_steps,
-            "n_seeds": self.n_seeds,
+            "seed_counter": self.seed_counter,
             "learning_rate": self.learning_rate,
             "metadata": self.metadata,
         }
@@ -81,7 +81,9 @@ class Header:
         spec, last = self.spec, (self.seed, self.dtype)
         sizes = spec.n_inputs, spec.n_outputs
         model: Module
-        with torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")) as place:
+        if device is None:
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        with torch.device(device):
             if self.kind == "Encoding":
                 model = Encoding(spec.n_inputs, spec.encoding_config, *last)
             elif self.kind == "Network":
@@ -90,7 +92,7 @@ class Header:
                 configs = spec.encoding_config, spec.network_config
                 model = NetworkWithInputEncoding(*sizes, *configs, *last)
         model.active_levels = spec.n_active_levels
-        return model.to(place, self.params_dtype)
+        return model.to(device, self.params_dtype)
 
 
 def read_header(path: str | os.PathLike[str]) -> Header:
@@ -116,7 +118,7 @@ def header_of(file: Reader) -> Header:
         optimizer=_typed(values, "optimizer", dict),
         n_steps=run.integer("n_steps", None, maximum=_MAX_COUNT),
         skipped_steps=run.integer("skipped_steps", None, maximum=_MAX_COUNT),
-        n_seeds=run.integer("n_seeds", None, maximum=_MAX_COUNT),
+        seed_counter=run.integer("seed_counter", None, maximum=_MAX_COUNT),
         learning_rate=_typed(values, "learning_rate", float),
         metadata=_typed(values, "metadata", dict),
     )

@@ -10,6 +10,11 @@ from torch import Tensor, distributed
 from fusefield.capture import refuse_capture
 
 
+def digest(value: object, n_bytes: int) -> int:
+    """A hash of how `value` prints, which unlike Python's is the same in every process."""
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:n_bytes], "little")
+
+
 class Ranks:
     """Every method is collective: all ranks call it, in the same order."""
 
@@ -23,10 +28,10 @@ class Ranks:
         self.rank = distributed.get_rank(group)
         self._can_capture = "nccl" in distributed.get_backend(group)
 
-    def require_same(self, text: str, what: str, device: torch.device) -> None:
-        """Raises on all ranks if one of them has another `text`."""
-        digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
-        extremes = torch.tensor([digest, -digest], device=device)
+    def require_same(self, value: object, what: str, device: torch.device) -> None:
+        """Raises on all ranks if one of them has another `value`."""
+        own = digest(value, n_bytes=7)
+        extremes = torch.tensor([own, -own], device=device)
         distributed.all_reduce(extremes, distributed.ReduceOp.MAX, self._group)
         if extremes.sum().item() != 0:
             raise ValueError(f"the ranks of process_group differ in {what}")
@@ -38,6 +43,11 @@ class Ranks:
             # As bytes, since not every back end knows every dtype.
             distributed.broadcast(dense.view(torch.uint8), first, self._group)
             tensor.copy_(dense)
+
+    def value_of_first(self, value: int, device: torch.device) -> int:
+        tensor = torch.tensor([value], device=device)
+        self.copy_from_first(tensor)
+        return int(tensor)
 
     def average(self, loss: Tensor, gradient: Tensor, n_samples: int) -> tuple[Tensor, Tensor]:
         """Turns `gradient` into that of the joined batch. Returns its loss, and its size.

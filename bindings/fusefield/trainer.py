@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,7 @@ from fusefield.fused_step import FusedStep
 from fusefield.modules import Module
 from fusefield.optimizers.guard import Guard
 from fusefield.quantization import CANNOT_TRAIN, QuantizedModel
-from fusefield.ranks import Ranks
+from fusefield.ranks import Ranks, digest
 from fusefield.runners import Runner
 from fusefield.specs.loss import parse_loss
 from fusefield.specs.optimizer import parse_optimizer
@@ -64,11 +63,12 @@ class Trainer:
         self._loss_config = plain_copy(loss_config)
         self._optimizer_config = plain_copy(optimizer_config)
         self._ranks = None if process_group is None else Ranks(process_group)
+        self._seed_counter = digest(model.seed % 2**64, n_bytes=7)
         if self._ranks:
-            setup = repr((spec, params.dtype, self._loss, optimizer))
+            setup = spec, params.dtype, self._loss, optimizer
             self._ranks.require_same(setup, "their model, loss or optimizer", params.device)
             self._ranks.copy_from_first(params)
-        self._n_seeds = 0
+            self._seed_counter = self._ranks.value_of_first(self._seed_counter, params.device)
         self._master: Tensor | None = None  # half parameters in float32, so small updates add up
         with torch.inference_mode(False):  # state must stay writable
             self._rule = optimizers.create(
@@ -159,7 +159,7 @@ class Trainer:
             optimizer=self._optimizer_config,
             n_steps=self.n_steps,
             skipped_steps=self.skipped_steps,
-            n_seeds=self._n_seeds,
+            seed_counter=self._seed_counter,
             learning_rate=self.learning_rate,
             metadata=checkpoint.checked_metadata(self.metadata if metadata is None else metadata),
         )
@@ -192,7 +192,8 @@ class Trainer:
             trainer._guard = Guard(params.device, header.skipped_steps)
         if ranks:
             ranks.require_same(file.checksum, "the checkpoint that they load", params.device)
-        trainer._ranks, trainer._n_seeds, trainer.metadata = ranks, header.n_seeds, header.metadata
+        trainer._ranks, trainer._seed_counter = ranks, header.seed_counter
+        trainer.metadata = header.metadata
         return trainer
 
     def __getstate__(self) -> dict[str, Any]:
@@ -217,10 +218,11 @@ class Trainer:
         if device == self._rule.device and is_half == (self._master is not None):
             return
         refuse_capture(device, "the first step after converting a model", "take one beforehand")
+        guard, master = Guard(device, self._guard.n_skipped), self._master
         if is_half:
-            self._master = params.float() if self._master is None else self._master.to(device)
-        self._guard = Guard(device, self._guard.n_skipped)
+            master = params.float() if master is None else master.to(device)
         self._rule.to(device)
+        self._guard, self._master = guard, master
 
     def _with_lost_digits(self, widened: Tensor, params: Tensor) -> Tensor:
         kept = self._master
@@ -236,9 +238,9 @@ class Trainer:
 
     def _next_seed(self) -> int:
         """Not from PyTorch's generator, which a checkpoint does not hold."""
-        self._n_seeds += 1
-        draw = self.model.seed % 2**64, self._ranks.rank if self._ranks else 0, self._n_seeds
-        return int.from_bytes(hashlib.sha256(repr(draw).encode()).digest()[:4], "little")
+        self._seed_counter += 1
+        rank = self._ranks.rank if self._ranks else 0
+        return digest((self._seed_counter, rank), n_bytes=4)
 
     def _step_around_adam(
         self, x: Tensor, y: Tensor, pdf: Tensor | None, master: Tensor, seed: int

@@ -137,10 +137,15 @@ class Rule(ABC):
             rule._forget_cached()
 
     def to(self, device: torch.device | str) -> Rule:
-        """Moves the state, and returns this same rule."""
-        for _, rule in self.named_rules():
-            rule.state = {name: tensor.to(device) for name, tensor in rule.state.items()}
-            rule._workspace = {name: tensor.to(device) for name, tensor in rule._workspace.items()}
+        """Moves all of the state, or none if memory runs out. Returns this same rule."""
+
+        def moved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+        rules = [rule for _, rule in self.named_rules()]
+        copies = [(moved(rule.state), moved(rule._workspace)) for rule in rules]
+        for rule, (state, workspace) in zip(rules, copies, strict=True):
+            rule.state, rule._workspace = state, workspace
             rule.device = next(iter(rule.state.values())).device
             rule._forget_cached()
         return self
