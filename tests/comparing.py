@@ -16,13 +16,14 @@ def grid(**changes):
     return {"otype": "HashGrid", **small, **changes}
 
 
-def mlp(width=64, n_layers=2, activation="ReLU", output_activation="None"):
+def mlp(width=64, n_layers=2, activation="ReLU", output_activation="None", **more):
     return {
         "otype": "FullyFusedMLP",
         "n_neurons": width,
         "n_hidden_layers": n_layers,
         "activation": activation,
         "output_activation": output_activation,
+        **more,
     }
 
 
@@ -35,6 +36,9 @@ def build(gpu, n_inputs, encoding, network=None, n_outputs=3, dtype=torch.float1
             n_inputs, n_outputs, encoding, network, dtype=dtype
         )
     module.to(gpu.device).params.data[module._spec.n_network_params :] *= 1e4
+    if network and module._spec.network.bias:
+        biases = module.params.data[module._spec.network.n_weights : module._spec.n_network_params]
+        biases += random(gpu, len(biases), seed=2, low=-0.2, high=0.2)
     assert module.backend == "cuda"
     return module
 
@@ -76,8 +80,9 @@ def by_reference(module, x, upstream):
 
 
 def param_ranges(spec):
-    """Each matrix and each level."""
+    """Each matrix, each layer's biases and each level."""
     sizes = [rows * columns for rows, columns in spec.matrices]
+    sizes += [rows for rows, _ in spec.matrices if spec.network.bias]
     return sizes + [lv.n_entries * g.n_features_per_level for g in spec.grids for lv in g.levels]
 
 
@@ -106,6 +111,15 @@ def is_far_from_kinks(module, x):
     return is_far
 
 
+def tolerances(module):
+    """Of outputs, input gradients and parameter gradients."""
+    looser = 8 if module.dtype is torch.bfloat16 else 1  # three bits fewer
+    if module._spec.network:
+        return (looser * NETWORK_TOLERANCE,) * 3
+    own = looser * (2e-5 if module.dtype is torch.float32 else 3e-4)
+    return own, own, GRID_GRADIENT_TOLERANCE
+
+
 def check(gpu, module, x, upstream=None):
     """Compares outputs and both gradients. `x` may be a number of random samples."""
     spec = module._spec
@@ -116,14 +130,9 @@ def check(gpu, module, x, upstream=None):
     if spec.network and spec.network.activation == "ReLU" and spec.network.n_hidden_layers > 3:
         upstream = upstream * is_far_from_kinks(module, x)
     got, want = by_kernels(module, x, upstream), by_reference(module, x, upstream)
-    if spec.network:
-        value_tolerance = input_tolerance = param_tolerance = NETWORK_TOLERANCE
-    else:
-        value_tolerance = 2e-5 if module.dtype is torch.float32 else 3e-4
-        input_tolerance, param_tolerance = value_tolerance, GRID_GRADIENT_TOLERANCE
-    if module.dtype is torch.bfloat16:  # three bits fewer
-        value_tolerance, input_tolerance = 8 * value_tolerance, 8 * input_tolerance
-        param_tolerance *= 8 if spec.network else 1
+    value_tolerance, input_tolerance, param_tolerance = tolerances(module)
+    if spec.grids and not spec.network:  # without slopes, other kernels look the grids up
+        assert torch.equal(module(x).detach(), got[0])
     assert got[0].dtype is module.dtype
     assert_close(got[0], want[0], value_tolerance, "outputs")
     assert_close(got[1], want[1], input_tolerance, "input gradient", 0.01 if spec.network else 0)

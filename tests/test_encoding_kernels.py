@@ -43,6 +43,15 @@ ENCODINGS = {
             HARMONICS,
         ),
     ),
+    "include_input": (3, grid(include_input=True, n_features_per_level=4)),
+    "chosen_dims": (
+        4,
+        composite(
+            {**grid(interpolation="Smoothstep"), "dims": [3, 0]},
+            {**FREQUENCY, "dims": [0, 2]},
+            {**HARMONICS, "dims": [2, 1, 3]},
+        ),
+    ),
     "misaligned_tables": (3, composite(part(ODD_TABLE, 1), grid(n_features_per_level=4))),
     "overlapping_sum": (3, composite(part(grid(), 2, 0), part(grid(), 2, 1), reduction="Sum")),
     "nested_product": (

@@ -24,6 +24,7 @@ VARIANTS = {
     "eight_features": (3, {**MIXED, "n_features_per_level": 8, "n_levels": 4}),
     "nearest": (3, {**MIXED, "interpolation": "Nearest"}),
     "smoothstep": (3, {**MIXED, "interpolation": "Smoothstep"}),
+    "bounded": (3, {**MIXED, "bounds": [[-1, 0, 0.25], [2, 0.7, 1]], "hash": "Prime"}),
     "dense": (3, {**MIXED, "otype": "DenseGrid", "n_levels": 4}),
     "tiled_odd": (3, grid(otype="TiledGrid", base_resolution=35, n_features_per_level=1)),
     "one_axis": (1, {**MIXED, "per_level_scale": 12}),

@@ -28,11 +28,13 @@ def all_families(limits):
         return Workspace(spec, dtype, limits, capacity)
 
     small = parse_network_model(3, 3, GRID, mlp(64, 2))
+    smooth = parse_network_model(3, 1, GRID, mlp(32, 1, "Softplus", bias=True))
     deep = parse_network_model(3, 3, {"otype": "Identity"}, mlp(128, 9, "Softplus"))
     encoding, tiny = parse_encoding_model(21, EVERYTHING), parse_encoding_model(2, grid())
     narrow = torch.bfloat16 if limits.arch in (80, 90, 120) else torch.float16
     return [
         *passes.train(work(small), parse_loss({}), parse_optimizer({})),
+        *passes.second_order(work(smooth), torch.float16, (True, True, False)),
         *passes.forward(work(tiny), torch.float16)[:1],
         *passes.backward(work(tiny, capacity=1024), torch.float16, (False, True))[1:],
         *passes.forward(work(deep, narrow), torch.float32),
@@ -59,13 +61,14 @@ def test_every_fused_shape_gets_a_plan_that_fits(arch):
     for width in range(16, 257, 16):
         for n_layers in (1, 2, 3, 5, 8, 40):
             for n_inputs, n_outputs in ((3, 1), (64, 64), (200, 3), (30, 512)):
-                network = mlp(width, n_layers)
+                network = mlp(width, n_layers, bias=n_layers in (2, 5))
                 spec = parse_network_model(n_inputs, n_outputs, {"otype": "Identity"}, network)
                 if width > 128 and not can_fuse(spec.network, torch.float16, limits):
                     continue
                 work = Workspace(spec, torch.float16, limits, 4096)
                 forward = passes.forward(work, torch.float16)
-                for launch in forward + passes.backward(work, torch.float16, (True, True)):
+                backward = passes.backward(work, torch.float16, (True, True))
+                for launch in forward + backward + passes.value_and_gradient(work, torch.float16):
                     require_fit(launch, limits)
                     assert launch.threads > 0
                     assert launch.shared_bytes > 0 or launch.file == "pack_weights"

@@ -65,6 +65,16 @@ def test_shapes(gpu, shape):
     check(gpu, module, random(gpu, n_samples(gpu), n_inputs, low=-1))
 
 
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape)))
+def test_biases(gpu, shape):
+    if gpu.emulated and (gpu.runtime.limits.arch != 90 or shape[1:3] not in ((48, 2), (128, 3))):
+        pytest.skip("each shape costs seconds of compiling in the emulator")
+    n_inputs, width, n_layers, n_outputs = shape
+    network = mlp(width, n_layers, "ReLU" if n_layers < 4 else "Tanh", bias=True)
+    module = build(gpu, n_inputs, IDENTITY, network, n_outputs)
+    check(gpu, module, random(gpu, n_samples(gpu), n_inputs, low=-1))
+
+
 @pytest.mark.parametrize("n", [0, 1, 127, 129, 100_003, 2**18])
 @each_strategy
 def test_batch_sizes(gpu, network, n):
@@ -159,6 +169,14 @@ def test_non_finite_upstream_comes_through(any_gpu, network, poison):
     assert not matrices.isfinite().all()
     assert not tables.isfinite().all()
     assert not dL_dx[77].isfinite().any()
+
+
+def test_a_lone_non_finite_gradient_reaches_the_weights(any_gpu):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), STRATEGIES["spilled"])
+    x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, 3).half()
+    upstream[64:128] = 0
+    upstream[77, 1] = torch.nan
+    assert not by_kernels(module, x, upstream)[2][: module._spec.n_network_params].isfinite().all()
 
 
 @pytest.mark.parametrize("outlier", [torch.nan, torch.inf, 6e4])

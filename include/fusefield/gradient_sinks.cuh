@@ -1,11 +1,13 @@
 // Where a finished parameter gradient goes: into a tensor, or straight into the optimizer.
 //
 // A sink takes the gradient of N parameters at a time, if it `matters`. `load` comes first and on
-// its own, so that a caller can have several in flight. `finish` takes the loss, once.
+// its own, so that a caller can have several in flight. `finish` takes the loss, once. A sink
+// that `admits` nothing must be given nothing but the loss; whole warps ask it that.
 #pragma once
 
 #include "fusefield/common.cuh"
 #include "fusefield/optimizers/adam.cuh"
+#include "fusefield/verdicts.cuh"
 
 namespace fusefield {
 
@@ -17,6 +19,8 @@ struct StoreGradient {
 
   template <int N>
   using Loaded = Vector<float, N>;
+
+  DEVICE static bool admits(const Args&) { return true; }
 
   template <int N>
   DEVICE static bool matters(const Args& args, const Vector<float, N>& gradient, bool) {
@@ -39,18 +43,26 @@ struct StoreGradient {
     store_in_one_piece(args.gradient + index, sum);
   }
 
-  DEVICE static void finish(const Args& args, float* loss, float value) {
+  DEVICE static void finish(const Args& args, float* loss, float value, bool) {
     *loss = args.accumulate ? *loss + value : value;
   }
 };
 
 template <typename Adam>
 struct ApplyAdam : Adam {
-  using Args = AdamArgs;
+  struct Args : AdamArgs {
+    Verdicts verdicts;
+    i64* status;  // whether this step was taken, and how many were not; may be null
+  };
 
-  DEVICE static void finish(const Args& args, float* loss, float value) {
+  DEVICE static bool admits(const Args& args) { return args.verdicts.are_all_finite(); }
+
+  DEVICE static void finish(const Args& args, float* loss, float value, bool is_admitted) {
     *loss = value;
-    Adam::count_step(args);
+    if (is_admitted) Adam::count_step(args);
+    if (!args.status) return;
+    args.status[0] = is_admitted;
+    if (!is_admitted) ++args.status[1];
   }
 };
 

@@ -1,9 +1,10 @@
-// Writes an encoding's output. A thread takes four consecutive elements, even across rows.
+// Writes an encoding's output, or its tangent. A thread takes four consecutive elements, even
+// across rows.
 #include "fusefield/encodings/tree.cuh"
 
 namespace fusefield {
 
-template <typename Encoding, typename Output>
+template <typename Encoding, typename Real, typename Output>
 struct Encode {
   static constexpr int min_blocks = 1;
   static constexpr int width = Encoding::width;
@@ -23,8 +24,9 @@ struct Encode {
         const u32 element = lesser(first + k, n_elements - 1);
         const u32 row = width % 4 ? element / width : first / width;
         const u32 column = width % 4 ? element % width : first / 4 % ceil_div(width, 4) * 4 + k;
-        values[k] = Encoding::Tree::value(Encoding::sample(args.batch, row), int(column));
-        if (sizeof(Output) > sizeof(typename Encoding::T)) {
+        const auto sample = Encoding::template sample<Real>(args.batch, row);
+        values[k] = result_of(Encoding::Tree::value(sample, int(column)));
+        if (!is_dual<Real> && sizeof(Output) > sizeof(typename Encoding::T)) {
           values[k] = round_to<typename Encoding::T>(values[k]);
         }
       }

@@ -3,14 +3,14 @@
 
 namespace fusefield {
 
-template <typename Encoding, typename Upstream, int Shares>
+template <typename Encoding, typename Real, typename Upstream, int Shares>
 struct EncodeInputGradient {
   static constexpr int min_blocks = 1;
 
   struct Args {
     Batch batch;
-    const void* upstream;
-    const float* level_gradients;
+    typename Upstream::Array upstream;
+    const float* curvatures;
     float* input_gradient;
   };
 
@@ -18,9 +18,10 @@ struct EncodeInputGradient {
     const u32 n_elements = args.batch.n_samples * Encoding::n_inputs;
     const u32 element = global_thread_index() / Shares, loaded = lesser(element, n_elements - 1);
     const u32 row = loaded / Encoding::n_inputs, share = threadIdx.x % Shares;
-    float sum = Encoding::Tree::template input_gradient<Shares>(
-        Encoding::sample(args.batch, row, args.level_gradients), loaded % Encoding::n_inputs, share,
-        Upstream::of(args.upstream, row, args.batch.stride));
+    float sum = result_of(Encoding::Tree::template input_gradient<Shares>(
+        Encoding::template sample<Real>(args.batch, row, args.curvatures),
+        loaded % Encoding::n_inputs, share,
+        Upstream::template of<Real>(args.upstream, row, args.batch.stride)));
 #pragma unroll
     for (int step = 1; step < Shares; step *= 2) sum += __shfl_xor_sync(all_lanes, sum, step);
     if (share == 0 && element < n_elements) args.input_gradient[element] = sum;

@@ -7,10 +7,10 @@
 
 namespace fusefield {
 
-template <typename T, int F, typename Slice, typename Sink>
+template <typename T, int F, typename Real, typename Slice, typename Sink>
 struct GridAccumulate {
   static constexpr int min_blocks = 2;  // more would leave too little L1 cache for loads in flight
-  using Item = Record<T, F>;
+  using Item = Record<T, F, Real>;
   static constexpr int team_size = 8;
   static constexpr int loads_in_flight = greater(1, 10 / Item::n_words);
 
@@ -45,7 +45,8 @@ struct GridAccumulate {
     if (blockIdx.x > (job.level.n_entries - 1) >> job.slice_bits) return;
     const u32 first_entry = blockIdx.x << job.slice_bits;
     const u32 first_in_bin = first_entry & ((1 << job.bin_bits) - 1);
-    const int n_sources = ceil_div(int(args.n_samples), args.samples_per_source);
+    const int n_samples = job.level.is_active ? args.n_samples : 0;
+    const int n_sources = ceil_div(n_samples, args.samples_per_source);
     const u16* starts = args.store.starts_of(blockIdx.y, first_entry >> job.bin_bits);
     const int* exponents = args.store.exponents_of(blockIdx.y);
     const auto run_of = [&](int source) {
@@ -54,11 +55,13 @@ struct GridAccumulate {
     };
     const int team = threadIdx.x / team_size, n_teams = blockDim.x / team_size;
     Run next = run_of(team);
+    const bool is_admitted = Sink::admits(args.sink);
 
-    u32 largest = 0;
+    u32 largest = exponent_of(0) + 127;
     for (int source = threadIdx.x; source < n_sources; source += blockDim.x) {
       largest = greater<u32>(largest, exponents[source] + 127);
     }
+    if (!is_admitted) return;
     const Slice slice;
     const int exponent = int(slice.begin(largest)) - 127;
 
@@ -110,13 +113,19 @@ struct GridAccumulate {
 
   DEVICE static Terms decode(const Item& record, u32 first, int bin_bits, float scale) {
     Terms terms = {first, first ^ record.difference(bin_bits)};
-    // Unfused, so that a record gives the same integers whichever loop reads it.
-    const float upper = __fmul_rn(record.share_steps(bin_bits), Item::share_step(bin_bits) * scale);
-    const Vector<float, F> values = record.values();
+    const auto values = record.values();
+    if constexpr (is_dual<Real>) {
 #pragma unroll
-    for (int f = 0; f < F; ++f) {
-      terms.values[f] = __float2int_rn(values[f] * (scale - upper));
-      terms.values[F + f] = __float2int_rn(values[f] * upper);
+      for (int v = 0; v < 2 * F; ++v) terms.values[v] = __float2int_rn(values[v] * scale);
+    } else {
+      // Unfused, so that a record gives the same integers whichever loop reads it.
+      const float upper =
+          __fmul_rn(record.share_steps(bin_bits), Item::share_step(bin_bits) * scale);
+#pragma unroll
+      for (int f = 0; f < F; ++f) {
+        terms.values[f] = __float2int_rn(values[f] * (scale - upper));
+        terms.values[F + f] = __float2int_rn(values[f] * upper);
+      }
     }
     return terms;
   }

@@ -4,38 +4,36 @@
 // level's gradients while it works. For each it counts its records per bin, turns the counts into
 // starts, and writes the records in that order through shared memory. A thread handles `Units`
 // groups of corners.
+#include "fusefield/grids/contributions.cuh"
 #include "fusefield/grids/exact_sums.cuh"
 #include "fusefield/grids/records.cuh"
 #include "fusefield/ptx/memory.cuh"
 
 namespace fusefield {
 
-template <typename T, typename Grid, int Threads, int Units>
+template <typename T, typename Grid, typename Real, int Threads, int Units>
 struct GridBin {
   static constexpr int min_blocks = 2;
   static constexpr int F = Grid::n_features;
-  using Corners = typename Grid::Writes;
-  using Item = Record<T, F>;
-  using Upstream = Vector<Vector<float, F>, Units>;
+  using Samples = Contributions<Grid, Real>;
+  using Corners = typename Samples::Corners;
+  using Item = Record<T, F, Real>;
+  using Upstream = Vector<Vector<Real, F>, Units>;
   static constexpr int size = Corners::group_size;
   static constexpr int n_pairs = Threads * Units * size;
   static constexpr int samples_per_source = Threads * Units / Corners::n_groups;
 
   struct Args {
-    const float* x;
-    const float* upstream;
-    i64 n_samples;
-    i64 seed;
+    GradientSource source;
     RecordStore store;
-    int stride;
-    int n_levels;
+    int n_levels;    // the active ones, which come first
     int n_counters;  // at least store.max_starts, and a multiple of 128
     int n_staged;    // how many records shared memory holds
     BinnedLevel jobs[max_levels_per_launch];
   };
 
   struct Unit {
-    Cell<Grid::n_dims> cell;
+    typename Samples::Spot cell;
     Vector<u32, size> first;
     // The rank within its bin of the first record, in the low 16 bits. The high bits hold the
     // pair's Record::run_length, or if `is_split` is set the second record's rank.
@@ -44,15 +42,17 @@ struct GridBin {
   static constexpr u32 is_split = 1u << 31;
 
   DEVICE static void run(const Args& args) {
-    if (blockIdx.x * samples_per_source >= args.n_samples) return;
+    if (blockIdx.x * samples_per_source >= args.source.n_samples || blockIdx.y >= args.n_levels)
+      return;
     u32* maxima = shared_memory<u32>();
     u32* counts = maxima + 32;
     u32* starts = counts + args.n_counters;
     Item* staged = reinterpret_cast<Item*>(starts + args.n_counters);
 
-    typename Grid::Position positions[Units];
+    typename Samples::Position positions[Units];
 #pragma unroll
-    for (int u = 0; u < Units; ++u) positions[u] = Grid::position(args.x, loaded_sample(args, u));
+    for (int u = 0; u < Units; ++u)
+      positions[u] = Samples::position(args.source, loaded_sample(args, u));
     // Backwards, so that grid_accumulate starts with records that are still in the cache.
     const auto level_at = [&](int step) { return args.n_levels - 1 - step; };
     Upstream next = load_upstream(args, level_at(blockIdx.y));
@@ -67,8 +67,9 @@ struct GridBin {
       with_known_indexing(job.level, [&](const Level& level) {
 #pragma unroll
         for (int u = 0; u < Units; ++u) {
-          units[u].cell = Grid::locate_for_writing(level, positions[u], args.seed, sample_of(u));
-          if (sample_of(u) < args.n_samples) count(units[u], level, job, group_of(u), counts);
+          units[u].cell = Samples::locate(level, positions[u], args.source.seed, sample_of(u));
+          if (sample_of(u) < args.source.n_samples)
+            count(units[u], level, job, group_of(u), counts);
         }
       });
 
@@ -77,7 +78,8 @@ struct GridBin {
       u32 largest = 0;
 #pragma unroll
       for (int k = 0; k < Units * F; ++k) {
-        largest = greater(largest, magnitude_bits(upstream[k / F][k % F]));
+        largest =
+            greater(largest, Samples::bound(job.level, positions[k / F], upstream[k / F][k % F]));
       }
       const int exponent = exponent_of(block_max(largest, maxima));
       if (threadIdx.x < 32) counts_to_starts(counts, starts, n_bins);
@@ -90,7 +92,7 @@ struct GridBin {
         const float scale = power_of_two(Item::scale_exponent(exponent));
 #pragma unroll
         for (int u = 0; u < Units; ++u) {
-          if (sample_of(u) >= args.n_samples) continue;
+          if (sample_of(u) >= args.source.n_samples) continue;
           emit(units[u], upstream[u], scale, job, group_of(u), starts, sorted);
         }
       };
@@ -118,7 +120,7 @@ struct GridBin {
   }
 
   DEVICE static int loaded_sample(const Args& args, int unit) {
-    return lesser<int>(sample_of(unit), args.n_samples - 1);
+    return lesser<int>(sample_of(unit), args.source.n_samples - 1);
   }
 
   DEVICE static int group_of(int unit) {
@@ -126,11 +128,12 @@ struct GridBin {
   }
 
   DEVICE static Upstream load_upstream(const Args& args, int index) {
-    const float* planes = args.upstream + args.jobs[index].level.first_upstream_plane * args.stride;
+    const Level& level = args.jobs[index].level;
     Upstream upstream;
 #pragma unroll
     for (int k = 0; k < Units * F; ++k) {
-      upstream[k / F][k % F] = planes[k % F * args.stride + loaded_sample(args, k / F)];
+      upstream[k / F][k % F] =
+          Samples::upstream(args.source, level, k % F, loaded_sample(args, k / F));
     }
     return upstream;
   }
@@ -154,29 +157,40 @@ struct GridBin {
     }
   }
 
-  DEVICE static void emit(const Unit& unit, const Vector<float, F>& upstream, float scale,
+  DEVICE static void emit(const Unit& unit, const Vector<Real, F>& upstream, float scale,
                           const BinnedLevel& job, int group, const u32* starts, Item* sorted) {
-    const float share = Corners::n_sides == 2 ? unit.cell.upper_weight[0] : 0.f;
-    const auto put = [&](int k, u32 entry, u32 rank, u32 run_length, float factor) {
-      const float weight = factor * Corners::weight(unit.cell, 0, group * size + k, 0);
-      Vector<float, F> values;
+    constexpr int both_sides = -1;
+    const float share = Corners::n_sides == 2 ? value_of(unit.cell.upper_weight[0]) : 0.f;
+    const auto put = [&](int k, u32 entry, u32 rank, u32 run_length, int side) {
+      const int corner = group * size + k;
+      Vector<float, Item::n_values> values = {};
+      if constexpr (is_dual<Real>) {
 #pragma unroll
-      for (int f = 0; f < F; ++f) values[f] = upstream[f] * weight;
+        for (int v = 0; v < (side == both_sides ? Corners::n_sides : 1) * F; ++v) {
+          const int own_side = side == both_sides ? v / F : side;
+          values[v] = Samples::term(unit.cell, own_side, corner, upstream[v % F] * scale);
+        }
+      } else {
+        const float factor = side == both_sides ? scale : scale * (side ? share : 1 - share);
+        const float weight = factor * Corners::weight(unit.cell, 0, corner, 0);
+#pragma unroll
+        for (int f = 0; f < F; ++f) values[f] = upstream[f] * weight;
+      }
       sorted[starts[entry >> job.bin_bits] + rank] =
-          Item::make(entry, run_length, share, values, job.bin_bits);
+          Item::make(entry, run_length, is_dual<Real> ? 0.f : share, values, job.bin_bits);
     };
     if (unit.ranks[0] < is_split) {
 #pragma unroll
       for (int k = 0; k < size; ++k) {
-        put(k, unit.first[k], unit.ranks[k] & 0xffff, unit.ranks[k] >> 16, scale);
+        put(k, unit.first[k], unit.ranks[k] & 0xffff, unit.ranks[k] >> 16, both_sides);
       }
       return;
     }
     const auto second = Grid::template entries<Corners>(job.level, unit.cell, 1, group);
 #pragma unroll
     for (int k = 0; k < size; ++k) {
-      put(k, unit.first[k], unit.ranks[k] & 0xffff, 0, scale * (1 - share));
-      put(k, second[k], (unit.ranks[k] - is_split) >> 16, 0, scale * share);
+      put(k, unit.first[k], unit.ranks[k] & 0xffff, 0, 0);
+      put(k, second[k], (unit.ranks[k] - is_split) >> 16, 0, 1);
     }
   }
 

@@ -1,4 +1,4 @@
-// Looks levels up in global memory, and writes feature planes.
+// Looks levels up in global memory, and writes feature planes and perhaps their slopes.
 //
 // blockIdx.y is the level, so the GPU works through one table at a time and finds it in the cache.
 // Two adjacent lanes share a sample, one for each side of the cell along axis 0: their entries
@@ -8,17 +8,20 @@
 
 namespace fusefield {
 
-template <typename T, typename Grid, int SamplesPerThread>
+template <typename T, typename Grid, int SamplesPerThread, bool WithSlopes>
 struct GridGather {
   static constexpr int min_blocks = 1;
   static constexpr int n_sides = Grid::Reads::n_sides, F = Grid::n_features;
+  static constexpr int n_slopes = WithSlopes ? Grid::n_dims : 0;
 
   struct Args {
     const float* x;
     const float* params;
     T* features;
+    float* slopes;
     i64 n_samples;
     int stride;
+    int n_planes;  // of features, and so of the slopes along each axis
     Level levels[max_levels_per_launch];
   };
 
@@ -31,24 +34,35 @@ struct GridGather {
     };
 
     typename Grid::Position positions[SamplesPerThread];
-    typename Grid::Features sums[SamplesPerThread];
+    Vector<typename Grid::Features, 1 + n_slopes> sums[SamplesPerThread] = {};
+    if (level.is_active) {
 #pragma unroll
-    for (int s = 0; s < SamplesPerThread; ++s) {
-      positions[s] = Grid::position(args.x, lesser(first + s * step, n - 1));
-    }
-#pragma unroll
-    for (int s = 0; s < SamplesPerThread; ++s) {
-      sums[s] = Grid::interpolate_side(level, Grid::locate(level, positions[s]), side, fetch);
-    }
-#pragma unroll
-    for (int s = 0; s < SamplesPerThread; ++s) {
-      if constexpr (n_sides == 2) {
-#pragma unroll
-        for (int f = 0; f < F; ++f) sums[s][f] += __shfl_xor_sync(all_lanes, sums[s][f], 1);
+      for (int s = 0; s < SamplesPerThread; ++s) {
+        positions[s] = Grid::position(args.x, lesser(first + s * step, n - 1));
       }
+#pragma unroll
+      for (int s = 0; s < SamplesPerThread; ++s) {
+        const auto cell = Grid::locate(level, positions[s]);
+        sums[s] = Grid::template interpolate_side<n_slopes>(level, cell, side, fetch);
+      }
+    }
+#pragma unroll
+    for (int s = 0; s < SamplesPerThread; ++s) {
       const int i = first + s * step;
-      if (side == 0 && i < n) {
-        store_features<1>(args.features, args.stride, level.first_feature, i, &sums[s]);
+#pragma unroll
+      for (int part = 0; part <= n_slopes; ++part) {
+        auto& sum = sums[s][part];
+        if constexpr (n_sides == 2) {
+#pragma unroll
+          for (int f = 0; f < F; ++f) sum[f] += __shfl_xor_sync(all_lanes, sum[f], 1);
+        }
+        if (side != part % n_sides || i >= n) continue;
+        if (part == 0) {
+          store_features<1>(args.features, args.stride, level.first_feature, i, &sum);
+        } else {
+          float* planes = args.slopes + i64(part - 1) * args.n_planes * args.stride;
+          store_features<1>(planes, args.stride, level.first_feature, i, &sum);
+        }
       }
     }
   }

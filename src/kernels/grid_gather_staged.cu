@@ -28,25 +28,33 @@ struct GridGatherStaged {
     T* table = shared_memory<T>();
     constexpr int width = Grid::alignment;
     const float* source = args.params + level.first_param;
+    const u32 n_params = level.is_active ? level.n_entries * F : 0;
 #pragma unroll 8
-    for (u32 i = width * threadIdx.x; i < level.n_entries * F; i += width * blockDim.x) {
+    for (u32 i = width * threadIdx.x; i < n_params; i += width * blockDim.x) {
       store_vector(table + i, narrow<T>(load_vector<width>(source + i)));
     }
     __syncthreads();
 
     const auto fetch = [&](u32 entry) { return widen(load_vector<F>(table + entry * F)); };
-    const int n = args.n_samples;
+    const int n = args.n_samples, step = 4 * gridDim.x * blockDim.x;
+    if (!level.is_active) {
+      const typename Grid::Features zeros[4] = {};
+      for (int first = 4 * global_thread_index(); first < n; first += step) {
+        store_features<4>(args.features, args.stride, level.first_feature, first, zeros);
+      }
+      return;
+    }
     with_known_indexing(level, [&](const Level& level) {
-      for (int first = 4 * global_thread_index(); first < n; first += 4 * gridDim.x * blockDim.x) {
+      for (int first = 4 * global_thread_index(); first < n; first += step) {
         typename Grid::Position positions[4];
         typename Grid::Features sums[4];
-        Grid::four_positions(positions, args.x, first, n);
+        Grid::four_positions(positions, {args.x, nullptr}, first, n);
 #pragma unroll
         for (int s = 0; s < 4; ++s) {
           const auto cell = Grid::locate(level, positions[s]);
-          sums[s] = Grid::interpolate_side(level, cell, 0, fetch);
+          sums[s] = Grid::template interpolate_side<0>(level, cell, 0, fetch)[0];
           if constexpr (Grid::Reads::n_sides == 2) {
-            const auto upper = Grid::interpolate_side(level, cell, 1, fetch);
+            const auto upper = Grid::template interpolate_side<0>(level, cell, 1, fetch)[0];
 #pragma unroll
             for (int f = 0; f < F; ++f) sums[s][f] += upper[f];
           }

@@ -3,16 +3,18 @@
 // A block owns one slice of one level. It goes through all samples and keeps the corners that fall
 // into its slice. Launches cost more than such batches do, so the first blocks do reduce_gradient's
 // work instead.
+#include "fusefield/grids/contributions.cuh"
 #include "fusefield/grids/slice.cuh"
 #include "reduce_gradient.cu"
 
 namespace fusefield {
 
-template <typename Grid, typename Slice, typename Sink, typename Reduce>
+template <typename Grid, typename Real, typename Slice, typename Sink, typename Reduce>
 struct GridScan {
   static constexpr int min_blocks = 1;
   static constexpr int F = Grid::n_features;
-  using Corners = typename Grid::Writes;
+  using Samples = Contributions<Grid, Real>;
+  using Corners = typename Samples::Corners;
 
   struct Job {
     Level level;
@@ -21,11 +23,7 @@ struct GridScan {
   };
 
   struct Args {
-    const float* x;
-    const float* upstream;
-    i64 n_samples;
-    i64 seed;
-    int stride;
+    GradientSource source;
     Job jobs[max_levels_per_launch];
     typename Reduce::Args reduce;
   };
@@ -34,28 +32,32 @@ struct GridScan {
     if (blockIdx.x < args.jobs[0].first_block) return Reduce::run(args.reduce);
     const Job job = job_of_block(args.jobs);
     const u32 first_entry = (blockIdx.x - job.first_block) * job.slice_entries;
-    const float* upstream = args.upstream + job.level.first_upstream_plane * args.stride;
-    const int n = args.n_samples;
+    const GradientSource& source = args.source;
+    const int n = source.n_samples_for(job.level), last = source.n_samples - 1;
+    const bool is_admitted = Sink::admits(args.reduce.sink);
 
     u32 largest = 0;
 #pragma unroll 4
     for (int i = threadIdx.x; i < n; i += blockDim.x) {
+      const auto position = Samples::position(source, i);
 #pragma unroll
       for (int f = 0; f < F; ++f) {
-        largest = greater(largest, magnitude_bits(upstream[f * args.stride + i]));
+        const Real upstream = Samples::upstream(source, job.level, f, i);
+        largest = greater(largest, Samples::bound(job.level, position, upstream));
       }
     }
+    if (!is_admitted) return;
     const Slice slice;
     const int exponent = exponent_of(slice.begin(largest));
     const float scale = power_of_two(ExactSums::scale_exponent(exponent));
 
-    auto next = Grid::position(args.x, lesser<int>(threadIdx.x, n - 1));
+    auto next = Samples::position(source, lesser<int>(threadIdx.x, last));
     for (int i = threadIdx.x; i < n; i += blockDim.x) {
-      const auto cell = Grid::locate_for_writing(job.level, next, args.seed, i);
-      next = Grid::position(args.x, lesser<int>(i + blockDim.x, n - 1));
-      float values[F];
+      const auto cell = Samples::locate(job.level, next, source.seed, i);
+      next = Samples::position(source, lesser<int>(i + blockDim.x, last));
+      Real values[F];
 #pragma unroll
-      for (int f = 0; f < F; ++f) values[f] = upstream[f * args.stride + i] * scale;
+      for (int f = 0; f < F; ++f) values[f] = Samples::upstream(source, job.level, f, i) * scale;
 #pragma unroll 2
       for (int part = 0; part < Corners::n_sides * Corners::n_groups; ++part) {
         const int side = part % Corners::n_sides, group = part / Corners::n_sides;
@@ -63,13 +65,13 @@ struct GridScan {
 #pragma unroll
         for (int k = 0; k < Corners::group_size; ++k) {
           if (entries[k] - first_entry >= job.slice_entries) continue;
-          const float weight = Corners::weight(cell, side, group * Corners::group_size + k);
+          const int corner = group * Corners::group_size + k;
           u32 indices[F];
           int terms[F];
 #pragma unroll
           for (int f = 0; f < F; ++f) {
             indices[f] = Slice::index(entries[k] - first_entry, f);
-            terms[f] = __float2int_rn(weight * values[f]);
+            terms[f] = __float2int_rn(Samples::term(cell, side, corner, values[f]));
           }
           slice.sums.add(indices, terms);
         }

@@ -3,17 +3,18 @@
 // A block sums one feature of one level (blockIdx.y) over its share of the batch (blockIdx.x), and
 // writes that partial sum for reduce_gradient. A thread takes four consecutive samples: its loads
 // are wide, and neighbours on a ray that share a cell are added up before they reach an atomic.
+#include "fusefield/grids/contributions.cuh"
 #include "fusefield/grids/exact_sums.cuh"
-#include "fusefield/grids/grid.cuh"
 #include "fusefield/ptx/memory.cuh"
 
 namespace fusefield {
 
-template <typename Grid>
+template <typename Grid, typename Real>
 struct GridScatter {
   static constexpr int min_blocks = 1;
   static constexpr int F = Grid::n_features;
-  using Corners = typename Grid::Writes;
+  using Samples = Contributions<Grid, Real>;
+  using Corners = typename Samples::Corners;
 
   struct Job {
     Level level;
@@ -21,33 +22,28 @@ struct GridScatter {
   };
 
   struct Args {
-    const float* x;
-    const float* upstream;
-    i64 n_samples;
-    i64 seed;
-    int stride;
+    GradientSource source;
     Job jobs[max_levels_per_launch];
   };
 
   DEVICE static void run(const Args& args) {
     const Job job = args.jobs[blockIdx.y / F];
-    const int feature = blockIdx.y % F, n = args.n_samples, n_entries = job.level.n_entries;
-    const float* upstream =
-        args.upstream + (job.level.first_upstream_plane + feature) * args.stride;
+    const GradientSource& source = args.source;
+    const int feature = blockIdx.y % F, n_entries = job.level.n_entries;
+    const int n = source.n_samples_for(job.level);
     const int begin = 4 * global_thread_index(), step = 4 * gridDim.x * blockDim.x;
-    const auto four_upstream = [&](int first) {
-      Vector<float, 4> values = load_vector<4>(upstream + first);
-#pragma unroll
-      for (int s = 1; s < 4; ++s) values[s] = first + s < n ? values[s] : 0.f;
-      return values;
-    };
+    typename Samples::Position positions[4];
+    Real values[4];
 
     u32 largest = 0;
-#pragma unroll 8
+#pragma unroll(is_dual<Real> ? 2 : 8)
     for (int first = begin; first < n; first += step) {
-      const auto values = four_upstream(first);
+      if constexpr (is_dual<Real>) Samples::four_positions(positions, source, first);
+      Samples::four_upstream(values, source, job.level, feature, first);
 #pragma unroll
-      for (int s = 0; s < 4; ++s) largest = greater(largest, magnitude_bits(values[s]));
+      for (int s = 0; s < 4; ++s) {
+        largest = greater(largest, Samples::bound(job.level, positions[s], values[s]));
+      }
     }
     const ExactSums sums(shared_memory<int>() + 32, ceil_div(n_entries, 8) * 8);
     sums.clear();
@@ -56,13 +52,12 @@ struct GridScatter {
 
     with_known_indexing(job.level, [&](const Level& level) {
       for (int first = begin; first < n; first += step) {
-        typename Grid::Position positions[4];
-        Grid::four_positions(positions, args.x, first, n);
-        const auto values = four_upstream(first);
-        Cell<Grid::n_dims> cells[4];
+        Samples::four_positions(positions, source, first);
+        Samples::four_upstream(values, source, level, feature, first);
+        typename Samples::Spot cells[4];
 #pragma unroll
         for (int s = 0; s < 4; ++s) {
-          cells[s] = Grid::locate_for_writing(level, positions[s], args.seed, first + s);
+          cells[s] = Samples::locate(level, positions[s], source.seed, first + s);
         }
 #pragma unroll 1
         for (int group = 0; group < Corners::n_groups; ++group) {
@@ -81,16 +76,15 @@ struct GridScatter {
   }
 
   DEVICE static void add_four(const ExactSums& sums, const Level& level,
-                              const Cell<Grid::n_dims> (&cells)[4], int group,
-                              const Vector<float, 4>& values, float scale) {
+                              const typename Samples::Spot (&cells)[4], int group,
+                              const Real (&values)[4], float scale) {
     constexpr int size = Corners::group_size, n_corners = Corners::n_sides * size;
     float terms[n_corners] = {};
 #pragma unroll
     for (int s = 0; s < 4; ++s) {
 #pragma unroll
       for (int k = 0; k < n_corners; ++k) {
-        terms[k] +=
-            values[s] * scale * Corners::weight(cells[s], k / size, group * size + k % size);
+        terms[k] += Samples::term(cells[s], k / size, group * size + k % size, values[s] * scale);
       }
       bool next_is_in_same_cell = s < 3;
 #pragma unroll

@@ -1,6 +1,7 @@
 // A whole network's backward pass. It runs the forward pass again, which is cheaper than storing
 // it, and with a loss as its head is a complete training pass. Only if it would
 // spill the activations anyway may mlp_forward have `Recorded` them. Work maps to threads as there.
+// In dual numbers it is the second-order pass.
 #include "fusefield/networks/heads.cuh"
 #include "fusefield/networks/weight_gradients.cuh"
 
@@ -16,15 +17,18 @@ template <int Columns>
 struct PlanesTail {
   static constexpr int n_columns = Columns;
 
-  template <int N>
-  DEVICE static void store(float* planes, int stride, Rows rows, int first, const Sums<N>& sums) {
+  template <int N, typename Real>
+  DEVICE static void store(const DualArray<float>& planes, int stride, Rows<Real> rows, int first,
+                           const Sums<N>& sums) {
     if (rows.first >= stride) return;  // planes are whole tiles long
-    float* own = planes + (first + column_of_pair(0)) * stride + rows.first;
+    const int offset = (first + column_of_pair(0)) * stride + rows.first;
+    float* const of_row[2] = {(is_dual<Real> ? planes.tangents : planes.values) + offset,
+                              planes.values + offset + rows.distance};
 #pragma unroll
     for (int v = 0; v < sums.n_values; ++v) {
       const int column = v / 4 * 8 + v % 2;
       if (first + column + column_of_pair(0) < Columns) {
-        own[column * stride + v / 2 % 2 * 8] = sums.values[v];
+        of_row[v / 2 % 2][column * stride] = sums.values[v];
       }
     }
   }
@@ -36,8 +40,9 @@ struct RowsTail {
   static constexpr int n_columns = Columns;
 
   template <int N>
-  DEVICE static void store(float* matrix, int, Rows rows, int first, const Sums<N>& sums) {
-    store_rows<Columns>(matrix, rows, first, sums);
+  DEVICE static void store(const DualArray<float>& matrix, int, Rows<float> rows, int first,
+                           const Sums<N>& sums) {
+    store_rows<Columns>(matrix.values, rows, first, sums);
   }
 };
 
@@ -47,6 +52,7 @@ template <typename Shape, typename Encoding, typename Activation, typename Weigh
 struct MlpBackward {
   static constexpr int min_blocks = 1;
   using T = typename Shape::T;
+  using Real = typename Gradients::Real;
   static constexpr int width = Shape::width, n_layers = Shape::n_layers;
   static constexpr int lowest = Gradients::Layout::first;  // the pass goes back no further
   // With so few outputs, the head loads before the forward pass and never waits.
@@ -56,27 +62,31 @@ struct MlpBackward {
 
   struct Args {
     Batch batch;
-    const void* weights;
+    WeightArgs weights;
     HeadArgs head;
     WeightGradientArgs gradients;
-    float* tail;
+    DualArray<float> tail;
+    int clears_verdicts;
   };
 
   DEVICE static void run(const Args& args) {
     const int n = args.batch.n_samples, group = group_index();
     Head head(args.head);
+    if (Head::judges && args.clears_verdicts) args.gradients.verdicts.clear();
 
     const int first_tile = group * gridDim.x + blockIdx.x;
     head.prefetch(first_tile, n);
-    auto first_chunk = encode_first_chunk<Encoding>(args.batch, Rows(first_tile, n));
+    auto first_chunk = encode_first_chunk<Encoding>(args.batch, Rows<Real>(first_tile, n));
     Weights weights(args.weights);
     Gradients gradients(args.gradients, shared_memory<char>() + Weights::bytes);
     int parity = 0;
+    float tail_magnitude = 0.f;
 
-    for_each_tile<Weights::couples_groups>(n, [&](int tile, int next_tile) {
-      if (!Recorded) prefetch_inputs<Encoding>(args.batch, next_tile);
+    for_each_tile<Real, Weights::couples_groups>(n, [&](int tile, int next_tile) {
+      if (!Recorded) prefetch_inputs<Encoding, Real>(args.batch, next_tile);
       head.prefetch(next_tile, n);
-      const Rows rows(tile, n);
+      const Rows<Real> rows(tile, n);
+      const int tangent_exponent = rows.tangent_exponent(args.batch);
       gradients.begin_tile(tile);
       const auto early = head.template load<early_columns>(rows, 0);
       Operand<width> hidden;
@@ -89,19 +99,23 @@ struct MlpBackward {
 
       const auto choose_scales = [&](const u32(&largest)[2]) {
         int row_exponents[2];
-        u32 finite = 0;  // Inf and NaN spread by themselves, and must not set others' scale
+        u32 of_tile = 0;
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
           u32 of_row = greater(largest[row], __shfl_xor_sync(all_lanes, largest[row], 1));
           of_row = greater(of_row, __shfl_xor_sync(all_lanes, of_row, 2));
           row_exponents[row] = exponent_of(of_row);
-          if (row_exponents[row] != non_finite_exponent) finite = greater(finite, of_row);
+          // Inf and NaN must neither drown the other samples nor make their tile look negligible.
+          const bool is_finite = row_exponents[row] != non_finite_exponent;
+          of_tile = greater(of_tile, is_finite ? of_row : magnitude_bits(1.f));
         }
-        const int exponent = exponent_of(group_max(finite, group, parity ^= 1));
+        // The second row flows into the first at every activation.
+        if (is_dual<Real>) row_exponents[0] = greater(row_exponents[0], row_exponents[1]);
+        const int exponent = exponent_of(group_max(of_tile, group, parity ^= 1));
         gradients.scales.set(row_exponents, gradients.settle_exponent(exponent));
       };
-      Sums<width> sums =
-          through_outputs(hidden, rows, weights, gradients, head, early, choose_scales);
+      Sums<width> sums = through_outputs(hidden, rows, tangent_exponent, weights, gradients, head,
+                                         early, choose_scales);
 
       Operand<width> deltas;
       if constexpr (lowest < n_layers) through_hidden_layers(deltas, sums, weights, gradients);
@@ -114,16 +128,20 @@ struct MlpBackward {
                                    {weights.acquire(Shape::input_panel(first))});
 #pragma unroll
           for (int v = 0; v < dL_dinputs.n_values; ++v) {
-            dL_dinputs.values[v] *= gradients.scales.unit(v / 2);
+            float& value = dL_dinputs.values[v];
+            value *= gradients.scales.unit(v / 2);
+            if (is_dual<Real> && v / 2 % 2) value *= power_of_two(-tangent_exponent);
+            if (Head::judges) tail_magnitude += fabsf(value);
           }
           Tail::store(args.tail, args.batch.stride, rows, first, dL_dinputs);
         });
       }
-      first_chunk = encode_first_chunk<Encoding>(args.batch, Rows(next_tile, n));
+      first_chunk = encode_first_chunk<Encoding>(args.batch, Rows<Real>(next_tile, n));
       gradients.end_tile();
     });
     weights.finish();
-    head.finish();
+    const float loss_magnitude = head.finish();
+    if (Head::judges) args.gradients.verdicts.judge(loss_magnitude + tail_magnitude);
     gradients.finish();
   }
 
@@ -131,32 +149,34 @@ struct MlpBackward {
   DEVICE static void through_hidden_layers(Operand<width>& deltas, Sums<width>& sums,
                                            Weights& weights, Gradients& gradients) {
     auto gates = gradients.load_gates(n_layers - 1);
-    const auto deactivate = [&](int layer) {
+    const auto deactivate = [&] {
 #pragma unroll
-      for (int i = 0; i < deltas.n_pairs; ++i) {
-        deltas.pairs[i] =
-            gradients.apply_gate(sums.values[2 * i], sums.values[2 * i + 1], gates, i);
-      }
-      gradients.record_deltas(layer, 0, deltas);
+      for (int i = 0; i < deltas.n_pairs; ++i)
+        deltas.pairs[i] = gradients.apply_gate(sums, gates, i);
     };
     for_each_later_layer<n_layers - lowest>([&](int step) {
       const int layer = n_layers - step;
-      deactivate(layer);
+      deactivate();
       constexpr bool gates_fit_beside = sizeof(gates) <= 128;
       if (gates_fit_beside) gates = gradients.load_gates(layer - 1);
       Shape::for_each_part([&](auto first, auto columns) {
-        auto& part = sums.template columns_from<decltype(columns)::value>(first.value);
+        constexpr int n_columns = decltype(columns)::value;
+        auto& part = sums.template columns_from<n_columns>(first.value);
+        const auto& recorded = deltas.template columns_from<n_columns>(first.value);
         char* panel = weights.acquire(Shape::hidden_panel(layer, first.value));
-        multiply<T, true, false>(part, deltas, {panel});
+        staggered<Weights>([&] { gradients.record_deltas(layer, first.value, recorded); },
+                           [&] { multiply<T, true, false>(part, deltas, {panel}); });
       });
       if (!gates_fit_beside) gates = gradients.load_gates(layer - 1);
     });
-    deactivate(lowest);
+    deactivate();
+    gradients.record_deltas(lowest, 0, deltas);
   }
 
   // From the last hidden layer to the loss's scaled derivative by it.
   template <typename Loaded, typename ChooseScales>
-  DEVICE static Sums<width> through_outputs(Operand<width>& hidden, Rows rows, Weights& weights,
+  DEVICE static Sums<width> through_outputs(Operand<width>& hidden, Rows<Real> rows,
+                                            int tangent_exponent, Weights& weights,
                                             Gradients& gradients, Head& head, const Loaded& early,
                                             ChooseScales choose_scales) {
     constexpr bool several_chunks = Shape::n_output_chunks > 1;
@@ -170,8 +190,10 @@ struct MlpBackward {
         }
       }();
       Sums<n_columns> outputs;
-      if constexpr (Head::needs_outputs) multiply<T, false, false>(outputs, hidden, {panel});
-      return head.to_deltas(outputs, loaded, rows, first, counts);
+      if constexpr (Head::needs_outputs) {
+        weights.template begin_layer<Real>(outputs, n_layers * width + first, hidden, panel);
+      }
+      return head.to_deltas(outputs, loaded, rows, tangent_exponent, first, counts);
     };
     u32 largest[2] = {};
     const auto note_largest = [&](const auto& deltas) {

@@ -12,8 +12,10 @@ struct NoRecorder {
   DEVICE void begin_tile(int) const {}
   template <typename Inputs>
   DEVICE void record_inputs(int, const Inputs&) const {}
+  template <typename Values>
+  DEVICE void record_values(int, int, const Values&) const {}
   template <typename Layer>
-  DEVICE void record_layer(int, const Layer&, const Layer&) const {}
+  DEVICE void record_gates(int, const Layer&, const Layer&) const {}
 };
 
 template <typename Shape, typename Encoding, typename Activation, typename OutputActivation,
@@ -24,26 +26,26 @@ struct MlpForward {
 
   struct Args {
     Batch batch;
-    const void* weights;
+    WeightArgs weights;
     Output* outputs;
     WeightGradientArgs records;
   };
 
   DEVICE static void run(const Args& args) {
     const int n = args.batch.n_samples;
-    prefetch_inputs<Encoding>(args.batch, group_index() * gridDim.x + blockIdx.x);
+    prefetch_inputs<Encoding, float>(args.batch, group_index() * gridDim.x + blockIdx.x);
     Weights weights(args.weights);
     Recording recorder(args.records, nullptr);
-    for_each_tile<Weights::couples_groups>(n, [&](int tile, int next_tile) {
-      prefetch_inputs<Encoding>(args.batch, next_tile);
-      const Rows rows(tile, n);
+    for_each_tile<float, Weights::couples_groups>(n, [&](int tile, int next_tile) {
+      prefetch_inputs<Encoding, float>(args.batch, next_tile);
+      const Rows<float> rows(tile, n);
       recorder.begin_tile(tile);
       auto hidden = run_hidden_layers<Shape, Encoding, Activation>(
           args.batch, rows, encode_first_chunk<Encoding>(args.batch, rows), weights, recorder);
       for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
         Sums<decltype(columns)::value> outputs;
-        multiply<typename Shape::T, false, false>(outputs, hidden,
-                                                  {weights.acquire(Shape::output_panel(first))});
+        weights.template begin_layer<float>(outputs, Shape::n_layers * Shape::width + first, hidden,
+                                            weights.acquire(Shape::output_panel(first)));
 #pragma unroll
         for (float& value : outputs.values) value = OutputActivation::at(value).value;
         store_rows<Shape::n_outputs>(args.outputs, rows, first, outputs);

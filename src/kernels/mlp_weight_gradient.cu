@@ -16,6 +16,7 @@ struct MlpWeightGradient {
   static constexpr int column_bytes = tile_rows * sizeof(typename Shape::T);
   static constexpr int stage_bytes = (width + piece_columns) * column_bytes;
   using Layout = typename Spilled::Layout;
+  using Real = typename Spilled::Real;
   static constexpr int n_first_pieces = ceil_div(Shape::n_inputs, piece_columns);
   using Outer = OuterSums<typename Shape::T, width, 64>;
 
@@ -24,6 +25,8 @@ struct MlpWeightGradient {
     WeightGradientArgs gradients;
     float* first_partials;  // [share][parameter of the first matrix]
     float* later_partials;  // [share][parameter of the others]
+    float* first_bias_partials;
+    float* later_bias_partials;
   };
 
   // Matrix `layer`'s gradient is the product of a `width`-wide operand and this part of another.
@@ -53,7 +56,7 @@ struct MlpWeightGradient {
     const int share = blockIdx.x + (piece.layer ? 0 : blockIdx.y / n_first_pieces * gridDim.x);
     const int step = gridDim.x * (piece.layer ? 1 : FirstShares);
     // The last tiles come first, while they are still in the cache.
-    const int start = ceil_div<int>(args.batch.n_samples, tile_rows) - 1 - share;
+    const int start = ceil_div<int>(args.batch.n_samples, Rows<Real>::samples_per_tile) - 1 - share;
     const auto stage = [](int i) { return shared_memory<char>() + i % Stages * stage_bytes; };
     const auto start_copy = [&](int i) {
       if (const int tile = start - i * step; tile >= 0) {
@@ -67,7 +70,7 @@ struct MlpWeightGradient {
           const char* right = (piece.is_last() ? deltas : activations) + piece.first * column_bytes;
           copy_columns(stage(i) + width * column_bytes, right, piece.n_columns);
         } else {
-          prefetch_inputs<Encoding>(args.batch, greater(tile - 2 * step, 0));
+          prefetch_inputs<Encoding, Real>(args.batch, greater(tile - 2 * step, 0));
           encode(args.batch, tile, piece.first + own_first, stage(i), width + own_first);
         }
       }
@@ -77,6 +80,14 @@ struct MlpWeightGradient {
     // Each tile has its own scale, and the sums follow it. A tile far below the largest is left
     // out, which keeps them within float32.
     Outer total = {};
+    // A hidden layer's biases fall to its first group, and the last layer's to each for its
+    // columns.
+    ColumnSums<typename Shape::T, Real, Shape::has_bias * width> hidden_biases = {};
+    ColumnSums<typename Shape::T, Real, Shape::has_bias * 64> output_biases = {};
+    const bool has_hidden_biases = !piece.is_last() && piece.first + own_first == 0;
+    const auto scale_sums = [&](float factor) {
+      total.scale(factor), hidden_biases.scale(factor), output_biases.scale(factor);
+    };
     int current = exponent_of(0), largest = current;
 #pragma unroll 1
     for (int i = 1 - Stages, tile = start - i * step; i < 0 || tile >= 0; ++i, tile -= step) {
@@ -89,7 +100,7 @@ struct MlpWeightGradient {
 
       largest = greater(largest, exponent);
       if (exponent < largest - 60) continue;
-      if (exponent != current) total.scale(power_of_two(current - exponent));
+      if (exponent != current) scale_sums(power_of_two(current - exponent));
       current = exponent;
 
       // Columns past the piece's end hold stale data. It reaches only sums that are not stored.
@@ -97,25 +108,35 @@ struct MlpWeightGradient {
       add_outer_products<width>(
           [&](auto visit) { visit(total); },
           [&] { total.add(operands, operands.from_column(width + own_first)); });
+      if (has_hidden_biases) hidden_biases.add(operands);
+      if (piece.is_last()) output_biases.add(operands.from_column(width + own_first));
     }
-    total.scale(power_of_two(-delta_scale_exponent(current)));
+    scale_sums(power_of_two(-delta_scale_exponent(current)));
 
-    constexpr i64 n_first = width * Shape::n_inputs, n_later = Shape::n_params - n_first;
+    constexpr i64 n_first = width * Shape::n_inputs, n_later = Shape::n_weights - n_first;
     float* matrix = piece.layer == 0 ? args.first_partials + share * n_first
                                      : args.later_partials + share * n_later +
                                            (Shape::matrix_offset(piece.layer) - n_first);
+    float* biases = piece.layer == 0
+                        ? args.first_bias_partials + share * width
+                        : args.later_bias_partials + share * (Shape::n_biases - width) +
+                              (piece.layer - 1) * width + piece.first + own_first;
+    float magnitude = has_hidden_biases ? hidden_biases.store(biases) : 0.f;
+    if (piece.is_last())
+      magnitude += output_biases.store(biases, lesser(piece.n_columns - own_first, 64));
     total.for_each_pair([&](int row, int column, Pair pair) {
       if (own_first + column >= piece.n_columns) return;
-      store_weight_pair(matrix, piece.layer ? width : Shape::n_inputs, piece.is_last(), row,
-                        piece.first + own_first + column, pair);
+      magnitude += store_weight_pair(matrix, piece.layer ? width : Shape::n_inputs, piece.is_last(),
+                                     row, piece.first + own_first + column, pair);
     });
+    args.gradients.verdicts.judge(magnitude);
   }
 
   // Writes the chunk of inputs that starts at `wanted`, if there is one.
   DEVICE static void encode(const Batch& batch, int tile, int wanted, char* stage, int column) {
     for_each_chunk<Shape::n_inputs>([&](int first, auto columns) {
       if (first != wanted) return;
-      const Rows rows(tile, batch.n_samples);
+      const Rows<Real> rows(tile, batch.n_samples);
       const auto inputs = encode_chunk<Encoding, decltype(columns)::value>(batch, rows, first);
       Stash<true>{{stage}}.store_pairs(column, inputs);
     });

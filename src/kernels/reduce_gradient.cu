@@ -47,13 +47,15 @@ struct ReduceGradient {
     typename Sink::template Loaded<Alignment> loaded;
     if (is_owner) loaded = Sink::template load<Alignment>(args.sink, segment.first_param + p);
 
+    const bool is_admitted = Sink::admits(args.sink);
+
     Vector<float, Alignment> sum = {};
     if (p < segment.n_params) sum = add_parts(segment, p, first_part);
     for (int step = vectors_per_warp; step < 32; step *= 2) {
 #pragma unroll
       for (int k = 0; k < Alignment; ++k) sum[k] += __shfl_xor_sync(all_lanes, sum[k], step);
     }
-    if (is_owner && Sink::matters(args.sink, sum, segment.is_matrix)) {
+    if (is_admitted && is_owner && Sink::matters(args.sink, sum, segment.is_matrix)) {
       Sink::take(args.sink, segment.first_param + p, sum, loaded, segment.is_matrix);
     }
   }
@@ -96,12 +98,13 @@ struct ReduceGradient {
     for (int i = threadIdx.x; i < args.n_partial_losses; i += blockDim.x) {
       sum += args.partial_losses[i];
     }
+    const bool is_admitted = Sink::admits(args.sink);
     float* sums = shared_memory<float>();
     sum = warp_sum(sum);
     if (lane_index() == 0) sums[threadIdx.x / 32] = sum;
     __syncthreads();
     sum = warp_sum(lane_index() < blockDim.x / 32 ? sums[lane_index()] : 0.f);
-    if (threadIdx.x == 0) Sink::finish(args.sink, args.loss, sum);
+    if (threadIdx.x == 0) Sink::finish(args.sink, args.loss, sum, is_admitted);
   }
 };
 

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 
 import torch
 
-from fusefield.cuda.launch import CUDA_TYPES, Launch, Slot, ceil_div, float_bits, template
-from fusefield.cuda.workspace import INPUT_GRADIENT, ROWS, Workspace
+from fusefield.cuda.launch import CUDA_TYPES, Argument, Launch, Slot, ceil_div, float_bits, template
+from fusefield.cuda.workspace import INPUT_GRADIENT, DualArray, Workspace
 from fusefield.specs.encoding import (
     Composite,
     Empty,
     EncodingSpec,
     Frequency,
     Identity,
+    Leaf,
     OneBlob,
     Padded,
     SphericalHarmonics,
@@ -42,6 +43,12 @@ def encoding_type(work: Workspace) -> str:
     )
 
 
+def inputs_type(leaf: Leaf) -> str:
+    if leaf.reads_a_range:
+        return template("InputRange", leaf.inputs[0], len(leaf.inputs))
+    return template("InputList", *leaf.inputs)
+
+
 def copies_inputs(spec: ModelSpec) -> bool:
     """Whether the encoding is the inputs unchanged, and then padding."""
     return spec.encoding.leaves == (Identity(1.0, 0.0, inputs=tuple(range(spec.n_inputs))),)
@@ -63,8 +70,8 @@ def grid_columns(node: EncodingSpec, first: int = 0) -> dict[Grid, int] | None:
     return columns
 
 
-def first_gradient_planes(spec: ModelSpec) -> tuple[dict[Grid, int], int]:
-    """Where each grid's planes of input gradients start, and how many there are in all."""
+def first_curvature_planes(spec: ModelSpec) -> tuple[dict[Grid, int], int]:
+    """Where each grid's planes of curvatures start, and how many there are in all."""
     firsts, n_planes = {}, 0
     for grid in spec.grids:
         if grid.interpolation != "Nearest":
@@ -73,29 +80,39 @@ def first_gradient_planes(spec: ModelSpec) -> tuple[dict[Grid, int], int]:
     return firsts, n_planes
 
 
-def encode(work: Workspace, output_dtype: torch.dtype) -> Launch:
-    kernel = template("Encode", encoding_type(work), CUDA_TYPES[output_dtype])
+def encode(work: Workspace, output_dtype: torch.dtype, rows: Slot) -> Launch:
+    kernel = template("Encode", encoding_type(work), work.real_type, CUDA_TYPES[output_dtype])
     n_blocks = ceil_div(work.capacity * work.spec.encoding.width, 4 * _THREADS)
     n_blocks = min(n_blocks, 32 * work.limits.n_multiprocessors)
     return Launch(
-        "encode", kernel, (n_blocks, 1), _THREADS, (work.batch, ROWS), 0, ENCODING_HEADERS
+        "encode", kernel, (n_blocks, 1), _THREADS, (work.batch, rows), 0, ENCODING_HEADERS
     )
 
 
-def feature_gradient(work: Workspace, upstream_type: str, upstream: Slot, planes: Slot) -> Launch:
+def tangents(work: Workspace) -> Launch:
+    """Makes room for the tangents that a network reads, and fills it."""
+    work.tangents = work.allocate_planes(work.spec.encoding.width), work.allocate_planes(1)
+    kernel = template("EncodeTangent", encoding_type(work))
+    blocks = ceil_div(work.capacity, _THREADS), 1
+    return Launch("encode_tangent", kernel, blocks, _THREADS, (work.batch,), 0, ENCODING_HEADERS)
+
+
+def feature_gradient(
+    work: Workspace, upstream_type: str, upstream: DualArray, planes: DualArray
+) -> Launch:
     return Launch(
         "encode_feature_gradient",
-        template("EncodeFeatureGradient", encoding_type(work), upstream_type),
+        template("EncodeFeatureGradient", encoding_type(work), work.real_type, upstream_type),
         (work.capacity // 64, ceil_div(work.spec.n_grid_features, 32)),
         _THREADS,
         (work.batch, upstream, planes),
-        64 * 33 * 4,
+        64 * 33 * (8 if work.is_dual else 4),
         ENCODING_HEADERS,
     )
 
 
 def input_gradient(
-    work: Workspace, upstream_type: str, upstream: Slot, level_gradients: Slot
+    work: Workspace, upstream_type: str, upstream: DualArray, curvatures: Argument
 ) -> Launch:
     # Lanes share an input where it has a long run of columns, so that they read neighbours.
     elementwise = Frequency | TriangleWave | OneBlob
@@ -105,10 +122,10 @@ def input_gradient(
     shares = shares if work.spec.network is None else 1
     return Launch(
         "encode_input_gradient",
-        template("EncodeInputGradient", encoding_type(work), upstream_type, shares),
+        template("EncodeInputGradient", encoding_type(work), work.real_type, upstream_type, shares),
         (ceil_div(work.capacity * work.spec.n_inputs * shares, _THREADS), 1),
         _THREADS,
-        (work.batch, upstream, level_gradients, INPUT_GRADIENT),
+        (work.batch, upstream, curvatures, INPUT_GRADIENT),
         0,
         ENCODING_HEADERS,
     )
@@ -137,13 +154,12 @@ def _node_type(node: EncodingSpec, spec: ModelSpec) -> str:
             parts = [_node_type(leaf, spec), template("Padding", node.n_columns, leaf.pad_value)]
             return _join("Concatenation", parts[::-1] if leaf.pad_in_front else parts)
         case Grid():
-            first_plane = first_gradient_planes(spec)[0].get(node)
+            first_plane = first_curvature_planes(spec)[0].get(node)
             planes = (0, 0) if first_plane is None else (first_plane, len(node.levels))
-            inputs = node.inputs[0], len(node.inputs)
             features = node.levels[0].first_feature, node.width
-            return template("GridFeatures", *inputs, *features, *planes)
+            return template("GridFeatures", inputs_type(node), *features, *planes)
         case SphericalHarmonics():
-            return template("SphericalHarmonics", node.degree, node.inputs[0])
+            return template("SphericalHarmonics", node.degree, inputs_type(node))
         case Identity():
             wave = template("Identity", float_bits(node.scale), float_bits(node.offset))
         case Frequency():
@@ -155,7 +171,7 @@ def _node_type(node: EncodingSpec, spec: ModelSpec) -> str:
         case _:
             assert isinstance(node, Empty)
             return "Empty"
-    return template("Elementwise", wave, node.inputs[0], len(node.inputs))
+    return template("Elementwise", wave, inputs_type(node))
 
 
 def _join(rule: str, types: Sequence[str]) -> str:

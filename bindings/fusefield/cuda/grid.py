@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from fusefield.cuda.launch import Argument, Launch, Slot, ceil_div, template
-from fusefield.cuda.workspace import N_SAMPLES, PARAMS, Workspace, X
+from fusefield.cuda.encoding import inputs_type
+from fusefield.cuda.launch import Argument, Launch, Slot, ceil_div, float_bits, template
+from fusefield.cuda.workspace import N_SAMPLES, PARAMS, SEED, DualArray, Workspace, X
 from fusefield.reference.grid import CONVERSION_BASE, XOR_FACTORS
 from fusefield.specs.grid import Grid, Level
 
@@ -50,16 +51,17 @@ def grid_type(work: Workspace, grid: Grid) -> str:
         hash_type = (
             "RngHash" if grid.hash == "Rng" else template("BaseConvertHash", CONVERSION_BASE)
         )
+    box = [float_bits(number) for axis in grid.to_unit_cube or () for number in axis]
     return template(
         "Grid",
-        len(grid.inputs),
+        inputs_type(grid),
+        template("Box", *box) if box else "UnitCube",
         grid.n_features_per_level,
         f"Interpolation::{grid.interpolation}",
         hash_type,
         grid.fixed_point_pos,
         grid.stochastic_interpolation,
         work.spec.n_inputs,
-        grid.inputs[0],
         table_alignment(work, grid),
     )
 
@@ -75,22 +77,27 @@ def level_argument(work: Workspace, level: Level, plane_shift: int = 0) -> Argum
         work.spec.n_network_params + level.first_param,
         level.first_feature,
         level.first_feature + plane_shift,
+        level.is_active,
     )
 
 
+def gradient_source(work: Workspace, upstream: DualArray) -> Argument:
+    """A `GradientSource`."""
+    return work.inputs, upstream, N_SAMPLES, SEED, work.capacity
+
+
 def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
-    """Fills the grid's feature planes."""
+    """Fills the grid's feature planes, and their slopes if the pass has any."""
     types = work.storage_type, grid_type(work, grid)
 
     def table_bytes(level: Level) -> int:
         return level.n_entries * grid.n_features_per_level * work.dtype.itemsize
 
-    def arguments(levels: Sequence[Level]) -> tuple[Argument, ...]:
-        jobs = fill_array([level_argument(work, level) for level in levels])
-        return X, PARAMS, work.features, N_SAMPLES, work.capacity, jobs
+    def jobs(levels: Sequence[Level]) -> Argument:
+        return fill_array([level_argument(work, level) for level in levels])
 
     staged = [level for level in grid.levels if table_bytes(level) <= work.limits.shared_bytes]
-    if work.capacity * len(staged) < MIN_LOOKUPS_TO_STAGE:
+    if work.has_slopes or work.capacity * len(staged) < MIN_LOOKUPS_TO_STAGE:
         staged = []
     launches = []
     for levels in in_launches(staged):
@@ -101,15 +108,16 @@ def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
                 template("GridGatherStaged", *types),
                 (n_shares, len(levels)),
                 WHOLE_TABLE_THREADS,
-                arguments(levels),
+                (X, PARAMS, work.features, N_SAMPLES, work.capacity, jobs(levels)),
                 max(map(table_bytes, levels)),
             )
         )
     lanes_per_sample = 1 if grid.interpolation == "Nearest" else 2
-    values_per_sample = grid.n_features_per_level << len(grid.inputs)
+    values_per_sample = grid.n_features_per_level << len(grid.inputs) + work.has_slopes
     per_thread = 4 if values_per_sample <= 16 else 2 if values_per_sample <= 32 else 1
     n_blocks = ceil_div(work.capacity * lanes_per_sample, _THREADS * per_thread)
-    kernel = template("GridGather", *types, per_thread)
+    kernel = template("GridGather", *types, per_thread, work.has_slopes)
+    planes = work.features, work.slopes, N_SAMPLES, work.capacity, work.n_feature_planes
     for levels in in_launches([level for level in grid.levels if level not in staged]):
         launches.append(
             Launch(
@@ -117,7 +125,7 @@ def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
                 kernel,
                 (n_blocks, len(levels)),
                 _THREADS,
-                arguments(levels),
+                (X, PARAMS, *planes, jobs(levels)),
                 # In training it follows a kernel that leaves little L1 cache.
                 starts_early=not (for_training and work.is_large),
             )
@@ -131,15 +139,15 @@ def shares_of_batch(work: Workspace, n_jobs: int) -> int:
     return max(1, min(work.limits.n_multiprocessors // n_jobs, most))
 
 
-def input_gradient(
-    work: Workspace, grid: Grid, upstream: Slot, plane_shift: int, level_gradients: Slot
+def curvature(
+    work: Workspace, grid: Grid, upstream: DualArray, plane_shift: int, planes: Slot
 ) -> list[Launch]:
-    kernel = template("GridInputGradient", work.storage_type, grid_type(work, grid))
+    kernel = template("GridCurvature", work.storage_type, grid_type(work, grid))
     launches = []
     for levels in in_launches(grid.levels):
         jobs = fill_array([level_argument(work, level, plane_shift) for level in levels])
-        arguments = X, PARAMS, upstream, level_gradients, N_SAMPLES, work.capacity, jobs
+        arguments = gradient_source(work, upstream), PARAMS, planes, jobs
         blocks = ceil_div(2 * work.capacity, _THREADS), len(levels)
-        launches.append(Launch("grid_input_gradient", kernel, blocks, _THREADS, arguments))
-        level_gradients += 4 * work.capacity * len(grid.inputs) * len(levels)
+        launches.append(Launch("grid_curvature", kernel, blocks, _THREADS, arguments))
+        planes += 4 * work.capacity * len(grid.inputs) * len(levels)
     return launches

@@ -16,15 +16,16 @@ from fusefield.cuda.grid import (
     NO_BLOCK,
     WHOLE_TABLE_THREADS,
     fill_array,
+    gradient_source,
     grid_type,
     in_launches,
     level_argument,
     shares_of_batch,
     table_alignment,
 )
-from fusefield.cuda.launch import Argument, Launch, Slot, ceil_div, template
+from fusefield.cuda.launch import Argument, Launch, ceil_div, template
 from fusefield.cuda.reduction import Partials, Reduction
-from fusefield.cuda.workspace import N_SAMPLES, SEED, Sink, Workspace, X
+from fusefield.cuda.workspace import N_SAMPLES, DualArray, Sink, Workspace
 from fusefield.specs.grid import Grid, Level
 
 MAX_SAMPLES = 2**19  # what ExactSums can hold if all of them meet in one entry
@@ -40,7 +41,7 @@ _MAX_SCAN_SEGMENTS = 2
 
 
 def parameter_gradient(
-    work: Workspace, grid: Grid, upstream: Slot, plane_shift: int, left: Reduction
+    work: Workspace, grid: Grid, upstream: DualArray, plane_shift: int, left: Reduction
 ) -> tuple[list[Launch], Reduction]:
     """`left` is the reduction still to do. It comes back with more in it, or done and empty."""
     if scan_pays(work, grid) and len(left.partials) <= _MAX_SCAN_SEGMENTS:
@@ -72,13 +73,13 @@ def _slice_type(work: Workspace, grid: Grid) -> str:
     return template("Slice", n_features, table_alignment(work, grid), _SLICE_SUMS // n_features)
 
 
-def _count_written_corners(grid: Grid) -> int:
-    single = grid.interpolation == "Nearest" or grid.stochastic_interpolation
+def _count_written_corners(work: Workspace, grid: Grid) -> int:
+    single = grid.interpolation == "Nearest" or (grid.stochastic_interpolation and not work.is_dual)
     return 1 if single else 1 << len(grid.inputs)
 
 
 def scan_pays(work: Workspace, grid: Grid) -> bool:
-    n_corners = work.capacity * _count_written_corners(grid)
+    n_corners = work.capacity * _count_written_corners(work, grid)
     fits_one_wave = grid.n_params <= _SLICE_SUMS * work.limits.n_multiprocessors
     return fits_one_wave and n_corners * grid.n_features_per_level <= _MAX_SCAN_TERMS
 
@@ -87,7 +88,7 @@ def _scan(
     work: Workspace,
     grid: Grid,
     levels: Sequence[Level],
-    upstream: Slot,
+    upstream: DualArray,
     plane_shift: int,
     left: Reduction,
 ) -> Launch:
@@ -100,13 +101,19 @@ def _scan(
         jobs.append((level_argument(work, level, plane_shift), n_blocks, n_entries))
         n_blocks += ceil_div(level.n_entries, n_entries)
     jobs += [(level_argument(work, levels[0]), NO_BLOCK, 0)] * (MAX_LEVELS_PER_LAUNCH - len(jobs))
-    types = grid_type(work, grid), _slice_type(work, grid), left.sink.type, reduce_type
+    types = (
+        grid_type(work, grid),
+        work.real_type,
+        _slice_type(work, grid),
+        left.sink.type,
+        reduce_type,
+    )
     return Launch(
         "grid_scan",
         template("GridScan", *types),
         (n_blocks, 1),
         _SCAN_THREADS,
-        (X, upstream, N_SAMPLES, SEED, work.capacity, tuple(jobs), reduce_arguments),
+        (gradient_source(work, upstream), tuple(jobs), reduce_arguments),
         _sums_bytes(_SLICE_SUMS),
     )
 
@@ -116,7 +123,7 @@ def _sums_bytes(n_sums: int) -> int:
 
 
 def _scatter(
-    work: Workspace, grid: Grid, levels: Sequence[Level], upstream: Slot, plane_shift: int
+    work: Workspace, grid: Grid, levels: Sequence[Level], upstream: DualArray, plane_shift: int
 ) -> tuple[Launch, list[Partials]]:
     n_features = grid.n_features_per_level
     n_shares = shares_of_batch(work, len(levels) * n_features)
@@ -129,10 +136,10 @@ def _scatter(
         jobs.append((level_argument(work, level, plane_shift), sums))
     launch = Launch(
         "grid_scatter",
-        template("GridScatter", grid_type(work, grid)),
+        template("GridScatter", grid_type(work, grid), work.real_type),
         (n_shares, len(levels) * n_features),
         WHOLE_TABLE_THREADS,
-        (X, upstream, N_SAMPLES, SEED, work.capacity, fill_array(jobs)),
+        (gradient_source(work, upstream), fill_array(jobs)),
         _sums_bytes(max(level.n_entries for level in levels)),
     )
     return launch, partials
@@ -175,16 +182,22 @@ def _split_levels(work: Workspace, n_sources: int, n_levels: int) -> int:
 
 
 def _bin_and_accumulate(
-    work: Workspace, grid: Grid, large: list[Level], upstream: Slot, plane_shift: int, sink: Sink
+    work: Workspace,
+    grid: Grid,
+    large: list[Level],
+    upstream: DualArray,
+    plane_shift: int,
+    sink: Sink,
 ) -> list[Launch]:
     n_features = grid.n_features_per_level
-    pairs_per_sample = ceil_div(_count_written_corners(grid), 2)
+    pairs_per_sample = ceil_div(_count_written_corners(work, grid), 2)
     group_size = min(pairs_per_sample, 4)
-    record_bytes = 4 + 4 * ceil_div(n_features * work.dtype.itemsize, 4)
+    n_values = 2 * n_features if work.is_dual else n_features
+    record_bytes = 4 + 4 * ceil_div(n_values * work.dtype.itemsize, 4)
     # Up to 48 KB of records per block, and no more cells per thread than registers hold.
     n_pairs = 4096 if record_bytes <= 12 else 2048 if record_bytes <= 24 else 1024
     threads = min(_THREADS, n_pairs // group_size)
-    units = min(n_pairs // (threads * group_size), 4)
+    units = min(n_pairs // (threads * group_size), 1 if work.is_dual else 4)
     n_pairs = threads * units * group_size
     samples_per_source = n_pairs // pairs_per_sample
     n_sources = ceil_div(work.capacity, samples_per_source)
@@ -208,9 +221,9 @@ def _bin_and_accumulate(
     room = max(work.limits.shared_bytes - counter_bytes, 0)
     n_staged = min(n_wanted, room // record_bytes // 4 * 4)
     storage = "float" if work.dtype is torch.float32 else "half"  # records are scaled to fit
-    bin_kernel = template("GridBin", storage, grid_type(work, grid), threads, units)
+    bin_kernel = template("GridBin", storage, grid_type(work, grid), work.real_type, threads, units)
     accumulate_kernel = template(
-        "GridAccumulate", storage, n_features, _slice_type(work, grid), sink.type
+        "GridAccumulate", storage, n_features, work.real_type, _slice_type(work, grid), sink.type
     )
 
     launches = []
@@ -232,13 +245,9 @@ def _bin_and_accumulate(
                 (n_sources, _split_levels(work, n_sources, len(levels))),
                 threads,
                 (
-                    X,
-                    upstream,
-                    N_SAMPLES,
-                    SEED,
+                    gradient_source(work, upstream),
                     store,
-                    work.capacity,
-                    len(levels),
+                    sum(level.is_active for level in levels),
                     n_counters,
                     n_staged,
                     jobs,

@@ -21,21 +21,46 @@ from fusefield.cuda.launch import (
 )
 from fusefield.cuda.mlp_budget import COLUMN_BYTES, GROUP_THREADS, TILE_ROWS, Run
 from fusefield.cuda.reduction import Partials
-from fusefield.cuda.workspace import N_BATCH_SAMPLES, PARAMS, PDF, ROWS, Workspace
+from fusefield.cuda.workspace import (
+    N_BATCH_SAMPLES,
+    PARAMS,
+    PDF,
+    RESULT_ROWS,
+    ROWS,
+    TANGENT_ROWS,
+    DualArray,
+    Workspace,
+)
 from fusefield.specs.network import NetworkSpec
 
 _MAX_WIDTH = 256
 _MAX_PARAMS = 2**24
 _MAX_SLOTS = 3
+_MAX_BIASES = 4096  # they all stay in shared memory
 _FIRST_MATRIX_SHARES = 3
+VERDICT_BYTES = 256
 
 
 @dataclass(frozen=True)
 class Head:
-    """Where a backward pass starts: a template of heads.cuh, and its first argument."""
+    """Where a backward pass starts: a type of heads.cuh, and its `HeadArgs` but for the losses."""
 
-    template: str
-    argument: str
+    type: str
+    other_rows: Argument = NULL
+    results: Argument = NULL
+    is_loss: bool = False
+
+
+def loss_head(network: NetworkSpec, loss_type: str) -> Head:
+    activation = activation_type(network, network.output_activation)
+    return Head(template("LossHead", loss_type, network.n_outputs, activation), PDF, is_loss=True)
+
+
+def upstream_head(work: Workspace, network: NetworkSpec, dtype: torch.dtype, stores: bool) -> Head:
+    activation = activation_type(network, network.output_activation)
+    types = CUDA_TYPES[dtype], stores, network.n_outputs, activation, work.real_type
+    tangents = TANGENT_ROWS if work.is_dual else NULL
+    return Head(template("UpstreamHead", *types), tangents, RESULT_ROWS if stores else NULL)
 
 
 @dataclass(frozen=True)
@@ -43,7 +68,7 @@ class Tail:
     """Where it ends: a type of mlp_backward.cu, and where that writes."""
 
     type: str
-    destination: Slot
+    destination: DualArray
 
 
 @dataclass(frozen=True)
@@ -62,7 +87,8 @@ def can_fuse(network: NetworkSpec, dtype: torch.dtype, limits: Limits) -> bool:
         # Beyond 128 neurons, registers do not hold a layer beside several chunks of outputs.
         and (network.n_neurons <= 128 or network.n_outputs <= budget.CHUNK_COLUMNS)
         and network.n_inputs > 0
-        and not (network.skip_connections or network.bias)
+        and not network.skip_connections
+        and network.n_biases <= _MAX_BIASES
         and network.n_params <= _MAX_PARAMS
         and 2 * _stage_bytes(network) <= limits.shared_bytes
     )
@@ -81,11 +107,10 @@ def recorded_bytes(network: NetworkSpec, limits: Limits) -> int:
 def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) -> list[Launch]:
     weights = _plan_weights(work, network, work.limits.shared_bytes, (True, False, False))
     recorder = "NoRecorder"
-    records: Argument = NULL, NULL, NULL, NULL
+    activations: Argument = NULL
     if work.keeps_activations:
-        types = _shape_type(work, network), activation_type(network, network.activation)
-        recorder = template("SpilledGradients", *types)
-        records = NULL, _spilled_activations(work, network), NULL, NULL
+        recorder = template("SpilledGradients", *_recorder_types(work, network))
+        activations = _spilled_activations(work, network)
     kernel = template(
         "MlpForward",
         _shape_type(work, network),
@@ -102,7 +127,7 @@ def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) ->
         kernel,
         (_count_blocks(work), 1),
         GROUP_THREADS * budget.count_groups(budget.forward_registers(network)),
-        (work.batch, weights.source, ROWS, records),
+        (work.batch, weights.source, ROWS, (NULL, NULL, activations, NULL, NULL, NULL)),
         weights.shared_bytes,
         ENCODING_HEADERS,
     )
@@ -112,16 +137,15 @@ def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) ->
 def backward(
     work: Workspace, network: NetworkSpec, head: Head, tail: Tail | None, wants_weights: bool
 ) -> Backward:
-    types = _shape_type(work, network), activation_type(network, network.activation)
+    types = _recorder_types(work, network)
     n_blocks = _count_blocks(work)
     runs = budget.runs_in_registers(network, work.limits)
     later: list[Launch] = []
     if runs:
-        runs = runs if wants_weights else runs[:1]
+        runs = runs if wants_weights else (budget.plan_run(network, work.limits, 0, -1),)
         strategies = [template("GradientsInRegisters", *types, r.first, r.last) for r in runs]
-        sums = work.allocate(4 * n_blocks * network.n_params)
-        gradients: Argument = (sums, NULL, NULL, NULL)
-        partials = [Partials(sums, 0, network.n_params, n_blocks, is_matrix=True)]
+        partials = _allocate_partials(work, network, (0, network.n_hidden_layers + 1), n_blocks)
+        gradients: Argument = (*(each.sums for each in partials), NULL, NULL, NULL, work.verdicts)
     else:
         n_layers = network.n_hidden_layers
         signs = budget.keeps_signs(network, 0, n_layers, in_shared=False)
@@ -131,18 +155,14 @@ def backward(
         strategies = [template("SpilledGradients", *types)]
         n_tiles = _count_spilled_tiles(work)
         deltas = work.allocate(n_tiles * budget.spilled_delta_bytes(network))
-        gradients = NULL, _spilled_activations(work, network), deltas, work.allocate(4 * n_tiles)
+        spilled = _spilled_activations(work, network), deltas, work.allocate(4 * n_tiles)
+        gradients = NULL, NULL, *spilled, work.verdicts
         launch, partials = _second_pass(work, network, strategies[0], gradients)
         later = [launch] if wants_weights else []
 
     # Every run writes the same partial losses. Those of the last one count.
     losses = work.allocate(4 * n_blocks * max(run.n_groups for run in runs) * GROUP_THREADS // 32)
-    head_type = template(
-        head.template,
-        head.argument,
-        network.n_outputs,
-        activation_type(network, network.output_activation),
-    )
+    results = (losses, N_BATCH_SAMPLES) if head.is_loss else (head.results, NULL)
     launches = []
     for run, strategy in zip(runs, strategies, strict=True):
         own_tail = tail if run.first == 0 else None
@@ -153,7 +173,7 @@ def backward(
         shared_bytes = weights.shared_bytes + own_bytes
         kernel = template(
             "MlpBackward",
-            *(types[0], encoding_type(work), types[1], weights.type, strategy, head_type),
+            *(types[0], encoding_type(work), types[1], weights.type, strategy, head.type),
             *(
                 own_tail.type if own_tail else "NoTail",
                 work.keeps_activations,
@@ -162,8 +182,9 @@ def backward(
             ),
         )
         arguments = (
-            *(work.batch, weights.source, (ROWS, PDF, losses, N_BATCH_SAMPLES), gradients),
-            own_tail.destination if own_tail else NULL,
+            *(work.batch, weights.source, (ROWS, head.other_rows, *results), gradients),
+            own_tail.destination if own_tail else (NULL, NULL),
+            run is runs[0],
         )
         threads = run.n_groups * GROUP_THREADS
         launches += weights.launches
@@ -178,21 +199,44 @@ def backward(
                 ENCODING_HEADERS,
             )
         )
+    partials = [each for each in partials if each.n_params]
     return Backward(launches + later, partials, (losses, n_blocks * threads // 32))
 
 
 def _shape_type(work: Workspace, network: NetworkSpec) -> str:
     sizes = network.n_inputs, network.n_neurons, network.n_hidden_layers, network.n_outputs
-    return template("Shape", work.storage_type, *sizes)
+    return template("Shape", work.storage_type, *sizes, network.bias)
+
+
+def _recorder_types(work: Workspace, network: NetworkSpec) -> tuple[str, str, str]:
+    return _shape_type(work, network), activation_type(network, network.activation), work.real_type
+
+
+def _allocate_partials(
+    work: Workspace, network: NetworkSpec, layers: tuple[int, int], n_parts: int
+) -> list[Partials]:
+    """For the weights of a range of layers, and for their biases."""
+    weights = [rows * columns for rows, columns in network.matrices]
+    biases = [rows * network.bias for rows, _ in network.matrices]
+    partials = []
+    for start, sizes in ((0, weights), (network.n_weights, biases)):
+        first, size = start + sum(sizes[: layers[0]]), sum(sizes[slice(*layers)])
+        sums = work.allocate(4 * size * n_parts)
+        partials.append(Partials(sums, first, size, n_parts, is_matrix=sizes is weights))
+    return partials
+
+
+def _count_tiles(work: Workspace) -> int:
+    return work.capacity // (TILE_ROWS // 2 if work.is_dual else TILE_ROWS)
 
 
 def _count_blocks(work: Workspace) -> int:
-    return min(work.limits.n_multiprocessors, work.capacity // TILE_ROWS)
+    return min(work.limits.n_multiprocessors, _count_tiles(work), VERDICT_BYTES)
 
 
 def _count_spilled_tiles(work: Workspace) -> int:
     """Tiles past the batch's end, which streamed weights make groups go through, share one more."""
-    return work.capacity // TILE_ROWS + 1
+    return _count_tiles(work) + 1
 
 
 def _spilled_activation_bytes(network: NetworkSpec) -> int:
@@ -208,7 +252,7 @@ def _spilled_activations(work: Workspace, network: NetworkSpec) -> Slot:
 @dataclass(frozen=True)
 class _Weights:
     type: str
-    source: Slot
+    source: Argument
     shared_bytes: int
     launches: list[Launch]
 
@@ -220,18 +264,22 @@ def _plan_weights(
 
     `legs` says whether the kernel goes forward, backward, and on to the inputs.
     """
-    shape, all_bytes = _shape_type(work, network), 2 * network.n_params
+    shape, all_bytes = _shape_type(work, network), 2 * network.n_weights
+    bias_bytes = 4 * network.n_biases
+    room -= bias_bytes
     if all_bytes <= room:
-        return _Weights(template("ResidentWeights", shape), PARAMS, all_bytes, [])
+        return _Weights(
+            template("ResidentWeights", shape), (PARAMS, NULL), all_bytes + bias_bytes, []
+        )
     widest_chunk = min(budget.CHUNK_COLUMNS, max(network.n_inputs, network.n_padded_outputs))
     hidden = min(network.n_neurons, 128) if network.n_hidden_layers > 1 else 0
     slot_bytes = 2 * network.n_neurons * max(hidden, widest_chunk)
     n_slots = min(room // slot_bytes, _MAX_SLOTS)
     panels = work.allocate(all_bytes)
-    blocks = ceil_div(network.n_params // 8, 256), 1
+    blocks = ceil_div(network.n_weights // 8, 256), 1
     pack = Launch("pack_weights", template("PackWeights", shape), blocks, 256, (PARAMS, panels))
     streamed = template("StreamedWeights", shape, n_slots, *legs)
-    return _Weights(streamed, panels, n_slots * slot_bytes, [pack])
+    return _Weights(streamed, (PARAMS, panels), n_slots * slot_bytes + bias_bytes, [pack])
 
 
 def _second_pass_groups(network: NetworkSpec) -> int:
@@ -252,17 +300,11 @@ def _second_pass(
     columns += [width] * (network.n_hidden_layers - 1) + [network.n_padded_outputs]
     n_pieces = sum(ceil_div(n, 64 * n_groups) for n in columns)
     n_resident = work.limits.n_multiprocessors * min(room // (n_stages * stage_bytes), 3)
-    n_parts = max(1, min(n_resident // n_pieces, work.capacity // (4 * TILE_ROWS)))
+    n_parts = max(1, min(n_resident // n_pieces, _count_tiles(work) // 4))
 
-    n_first = width * network.n_inputs
-    ranges = (
-        (0, n_first, n_parts * _FIRST_MATRIX_SHARES),
-        (n_first, network.n_params - n_first, n_parts),
-    )
-    partials = [
-        Partials(work.allocate(4 * size * count), first, size, count, is_matrix=True)
-        for first, size, count in ranges
-    ]
+    first = _allocate_partials(work, network, (0, 1), n_parts * _FIRST_MATRIX_SHARES)
+    others = _allocate_partials(work, network, (1, network.n_hidden_layers + 1), n_parts)
+    partials = [first[0], others[0], first[1], others[1]]
     types = _shape_type(work, network), encoding_type(work), strategy
     launch = Launch(
         "mlp_weight_gradient",

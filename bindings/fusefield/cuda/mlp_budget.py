@@ -31,7 +31,7 @@ _SLOWDOWN = {1: 1.8, 2: 1.12}
 
 @dataclass(frozen=True)
 class Run:
-    """One run of the backward kernel, for matrices `first` to `last`."""
+    """One run of the backward kernel, for matrices `first` to `last`, or none if that is -1."""
 
     first: int
     last: int
@@ -66,8 +66,8 @@ def record_bytes(network: NetworkSpec, first: int, last: int, in_shared: bool) -
     """A tile's stash and signs; see recorder.cuh."""
     width, n_layers = network.n_neurons, network.n_hidden_layers
     last_delta = last if network.activation in ("ReLU", "None") else max(last, n_layers - 1)
-    columns = network.n_inputs if first == 0 and in_shared else 0
-    columns += width * (last - max(first - 1, 0) + last_delta - first)
+    columns = network.n_inputs if first == 0 <= last and in_shared else 0
+    columns += width * (max(last - max(first - 1, 0), 0) + last_delta - first)
     columns += network.n_padded_outputs if last_delta == n_layers else width
     sign_words = n_layers * ceil_div(width, 64) * keeps_signs(network, first, last, in_shared)
     return columns * COLUMN_BYTES + 4 * GROUP_THREADS * sign_words
@@ -90,7 +90,7 @@ def runs_in_registers(network: NetworkSpec, limits: Limits) -> tuple[Run, ...] |
     if n_matrices > _MAX_MATRICES:
         return None
     sizes = [rows * columns for rows, columns in network.matrices]
-    run_for = functools.cache(functools.partial(_run, network, limits))
+    run_for = functools.cache(functools.partial(plan_run, network, limits))
 
     def cost(run: Run) -> float:
         """In multiply-adds per sample: forward, backward, and the gradients themselves."""
@@ -114,16 +114,17 @@ def _spill_cost(network: NetworkSpec, limits: Limits) -> float:
     n_bytes = 2 * record_bytes(network, 0, network.n_hidden_layers, False) / TILE_ROWS
     # Narrow layers leave the tensor cores mostly idle.
     per_byte = min(network.n_neurons, 96) * (1.35 if limits.arch == 90 else 0.7)
-    return max(n_bytes * per_byte, 4 * network.n_params) + 128 * network.n_neurons
+    return max(n_bytes * per_byte, 4 * network.n_weights) + 128 * network.n_neurons
 
 
-def _run(network: NetworkSpec, limits: Limits, first: int, last: int) -> Run:
+def plan_run(network: NetworkSpec, limits: Limits, first: int, last: int) -> Run:
     """It has no groups if not even one fits."""
     matrices = network.matrices[first : last + 1]
     gradients = sum(8 * ceil_div(rows * columns // 256, 4) for rows, columns in matrices)
+    gradients += 4 * ceil_div(network.bias * sum(rows for rows, _ in matrices), 512)
     registers = gradients + backward_registers(network, keeps_signs(network, first, last, True))
     group_bytes = max(record_bytes(network, first, last, True), 4 * GROUP_THREADS * gradients)
-    room = max(limits.shared_bytes - 2 * network.n_params, 0)
+    room = max(limits.shared_bytes - 2 * network.n_weights - 4 * network.n_biases, 0)
     n_groups = min(count_groups(registers), room // (group_bytes + MAXIMA_BYTES))
     return Run(first, last, n_groups if registers <= _MAX_REGISTERS_PER_THREAD else 0, group_bytes)
 

@@ -6,8 +6,9 @@ on the GPU than in Python, so the way for a single chunk is kept short.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +16,11 @@ from torch import Tensor
 from fusefield.cuda import mlp, passes
 from fusefield.cuda.device import Device
 from fusefield.cuda.encoding import grid_columns
-from fusefield.cuda.launch import CUDA_TYPES, Limits
-from fusefield.cuda.schedule import Planner, Schedule, largest_chunk
+from fusefield.cuda.launch import CUDA_TYPES, Launch, Limits
+from fusefield.cuda.schedule import Schedule, largest_chunk
+from fusefield.cuda.workspace import Workspace
 from fusefield.errors import KernelError
-from fusefield.kernels import Kernels
+from fusefield.kernels import Kernels, SecondOrder
 from fusefield.reference.grid import SAMPLE_SALT
 from fusefield.specs.model import ModelSpec
 
@@ -48,8 +50,9 @@ class ModelKernels(Kernels):
         self.dtype = dtype
         self.gpu = gpu
         self._schedules: dict[object, Schedule] = {}
+        self._has_grids = bool(spec.grids)
         # A backward pass runs the network again, and a product needs its factors.
-        self._needs_features = bool(spec.grids) and (
+        self._needs_features = self._has_grids and (
             spec.network is not None or grid_columns(spec.encoding) is None
         )
 
@@ -65,97 +68,138 @@ class ModelKernels(Kernels):
         outputs = _empty(x.device, output_dtype).new_empty((n, self.spec.n_outputs))
         schedule = self._schedules.get(output_dtype)
         if schedule is None:
-            schedule = self._add(output_dtype, partial(passes.infer, output_dtype=output_dtype))
+            planner = partial(passes.infer, output_dtype=output_dtype)
+            schedule = Schedule(self.spec, self.dtype, self.gpu, planner)
+            self._schedules[output_dtype] = schedule
         if n > schedule.chunk:
             for parts in zip(x.split(schedule.chunk), outputs.split(schedule.chunk), strict=True):
-                self._run_forward(schedule, *parts, params, 0)
+                self._run(schedule, parts[0], params, parts[1].data_ptr())
         elif n:
-            self._run_forward(schedule, x, outputs, params, 0)
+            self._run(schedule, x, params, outputs.data_ptr())
         return outputs
 
     def forward(
         self, x: Tensor, params: Tensor, output_dtype: torch.dtype, for_inputs: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """The outputs, and for each chunk what `backward` will need, if anything."""
         n = x.shape[0]
-        records = n <= self._max_recorded_samples
-        if not (n and (self._needs_features or records)):
+        records, has_slopes = n <= self._max_recorded_samples, for_inputs and self._has_grids
+        if not (n and (self._needs_features or records or has_slopes)):
             return self.infer(x, params, output_dtype), []
         outputs = _empty(x.device, output_dtype).new_empty((n, self.spec.n_outputs))
-        key = "forward", output_dtype, records
-        schedule = self._schedules.get(key)
-        if schedule is None:
-            planner = partial(passes.forward, output_dtype=output_dtype)
-            schedule = self._add_differentiable(key, planner, records)
-        features = []
-        for x_part, outputs_part in _chunks(schedule.chunk, x, outputs):
-            features.append(x.new_empty(schedule[x_part.shape[0]].n_feature_floats))
-            self._run_forward(schedule, x_part, outputs_part, params, features[-1].data_ptr())
-        return outputs, features
+        schedule = self._schedule(passes.forward, records, has_slopes, output_dtype)
+        kept = self._allocate_kept(schedule, x)
+        for i, (x_part, rows) in enumerate(_chunks(schedule.chunk, x, outputs)):
+            features, slopes = _kept_addresses(kept, i)
+            self._run(schedule, x_part, params, rows.data_ptr(), features, 0, 0, slopes)
+        return outputs, kept
 
     def backward(
         self,
         x: Tensor,
         params: Tensor,
         upstream: Tensor,
-        features: Sequence[Tensor],
+        kept: Sequence[Tensor],
         wanted: tuple[bool, bool],
         seed: int,
     ) -> tuple[Tensor | None, Tensor | None]:
-        """The gradients of `x` and `params`, each if `wanted`."""
+        records = x.shape[0] <= self._max_recorded_samples
+        schedule = self._schedule(passes.backward, records, False, upstream.dtype, wanted)
+        return self._run_backward(schedule, x, params, upstream, kept, wanted, seed)
+
+    def value_and_gradient(
+        self, x: Tensor, params: Tensor, upstream: Tensor
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        if self.spec.network is None or x.shape[0] <= self._max_recorded_samples:
+            return super().value_and_gradient(x, params, upstream)
+        schedule = self._schedule(passes.value_and_gradient, False, True, upstream.dtype)
+        outputs, kept = torch.empty_like(upstream), self._allocate_kept(schedule, x)
+        dL_dx, _ = self._run_backward(
+            schedule, x, params, upstream, kept, (True, False), 0, (None, None, outputs)
+        )
+        assert dL_dx is not None
+        return outputs, dL_dx, kept
+
+    def second_order(
+        self,
+        x: Tensor,
+        params: Tensor,
+        scalar: SecondOrder,
+        kept: Sequence[Tensor],
+        wanted: tuple[bool, bool, bool],
+        seed: int,
+    ) -> tuple[Tensor | None, ...]:
+        upstream = scalar.upstream
+        schedule = self._schedule(passes.second_order, False, True, upstream.dtype, wanted)
+        tangents = x.new_empty(upstream.shape) if wanted[2] else None
+        more = scalar.directions, scalar.value_upstream, tangents
+        gradients = self._run_backward(schedule, x, params, upstream, kept, wanted, seed, more)
+        return *gradients, tangents
+
+    @cached_property
+    def _differentiable_chunk(self) -> int:
+        """All passes that share features must cut a batch alike."""
+        planner = partial(passes.backward, upstream_dtype=torch.float32, wanted=(True, True))
+        return largest_chunk(self.spec, self.dtype, self.gpu, planner)
+
+    def _schedule(
+        self, plan: Callable[..., list[Launch]], records: bool, has_slopes: bool, *arguments: object
+    ) -> Schedule:
+        key = plan, records, has_slopes, arguments
+        schedule = self._schedules.get(key)
+        if schedule is None:
+
+            def planner(work: Workspace) -> list[Launch]:
+                work.keeps_activations, work.has_slopes = records, has_slopes
+                return plan(work, *arguments)
+
+            chunk = self._differentiable_chunk
+            schedule = Schedule(self.spec, self.dtype, self.gpu, planner, chunk)
+            self._schedules[key] = schedule
+        return schedule
+
+    def _allocate_kept(self, schedule: Schedule, x: Tensor) -> list[Tensor]:
+        """Each chunk's features, and then in reverse order their slopes if there are any."""
+        n, chunk = x.shape[0], schedule.chunk
+        sizes = [schedule[min(n - first, chunk)].n_kept_floats for first in range(0, n, chunk)]
+        kept = [x.new_empty(n_floats) for n_floats, _ in sizes]
+        return kept + [x.new_empty(n_floats) for _, n_floats in reversed(sizes) if n_floats]
+
+    def _run_backward(
+        self,
+        schedule: Schedule,
+        x: Tensor,
+        params: Tensor,
+        upstream: Tensor,
+        kept: Sequence[Tensor],
+        wanted: Sequence[bool],
+        seed: int,
+        more: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None),
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """`more` is the directions, the upstream gradient's tangents, and a place for results."""
         dL_dx = torch.empty_like(x) if wanted[0] else None
         dL_dparams = torch.empty_like(params) if wanted[1] else None
         if not x.shape[0]:
             return dL_dx, None if dL_dparams is None else dL_dparams.zero_()
-        records = x.shape[0] <= self._max_recorded_samples
-        key = upstream.dtype, wanted, records
-        schedule = self._schedules.get(key)
-        if schedule is None:
-            planner = partial(passes.backward, upstream_dtype=upstream.dtype, wanted=wanted)
-            schedule = self._add_differentiable(key, planner, records)
-        chunks = _chunks(schedule.chunk, x, upstream, x if dL_dx is None else dL_dx)
-        for i, (x_part, upstream_part, dL_dx_part) in enumerate(chunks):
-            n = x_part.shape[0]
-            plan, scratch_bytes, _ = schedule[n]
-            self.gpu.run_with_scratch(
-                plan,
-                scratch_bytes,
-                x_part.data_ptr(),
-                n,
-                params.data_ptr(),
-                upstream_part.data_ptr(),
-                features[i].data_ptr() if features else 0,
-                chunk_seed(seed, i * schedule.chunk),
-                0 if dL_dx is None else dL_dx_part.data_ptr(),
-                *(0, 0, 0),  # what a loss would need
-                0 if dL_dparams is None else dL_dparams.data_ptr(),
-                i,
-            )
+        for i, (x_part, *parts) in enumerate(_chunks(schedule.chunk, x, upstream, dL_dx, *more)):
+            rows, of_x, directions, tangents, results = [address_of(part) for part in parts]
+            features, slopes = _kept_addresses(kept, i)
+            own_seed = chunk_seed(seed, i * schedule.chunk)
+            values = features, own_seed, of_x, slopes, directions, tangents
+            self._run(schedule, x_part, params, rows, *values, address_of(dL_dparams), i, results)
         return dL_dx, dL_dparams
 
-    @cached_property
-    def _differentiable_chunk(self) -> int:
-        """Forward and backward passes share features, so they must cut a batch alike."""
-        planner = partial(passes.backward, upstream_dtype=torch.float32, wanted=(True, True))
-        return largest_chunk(self.spec, self.dtype, self.gpu, planner)
-
-    def _add_differentiable(self, key: object, planner: Planner, records: bool) -> Schedule:
-        if records:
-            planner = partial(passes.keeping_activations, planner=planner)
-        return self._add(key, planner, self._differentiable_chunk)
-
-    def _add(self, key: object, planner: Planner, chunk: int = 0) -> Schedule:
-        self._schedules[key] = Schedule(self.spec, self.dtype, self.gpu, planner, chunk)
-        return self._schedules[key]
-
-    def _run_forward(
-        self, schedule: Schedule, x: Tensor, outputs: Tensor, params: Tensor, features: int
-    ) -> None:
+    def _run(self, schedule: Schedule, x: Tensor, params: Tensor, *values: int) -> None:
         n = x.shape[0]
         plan, scratch_bytes, _ = schedule[n]
-        self.gpu.run_with_scratch(
-            plan, scratch_bytes, x.data_ptr(), n, params.data_ptr(), outputs.data_ptr(), features
-        )
+        self.gpu.run_with_scratch(plan, scratch_bytes, x.data_ptr(), n, params.data_ptr(), *values)
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _kept_addresses(kept: Sequence[Tensor], chunk: int) -> tuple[int, int]:
+    return (kept[chunk].data_ptr(), kept[~chunk].data_ptr()) if kept else (0, 0)
 
 
 @cache
@@ -164,7 +208,10 @@ def _empty(device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device=device)
 
 
-def _chunks(size: int, *tensors: Tensor) -> Sequence[tuple[Tensor, ...]]:
-    if tensors[0].shape[0] <= size:
-        return (tensors,)
-    return list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
+def _chunks(size: int, x: Tensor, *others: Tensor | None) -> Sequence[tuple[Any, ...]]:
+    if x.shape[0] <= size:
+        return ((x, *others),)
+    return [
+        tuple(None if each is None else each[first : first + size] for each in (x, *others))
+        for first in range(0, x.shape[0], size)
+    ]

@@ -24,7 +24,7 @@ Planner = Callable[[Workspace], list[Launch]]
 class Ready(NamedTuple):
     plan: Plan
     scratch_bytes: int
-    n_feature_floats: int
+    n_kept_floats: tuple[int, int]  # of features with any activations, and of slopes
 
 
 def capacity_for(n_samples: int) -> int:
@@ -68,7 +68,8 @@ class Schedule(dict[int, Ready]):
         if ready is None:
             work = Workspace(self._spec, self._dtype, self._gpu.limits, capacity)
             plan = self._gpu.plan(self._planner(work))
-            ready = Ready(plan, work.scratch_bytes, (work.feature_bytes + work.kept_bytes) // 4)
+            n_floats = (work.feature_bytes + work.kept_bytes) // 4
+            ready = Ready(plan, work.scratch_bytes, (n_floats, work.n_slope_floats))
             self._by_capacity[capacity] = ready
         if len(self) >= _MAX_REMEMBERED_SIZES:
             self.clear()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fusefield.cuda.launch import CUDA_TYPES, Argument, Limits, Slot, ceil_div
+from fusefield.cuda.launch import CUDA_TYPES, NULL, Argument, Limits, Slot, ceil_div
 from fusefield.specs.model import ModelSpec
 
 # The values of every model plan, in this order. A plan ignores those it does not need.
@@ -16,8 +16,13 @@ SCRATCH, X, N_SAMPLES, PARAMS = map(Slot, range(4))
 ROWS = Slot(4)  # outputs of a forward pass; upstream gradients or targets of a backward pass
 FEATURES, SEED, INPUT_GRADIENT, PDF, N_BATCH_SAMPLES, LOSS = map(Slot, range(5, 11))
 FIRST_SINK_SLOT = 11
+STEP_STATUS = INPUT_GRADIENT  # in a training step
+# Outside one. The last follows the two slots of a stored gradient.
+SLOPES, DIRECTIONS, TANGENT_ROWS, RESULT_ROWS = PDF, N_BATCH_SAMPLES, LOSS, Slot(13)
 
 _SCRATCH_ALIGNMENT = 512
+
+DualArray = tuple[Argument, Argument]  # values, and their tangents in a second-order pass
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class Workspace:
     capacity: int
     features: Slot = FEATURES
     keeps_activations: bool = False
+    has_slopes: bool = False  # of the grids' features, which derivatives by the inputs need
+    is_dual: bool = False  # a second-order pass; see dual.cuh
+    tangents: tuple[Argument, Argument] = NULL, NULL
+    verdicts: Argument = NULL
     kept_bytes: int = 0
     scratch_bytes: int = 0
     _in_use: int = 0
@@ -47,18 +56,39 @@ class Workspace:
         return CUDA_TYPES[self.dtype]
 
     @property
+    def real_type(self) -> str:
+        return "Dual" if self.is_dual else "float"
+
+    @property
     def is_large(self) -> bool:
         """Whether a kernel that lives on its L1 cache loses by starting early."""
         return self.capacity > 2**15
 
     @property
+    def n_feature_planes(self) -> int:
+        return 2 * ceil_div(self.spec.n_grid_features, 2)
+
+    @property
     def feature_bytes(self) -> int:
-        return 2 * ceil_div(self.spec.n_grid_features, 2) * self.capacity * self.dtype.itemsize
+        return self.n_feature_planes * self.capacity * self.dtype.itemsize
+
+    @property
+    def n_slope_floats(self) -> int:
+        n_axes = max((len(grid.inputs) for grid in self.spec.grids), default=0)
+        return self.has_slopes * n_axes * self.n_feature_planes * self.capacity
+
+    @property
+    def inputs(self) -> Argument:
+        return X, DIRECTIONS if self.is_dual else NULL
+
+    @property
+    def slopes(self) -> Argument:
+        return SLOPES if self.has_slopes else NULL
 
     @property
     def batch(self) -> Argument:
         """A `Batch`."""
-        return (X, self.features, N_SAMPLES, self.capacity)
+        return self.inputs, self.features, self.slopes, *self.tangents, N_SAMPLES, self.capacity
 
     def allocate(self, n_bytes: int) -> Slot:
         start = self._in_use
@@ -80,3 +110,7 @@ class Workspace:
 
     def allocate_planes(self, n_planes: int) -> Slot:
         return self.allocate(4 * n_planes * self.capacity)
+
+    def allocate_gradient_planes(self, n_planes: int) -> DualArray:
+        values = self.allocate_planes(n_planes)
+        return values, self.allocate_planes(n_planes) if self.is_dual else NULL

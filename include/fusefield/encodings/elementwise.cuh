@@ -1,5 +1,5 @@
 // Encodings in which each input has its own run of columns: Identity, Frequency, TriangleWave and
-// OneBlob. Each is a `Wave` that gives column k of one input, and its slope.
+// OneBlob. Each is a `Wave` that gives column k of one input, with its derivatives.
 #pragma once
 
 #include "fusefield/encodings/tree.cuh"
@@ -7,25 +7,27 @@
 
 namespace fusefield {
 
-template <typename Wave, int FirstInput, int NInputs>
+template <typename Wave, typename Inputs>
 struct Elementwise : Featureless {
-  static constexpr int width = NInputs * Wave::n_columns;
+  static constexpr int width = Inputs::count * Wave::n_columns;
 
   template <typename S>
-  DEVICE static float value(const S& sample, Column column) {
-    const u32 input = u32(column.index) / Wave::n_columns, k = u32(column.index) % Wave::n_columns;
+  DEVICE static typename S::Real value(const S& sample, Column column) {
+    const u32 axis = u32(column.index) / Wave::n_columns, k = u32(column.index) % Wave::n_columns;
     const int residue = Wave::n_columns % 8 ? k : column.residue;
-    return Wave::at(sample.x[FirstInput + input], Column(k, residue)).value;
+    const auto x = sample.input(Inputs::at(axis));
+    return evaluate(Wave::at(value_of(x), Column(k, residue)), x);
   }
 
   template <int Shares, typename S, typename Upstream>
-  DEVICE static float input_gradient(const S& sample, int input, int share, Upstream upstream) {
-    float sum = 0.f;
-    if (u32(input - FirstInput) < NInputs) {
-      const float x = sample.x[input];
+  DEVICE static typename S::Real input_gradient(const S& sample, int input, int share,
+                                                Upstream upstream) {
+    typename S::Real sum = 0.f;
+    if (const u32 axis = Inputs::axis_of(input); axis < Inputs::count) {
+      const auto x = sample.input(input);
 #pragma unroll 8
       for (int k = share; k < Wave::n_columns; k += Shares) {
-        sum += Wave::at(x, k).slope * upstream((input - FirstInput) * Wave::n_columns + k);
+        sum += differentiate(Wave::at(value_of(x), k), x) * upstream(axis * Wave::n_columns + k);
       }
     }
     return sum;
@@ -39,8 +41,8 @@ struct Identity {
 
   DEVICE static Taylor at(float x, int) {
     const float scale = __uint_as_float(Scale);
-    if (scale == 1.f && Offset == 0) return {x, 1.f};
-    return {__fadd_rn(__fmul_rn(x, scale), __uint_as_float(Offset)), scale};
+    if (scale == 1.f && Offset == 0) return {x, 1.f, 0.f};
+    return {__fadd_rn(__fmul_rn(x, scale), __uint_as_float(Offset)), scale, 0.f};
   }
 };
 
@@ -55,8 +57,8 @@ struct Frequency {
     const float angle = 2 * pi * (turns - rintf(turns));
     const float complement = pi / 2 - fabsf(angle);
     const bool is_cosine = k % 2;
-    return {fast_sin(is_cosine ? complement : angle),
-            pi * frequency * fast_sin(is_cosine ? -angle : complement)};
+    const float value = fast_sin(is_cosine ? complement : angle), speed = pi * frequency;
+    return {value, speed * fast_sin(is_cosine ? -angle : complement), -speed * value * speed};
   }
 };
 
@@ -68,7 +70,7 @@ struct TriangleWave {
     const float frequency = power_of_two(k - 1);
     const float turns = fmaf(frequency, x, 0.25f * k);
     const float phase = turns - floorf(turns);
-    return {4 * fabsf(phase - 0.5f) - 1, (phase < 0.5f ? -4 : 4) * frequency};
+    return {4 * fabsf(phase - 0.5f) - 1, (phase < 0.5f ? -4 : 4) * frequency, 0.f};
   }
 };
 
@@ -87,7 +89,7 @@ struct OneBlob {
     const int candidate =
         k == NBins - 1 && has_carry ? k.index : (window + (k.residue - window) % 8) % NBins;
     const Taylor found = bin(x, candidate);
-    return k == candidate ? found : Taylor{0.f, 0.f};
+    return k == candidate ? found : Taylor{};
   }
 
  private:
@@ -96,7 +98,8 @@ struct OneBlob {
     if constexpr (EdgePeriod > 0) upper_edge -= (k + 1) & (EdgePeriod - 1) ? 0 : EdgePeriod;
     const Taylor upper = cumulative(x, upper_edge), lower = cumulative(x, k);
     const float carry = x != x ? x : EdgePeriod > 0 && k == NBins - 1;  // saturation would hide NaN
-    return {upper.value - lower.value + carry, upper.slope - lower.slope};
+    return {upper.value - lower.value + carry, upper.slope - lower.slope,
+            upper.curvature - lower.curvature};
   }
 
   // The mass below `edge` of the blobs at x - 1, x and x + 1, but for a constant.
@@ -104,19 +107,21 @@ struct OneBlob {
     const float offset = edge * (1.f / NBins) - x;
     if constexpr (NBins == 1) {
       const Taylor a = one_blob(offset - 1), b = one_blob(offset), c = one_blob(offset + 1);
-      return {a.value + b.value + c.value, a.slope + b.slope + c.slope};
+      return {a.value + b.value + c.value, a.slope + b.slope + c.slope,
+              a.curvature + b.curvature + c.curvature};
     } else {
       // Only the nearest blob straddles the edge. The others count as a whole or not at all.
       const float nearest = offset > 0.5f ? 1.f : offset < -0.5f ? -1.f : 0.f;
       const Taylor blob = one_blob(offset - nearest);
-      return {blob.value + nearest, blob.slope};
+      return {blob.value + nearest, blob.slope, blob.curvature};
     }
   }
 
   DEVICE static Taylor one_blob(float offset) {
     const float s = __saturatef(fmaf(offset, 0.5f * NBins, 0.5f));
     const float bump = s * (1 - s);
-    return {s * s * s * fmaf(s, fmaf(s, 6.f, -15.f), 10.f), -15.f * NBins * bump * bump};
+    return {s * s * s * fmaf(s, fmaf(s, 6.f, -15.f), 10.f), -15.f * NBins * bump * bump,
+            15.f * NBins * NBins * bump * (1 - 2 * s)};
   }
 };
 

@@ -9,34 +9,34 @@
 
 namespace fusefield {
 
-template <int Degree, int FirstInput>
+template <int Degree, typename Inputs>
 struct SphericalHarmonics : Featureless {
   static constexpr int width = Degree * Degree;
 
-  template <typename S>
-  DEVICE static float value(const S& sample, int column) {
-    const Factors f(sample.x + FirstInput);
-    float result = 0.f;
+  template <typename S, typename Real = typename S::Real>
+  DEVICE static Real value(const S& sample, int column) {
+    const Factors<Real> f(sample);
+    Real result = 0.f;
     for_each_column([&](int index, int l, int m, float norm) {
-      const float harmonic =
+      const Real harmonic =
           norm * f.polar[l][greater(m, -m)] * (m < 0 ? f.imaginary[-m] : f.real[m]);
       result = index == column ? harmonic : result;
     });
     return result;
   }
 
-  template <int Shares, typename S, typename Upstream>
-  DEVICE static float input_gradient(const S& sample, int input, int share, Upstream upstream) {
-    const int axis = input - FirstInput;
-    if (u32(axis) >= 3 || share > 0) return 0.f;
-    const Factors f(sample.x + FirstInput);
-    float by_x = 0.f, by_y = 0.f, by_z = 0.f;
+  template <int Shares, typename S, typename Upstream, typename Real = typename S::Real>
+  DEVICE static Real input_gradient(const S& sample, int input, int share, Upstream upstream) {
+    const u32 axis = Inputs::axis_of(input);
+    if (axis >= 3 || share > 0) return 0.f;
+    const Factors<Real> f(sample);
+    Real by_x = 0.f, by_y = 0.f, by_z = 0.f;
     for_each_column([&](int index, int l, int m, float norm) {
       const int order = greater(m, -m);
-      const float weight = 2 * norm * upstream(index);
+      const Real weight = 2 * norm * upstream(index);
       if (order < l) by_z += weight * f.polar[l][order + 1] * (m < 0 ? f.imaginary[-m] : f.real[m]);
       if (order > 0) {
-        const float outer = weight * order * f.polar[l][order];
+        const Real outer = weight * float(order) * f.polar[l][order];
         by_x += outer * (m < 0 ? f.imaginary[order - 1] : f.real[order - 1]);
         by_y += outer * (m < 0 ? f.real[order - 1] : -f.imaginary[order - 1]);
       }
@@ -45,21 +45,24 @@ struct SphericalHarmonics : Featureless {
   }
 
  private:
+  template <typename Real>
   struct Factors {
-    float real[Degree], imaginary[Degree];
-    float polar[Degree][Degree];  // [l][m] for m <= l
+    Real real[Degree], imaginary[Degree];
+    Real polar[Degree][Degree];  // [l][m] for m <= l
 
-    DEVICE explicit Factors(const float* input) {
-      const float x = 2 * input[0] - 1, y = 2 * input[1] - 1, z = 2 * input[2] - 1;
+    template <typename S>
+    DEVICE explicit Factors(const S& sample) {
+      const auto axis = [&](int d) { return 2.f * sample.input(Inputs::at(d)) - 1.f; };
+      const Real x = axis(0), y = axis(1), z = axis(2);
 #pragma unroll
       for (int m = 0; m < Degree; ++m) {
         real[m] = m ? real[m - 1] * x - imaginary[m - 1] * y : 1.f;
         imaginary[m] = m ? real[m - 1] * y + imaginary[m - 1] * x : 0.f;
-        polar[m][m] = m ? (2 * m - 1) * polar[m - 1][m - 1] : 1.f;
+        polar[m][m] = m ? (2.f * m - 1) * polar[m - 1][m - 1] : 1.f;
 #pragma unroll
         for (int l = 1; l < Degree; ++l) {
           if (l > m) polar[l][m] = (2.f * l - 1) / (l - m) * z * polar[l - 1][m];
-          if (l > m + 1) polar[l][m] -= (l + m - 1.f) / (l - m) * polar[l - 2][m];
+          if (l > m + 1) polar[l][m] += -(l + m - 1.f) / (l - m) * polar[l - 2][m];
         }
       }
     }

@@ -6,9 +6,11 @@
 //   value(sample, column)
 //   input_gradient(sample, input, share, upstream), of which `Shares` threads each sum a part
 //   feature_gradient(sample, feature, upstream), for one feature of one grid
+// All three compute in the sample's `Real`.
 #pragma once
 
-#include "fusefield/common.cuh"
+#include "fusefield/dual.cuh"
+#include "fusefield/encodings/inputs.cuh"
 
 namespace fusefield {
 
@@ -38,19 +40,39 @@ DEVICE void store_features(T* planes, int stride, int first_feature, int first_s
   }
 }
 
+// A pass leaves those pointers unset that it does not need.
 struct Batch {
-  const float* x;
+  DualArray<const float> x;
   const void* features;
+  const float* slopes;  // of the features, in their layout, for one axis after the other
+  float* tangents;      // see encode_tangent
+  int* tangent_exponents;
   i64 n_samples;
   int stride;
 };
 
-template <typename T>
+template <typename T, typename Number>
 struct Sample {
+  using Real = Number;
   const float* x;
+  const float* direction;
   const T* features;
-  const float* level_gradients;  // planes of each grid level's part of the input gradient
+  const float* slopes;
+  const float* curvatures;  // see grid_curvature
   int stride;
+  i64 axis_stride;
+
+  DEVICE Real input(int i) const {
+    if constexpr (is_dual<Real>) {
+      return {x[i], direction[i]};
+    } else {
+      return x[i];
+    }
+  }
+
+  DEVICE float slope(int feature, int axis) const {
+    return (slopes + axis * axis_stride)[feature_offset(feature, stride)];
+  }
 };
 
 // A column's number, and any number that equals it modulo 8. A network's thread has the same
@@ -67,60 +89,70 @@ struct Column {
 // Leaves without grid features derive from this.
 struct Featureless {
   template <typename S, typename Upstream>
-  DEVICE static float feature_gradient(const S&, int, Upstream) {
+  DEVICE static typename S::Real feature_gradient(const S&, int, Upstream) {
     return 0.f;
   }
 };
 
-struct Empty : Featureless {
-  static constexpr int width = 0;
+template <int Width, int Value>
+struct Padding : Featureless {
+  static constexpr int width = Width;
 
   template <typename S>
-  DEVICE static float value(const S&, int) {
-    return 0.f;
+  DEVICE static typename S::Real value(const S&, int) {
+    return float(Value);
   }
 
   template <int Shares, typename S, typename Upstream>
-  DEVICE static float input_gradient(const S&, int, int, Upstream) {
+  DEVICE static typename S::Real input_gradient(const S&, int, int, Upstream) {
     return 0.f;
   }
 };
 
-template <int FirstInput, int NInputs, int FirstFeature, int Width, int FirstPlane, int NLevels>
+using Empty = Padding<0, 0>;
+
+// `NLevels` levels have planes of curvatures, from `FirstPlane` on.
+template <typename Inputs, int FirstFeature, int Width, int FirstPlane, int NLevels>
 struct GridFeatures {
   static constexpr int width = Width;
 
   template <typename S>
-  DEVICE static float value(const S& sample, int column) {
-    return to_float(sample.features[feature_offset(FirstFeature + column, sample.stride)]);
+  DEVICE static typename S::Real value(const S& sample, int column) {
+    const int feature = FirstFeature + column;
+    typename S::Real result = to_float(sample.features[feature_offset(feature, sample.stride)]);
+    if constexpr (is_dual<typename S::Real>) {
+#pragma unroll
+      for (int d = 0; d < Inputs::count; ++d) {
+        result.tangent += sample.slope(feature, d) * sample.direction[Inputs::at(d)];
+      }
+    }
+    return result;
   }
 
   template <int Shares, typename S, typename Upstream>
-  DEVICE static float input_gradient(const S& sample, int input, int share, Upstream) {
-    float sum = 0.f;
-    if (u32(input - FirstInput) < NInputs) {
+  DEVICE static typename S::Real input_gradient(const S& sample, int input, int share,
+                                                Upstream upstream) {
+    typename S::Real sum = 0.f;
+    const u32 axis = Inputs::axis_of(input);
+    if (axis >= Inputs::count) return sum;
+#pragma unroll 16
+    for (int column = share; column < Width; column += Shares) {
+      sum += upstream(column) * sample.slope(FirstFeature + column, axis);
+    }
+    if constexpr (is_dual<typename S::Real>) {
 #pragma unroll 8
       for (int level = share; level < NLevels; level += Shares) {
-        const int plane = FirstPlane + level * NInputs + input - FirstInput;
-        sum += sample.level_gradients[plane * sample.stride];
+        const i64 plane = FirstPlane + level * Inputs::count + axis;
+        sum.tangent += sample.curvatures[plane * sample.stride];
       }
     }
     return sum;
   }
 
   template <typename S, typename Upstream>
-  DEVICE static float feature_gradient(const S&, int feature, Upstream upstream) {
-    return u32(feature - FirstFeature) < Width ? upstream(feature - FirstFeature) : 0.f;
-  }
-};
-
-template <int Width, int Value>
-struct Padding : Empty {
-  static constexpr int width = Width;
-
-  template <typename S>
-  DEVICE static float value(const S&, int) {
-    return Value;
+  DEVICE static typename S::Real feature_gradient(const S&, int feature, Upstream upstream) {
+    if (u32(feature - FirstFeature) >= Width) return 0.f;
+    return upstream(feature - FirstFeature);
   }
 };
 
@@ -130,18 +162,19 @@ struct Join {
   static constexpr int width = Rule::side_by_side ? Left::width + Right::width : Left::width;
 
   template <typename S>
-  DEVICE static float value(const S& sample, Column column) {
+  DEVICE static typename S::Real value(const S& sample, Column column) {
     if constexpr (Rule::side_by_side) {
       if (Right::width == 0 || column < Left::width) return Left::value(sample, column);
       return Right::value(sample, column.shifted(-Left::width));
     } else {
-      const float left = Left::value(sample, column), right = Right::value(sample, column);
+      const auto left = Left::value(sample, column), right = Right::value(sample, column);
       return Rule::multiplies ? left * right : left + right;
     }
   }
 
   template <int Shares, typename S, typename Upstream>
-  DEVICE static float input_gradient(const S& sample, int input, int share, Upstream upstream) {
+  DEVICE static typename S::Real input_gradient(const S& sample, int input, int share,
+                                                Upstream upstream) {
     return Left::template input_gradient<Shares>(sample, input, share,
                                                  pull_back<Right, 0>(sample, upstream)) +
            Right::template input_gradient<Shares>(sample, input, share,
@@ -149,7 +182,7 @@ struct Join {
   }
 
   template <typename S, typename Upstream>
-  DEVICE static float feature_gradient(const S& sample, int feature, Upstream upstream) {
+  DEVICE static typename S::Real feature_gradient(const S& sample, int feature, Upstream upstream) {
     return Left::feature_gradient(sample, feature, pull_back<Right, 0>(sample, upstream)) +
            Right::feature_gradient(sample, feature, pull_back<Left, right_start>(sample, upstream));
   }
@@ -189,14 +222,20 @@ struct Encoding {
   static constexpr int width = Root::width, n_inputs = NInputs, n_features = NFeatures;
   static constexpr bool reads_inputs = NVerbatim < width;
 
-  DEVICE static Sample<T> sample(const Batch& batch, i64 i,
-                                 const float* level_gradients = nullptr) {
-    return {row_of<NInputs>(batch.x, i), static_cast<const T*>(batch.features) + 2 * i,
-            level_gradients + i, batch.stride};
+  template <typename Real = float>
+  DEVICE static Sample<T, Real> sample(const Batch& batch, i64 i,
+                                       const float* curvatures = nullptr) {
+    return {row_of<NInputs>(batch.x.values, i),
+            row_of<NInputs>(batch.x.tangents, i),
+            static_cast<const T*>(batch.features) + 2 * i,
+            row_of<2>(batch.slopes, i),
+            curvatures + i,
+            batch.stride,
+            i64(batch.stride) * (NFeatures + NFeatures % 2)};
   }
 
   // Columns `column` (even) and `column + 1`, in 16 bits each.
-  DEVICE static u32 packed_pair(const Sample<T>& sample, Column column) {
+  DEVICE static u32 packed_pair(const Sample<T, float>& sample, Column column) {
     if (NVerbatim == width || column < NVerbatim) {
       return *reinterpret_cast<const u32*>(sample.features + column * sample.stride);
     }
@@ -211,17 +250,23 @@ struct Encoding {
 // The loss's derivative by each column, as a caller of a standalone encoding supplies it.
 template <typename T, int Width>
 struct UpstreamRows {
-  DEVICE static auto of(const void* upstream, i64 i, int) {
-    const T* row = row_of<Width>(static_cast<const T*>(upstream), i);
-    return [=](int column) { return to_float(row[column]); };
+  using Array = DualArray<const T>;
+
+  template <typename Real>
+  DEVICE static auto of(const Array& upstream, i64 i, int) {
+    const Array row = {row_of<Width>(upstream.values, i),
+                       upstream.tangents ? row_of<Width>(upstream.tangents, i) : nullptr};
+    return [=](int column) { return row.template load<Real>(column); };
   }
 };
 
 // The same as a network leaves it: a float32 plane per column.
 struct UpstreamPlanes {
-  DEVICE static auto of(const void* upstream, i64 i, int stride) {
-    const float* first = static_cast<const float*>(upstream) + i;
-    return [=](int column) { return first[column * stride]; };
+  using Array = DualArray<const float>;
+
+  template <typename Real>
+  DEVICE static auto of(const Array& upstream, int i, int stride) {
+    return [=](int column) { return upstream.load<Real>(column * stride + i); };
   }
 };
 

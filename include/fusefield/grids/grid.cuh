@@ -4,6 +4,8 @@
 // Sizes and scales are run-time data, so one compiled kernel serves tables of every size.
 #pragma once
 
+#include "fusefield/dual.cuh"
+#include "fusefield/encodings/inputs.cuh"
 #include "fusefield/grids/hashes.cuh"
 
 namespace fusefield {
@@ -19,6 +21,7 @@ struct Level {
   u32 first_param;
   int first_feature;
   int first_upstream_plane;
+  int is_active;
 };
 
 // Compiles `body` once for hashed levels and once for the others, so that its loops do not ask.
@@ -34,11 +37,32 @@ DEVICE void with_known_indexing(Level level, Body body) {
 
 enum class Interpolation { Nearest, Linear, Smoothstep };
 
-template <int D>
+// Maps the inputs to the unit cube. `Bits` are two float32 for each axis: its low end, and a
+// factor.
+template <u32... Bits>
+struct Box {
+  DEVICE static float factor(int axis) { return constant(2 * axis + 1); }
+  DEVICE static float map(int axis, float x) {
+    return __fmul_rn(x - constant(2 * axis), factor(axis));
+  }
+
+ private:
+  DEVICE static float constant(int i) {
+    constexpr u32 bits[] = {Bits...};
+    return __uint_as_float(bits[i]);
+  }
+};
+
+struct UnitCube {
+  DEVICE static float factor(int) { return 1.f; }
+  DEVICE static float map(int, float x) { return x; }
+};
+
+template <int D, typename Real = float>
 struct Cell {
   Vector<u32, D> lower;
-  float upper_weight[D];
-  float slope[D];  // of upper_weight, by the input
+  Real upper_weight[D];
+  Real slope[D];  // of upper_weight, by the input
 };
 
 // The corners that a sample touches when `Axes` axes are blended. A corner is a side on axis 0,
@@ -55,76 +79,81 @@ struct Stencil {
   }
 
   // The product of the weights on all axes but `skipped`.
-  template <int D>
-  DEVICE static float weight(const Cell<D>& cell, int side, int corner, int skipped = -1) {
-    float product = 1.f;
+  template <int D, typename Real>
+  DEVICE static Real weight(const Cell<D, Real>& cell, int side, int corner, int skipped = -1) {
+    Real product = 1.f;
+    bool is_empty = true;  // the compiler cannot drop products with a tangent of zero
 #pragma unroll
     for (int d = 0; d < Axes; ++d) {
-      const float upper = cell.upper_weight[d];
-      if (d != skipped) product *= is_upper(d, side, corner) ? upper : 1 - upper;
+      if (d == skipped) continue;
+      const Real upper = cell.upper_weight[d];
+      const Real factor = is_upper(d, side, corner) ? upper : 1 - upper;
+      product = is_empty ? factor : product * factor;
+      is_empty = false;
     }
     return product;
   }
 };
 
-// Inputs `FirstInput` to `FirstInput + D` of rows `RowWidth` wide. Tables start at multiples of
-// `Alignment` parameters.
-template <int D, int F, Interpolation Mode, typename Hash, bool FixedPoint, bool Stochastic,
-          int RowWidth, int FirstInput, int Alignment>
+// It reads `Inputs` of rows `RowWidth` wide. Tables start at multiples of `Alignment` parameters.
+template <typename Inputs, typename Bounds, int F, Interpolation Mode, typename Hash,
+          bool FixedPoint, bool Stochastic, int RowWidth, int Alignment>
 struct Grid {
+  static constexpr int D = Inputs::count;
   static constexpr int n_dims = D, n_features = F, alignment = Alignment;
+  static constexpr bool is_stochastic = Stochastic;
+  static constexpr float steepest_weight = Mode == Interpolation::Smoothstep ? 1.5f : 1.f;
   using Position = Vector<float, D>;
   using Features = Vector<float, F>;
   using Reads = Stencil<Mode == Interpolation::Nearest ? 0 : D>;
-  using Writes = Stencil<Mode == Interpolation::Nearest || Stochastic ? 0 : D>;
 
   DEVICE static Position position(const float* x, int i) {
-    return position_in(row_of<RowWidth>(x, i));
+    return position<float>({x, nullptr}, i);
+  }
+
+  template <typename Real>
+  DEVICE static Vector<Real, D> position(const DualArray<const float>& x, int i) {
+    return position_in<Real>(row_of<RowWidth>(x.values, i), row_of<RowWidth>(x.tangents, i));
   }
 
   // Samples `first` (a multiple of 4) to `first + 4`, in wide loads. Past the end, the last again.
-  DEVICE static void four_positions(Position (&positions)[4], const float* x, int first, int n) {
+  template <typename Real>
+  DEVICE static void four_positions(Vector<Real, D> (&positions)[4],
+                                    const DualArray<const float>& x, int first, int n) {
     if (first + 4 <= n) {
-      const float* rows = row_of<4 * RowWidth>(x, first / 4);
+      const float* rows = row_of<4 * RowWidth>(x.values, first / 4);
+      const float* directions = row_of<4 * RowWidth>(x.tangents, first / 4);
 #pragma unroll
-      for (int k = 0; k < 4; ++k) positions[k] = position_in(rows + k * RowWidth);
+      for (int k = 0; k < 4; ++k) {
+        positions[k] = position_in<Real>(rows + k * RowWidth, directions + k * RowWidth);
+      }
     } else {
 #pragma unroll
-      for (int k = 0; k < 4; ++k) positions[k] = position(x, lesser(first + k, n - 1));
+      for (int k = 0; k < 4; ++k) positions[k] = position<Real>(x, lesser(first + k, n - 1));
     }
   }
 
-  DEVICE static Cell<D> locate(const Level& level, const Position& position) {
-    Cell<D> cell;
+  template <typename Real>
+  DEVICE static Cell<D, Real> locate(const Level& level, const Vector<Real, D>& position) {
+    Cell<D, Real> cell;
 #pragma unroll
     for (int d = 0; d < D; ++d) {
-      const float t = locate_on_axis(level.scale, position[d], cell.lower[d]);
-      const bool smooth = Mode == Interpolation::Smoothstep;
-      cell.upper_weight[d] = smooth ? t * t * (3 - 2 * t) : t;
-      cell.slope[d] = smooth ? level.scale * 6 * t * (1 - t) : level.scale;
+      const float t = locate_on_axis(level.scale, value_of(position[d]), cell.lower[d]);
+      const float s = level.scale;
+      const Taylor weight =
+          Mode == Interpolation::Smoothstep
+              ? Taylor{t * t * (3 - 2 * t), s * 6 * t * (1 - t), s * s * (6 - 12 * t)}
+              : Taylor{t, s, 0.f};
+      cell.upper_weight[d] = evaluate(weight, position[d]);
+      cell.slope[d] = differentiate(weight, position[d]) * Bounds::factor(d);
     }
     return cell;
   }
 
-  // The cell whose `Writes` corners receive sample i's gradient.
-  DEVICE static Cell<D> locate_for_writing(const Level& level, const Position& position, u32 seed,
-                                           int i) {
-    Cell<D> cell = locate(level, position);
-    if constexpr (Stochastic && Mode != Interpolation::Nearest) {
-#pragma unroll
-      for (int d = 0; d < D; ++d) {
-        u32 bits = seed + i * 0x9e3779b1u + (8 * level.first_feature + d) * 0x85ebca77u;
-        bits = (bits ^ bits >> 16) * 0x45d9f3bu;
-        bits = (bits ^ bits >> 16) * 0x45d9f3bu;
-        cell.lower[d] += (bits >> 8) * 0x1p-24f < cell.upper_weight[d];
-      }
-    }
-    return cell;
-  }
-
-  template <typename Corners>
-  DEVICE static Vector<u32, Corners::group_size> entries(const Level& level, const Cell<D>& cell,
-                                                         int side, int group) {
+  template <typename Corners, typename Real>
+  DEVICE static Vector<u32, Corners::group_size> entries(const Level& level,
+                                                         const Cell<D, Real>& cell, int side,
+                                                         int group) {
     constexpr int n = Corners::group_size;
     Vector<u32, D> vertices[n];
 #pragma unroll
@@ -172,37 +201,50 @@ struct Grid {
     return features;
   }
 
-  // Calls visit(corner, features) for the corners on one side. `fetch` maps an entry to features.
-  template <typename Fetch, typename Visit>
-  DEVICE static void read_side(const Level& level, const Cell<D>& cell, int side, Fetch fetch,
-                               Visit visit) {
+  // The part of the features that the corners on one side give, and after it that of their slopes
+  // along `NSlopes` axes, which is 0 or D. `fetch` maps an entry to a Vector of floats.
+  template <int NSlopes, typename Real, typename Fetch>
+  DEVICE static auto interpolate_side(const Level& level, const Cell<D, Real>& cell, int side,
+                                      Fetch fetch) {
+    constexpr int n = sizeof(fetch(0u)) / sizeof(float);
+    constexpr int n_slopes = Reads::n_sides == 2 ? NSlopes : 0;
+    Vector<Vector<Real, n>, 1 + NSlopes> sums = {};
 #pragma unroll 2
     for (int group = 0; group < Reads::n_groups; ++group) {
       const auto found = entries<Reads>(level, cell, side, group);
 #pragma unroll
       for (int k = 0; k < Reads::group_size; ++k) {
-        visit(group * Reads::group_size + k, fetch(found[k]));
+        const int corner = group * Reads::group_size + k;
+        const auto features = fetch(found[k]);
+#pragma unroll
+        for (int d = -1; d < n_slopes; ++d) {
+          Real weight = Reads::weight(cell, side, corner, d);
+          if (d >= 0 && !Reads::is_upper(d, side, corner)) weight = -weight;
+#pragma unroll
+          for (int f = 0; f < n; ++f) add_product(sums[1 + d][f], weight, features[f]);
+        }
       }
     }
-  }
-
-  template <typename Fetch>
-  DEVICE static Features interpolate_side(const Level& level, const Cell<D>& cell, int side,
-                                          Fetch fetch) {
-    Features sum = {};
-    read_side(level, cell, side, fetch, [&](int corner, const Features& features) {
-      const float weight = Reads::weight(cell, side, corner);
 #pragma unroll
-      for (int f = 0; f < F; ++f) sum[f] = fmaf(weight, features[f], sum[f]);
-    });
-    return sum;
+    for (int k = 0; k < n_slopes * n; ++k) {
+      sums[1 + k / n][k % n] = sums[1 + k / n][k % n] * cell.slope[k / n];
+    }
+    return sums;
   }
 
  private:
-  DEVICE static Position position_in(const float* row) {
-    Position position;
+  DEVICE static void add_product(float& sum, float a, float b) { sum = fmaf(a, b, sum); }
+  DEVICE static void add_product(Dual& sum, Dual a, float b) { sum += a * b; }
+
+  template <typename Real>
+  DEVICE static Vector<Real, D> position_in(const float* row, const float* direction) {
+    Vector<Real, D> position;
 #pragma unroll
-    for (int d = 0; d < D; ++d) position[d] = row[FirstInput + d];
+    for (int d = 0; d < D; ++d) {
+      position[d] = Bounds::map(d, row[Inputs::at(d)]);
+      if constexpr (is_dual<Real>)
+        position[d].tangent = direction[Inputs::at(d)] * Bounds::factor(d);
+    }
     return position;
   }
 

@@ -31,10 +31,12 @@ struct RecordStore {
 // low bits only, so one record serves both; where they do not, each gets a record of its own.
 //
 // From the lowest bit up, the header holds the first entry's place in its bin, the length of that
-// run in 4 bits, and the second entry's share of the values in what is left.
-template <typename T, int F>
+// run in 4 bits, and the second entry's share of the values in what is left. In a second-order
+// pass the two are not in proportion, so each entry has values of its own.
+template <typename T, int F, typename Real>
 struct Record {
-  static constexpr int n_words = 1 + ceil_div<int>(F * sizeof(T), 4);
+  static constexpr int n_values = is_dual<Real> ? 2 * F : F;
+  static constexpr int n_words = 1 + ceil_div<int>(n_values * sizeof(T), 4);
   Vector<u32, n_words> words;
 
   // What values are multiplied by: the largest lands just within float16.
@@ -47,13 +49,13 @@ struct Record {
 
   DEVICE static u32 run_length(u32 first, u32 second) { return __popc(first ^ second); }
 
-  DEVICE static Record make(u32 first, u32 run_length, float share, const Vector<float, F>& values,
-                            int bin_bits) {
+  DEVICE static Record make(u32 first, u32 run_length, float share,
+                            const Vector<float, n_values>& values, int bin_bits) {
     const int share_bits = 28 - bin_bits;
     const u32 steps = __float2uint_rn(share * float((1 << share_bits) - 1));
     Record record = {};
     record.words[0] = (steps << 4 | run_length) << bin_bits | (first & ((1 << bin_bits) - 1));
-    const Vector<T, F> stored = narrow<T>(values);
+    const Vector<T, n_values> stored = narrow<T>(values);
     memcpy(&record.words[1], &stored, sizeof(stored));
     return record;
   }
@@ -66,8 +68,8 @@ struct Record {
 
   DEVICE float share_steps(int bin_bits) const { return float(words[0] >> (bin_bits + 4)); }
 
-  DEVICE Vector<float, F> values() const {
-    Vector<T, F> stored;
+  DEVICE Vector<float, n_values> values() const {
+    Vector<T, n_values> stored;
     memcpy(&stored, &words[1], sizeof(stored));
     return widen(stored);
   }

@@ -6,65 +6,96 @@
 
 namespace fusefield {
 
-// The two samples of which a thread holds columns. Past the batch's end they repeat its last.
+// The two rows of which a thread holds columns. They are two samples, or in dual numbers one sample
+// and its tangent, for which products are just the same. Past the batch's end they repeat its last.
+template <typename Real>
 struct Rows {
+  static constexpr int samples_per_tile = is_dual<Real> ? tile_rows / 2 : tile_rows;
+  static constexpr int distance = is_dual<Real> ? 0 : 8;
   int first, n_samples;
 
-  DEVICE Rows(int tile, int n) : first(tile * tile_rows + row_of_pair(0)), n_samples(n) {}
-  DEVICE bool exists(int pair) const { return first + pair % 2 * 8 < n_samples; }
-  DEVICE int sample(int pair) const { return lesser(first + pair % 2 * 8, n_samples - 1); }
+  DEVICE Rows(int tile, int n)
+      : first(tile * samples_per_tile + samples_per_tile / 4 * warp_in_group() + lane_index() / 4),
+        n_samples(n) {}
+  DEVICE bool exists(int pair) const { return first + pair % 2 * distance < n_samples; }
+  DEVICE int sample(int pair) const { return lesser(first + pair % 2 * distance, n_samples - 1); }
+
+  // The tangent row holds its true values times 2 to the minus this.
+  DEVICE int tangent_exponent(const Batch& batch) const {
+    return is_dual<Real> ? batch.tangent_exponents[sample(0)] : 0;
+  }
 };
 
 // Deals tiles to all groups of all blocks, to different blocks first: body(tile, the next one).
 // If `Together`, a block's groups all make the same number of calls, some for the tile
 // just past the batch's end.
-template <bool Together, typename Body>
+template <typename Real, bool Together, typename Body>
 DEVICE void for_each_tile(int n_samples, Body body) {
-  const int n_tiles = ceil_div(n_samples, tile_rows), lead = group_index() * gridDim.x;
-  const int step = gridDim.x * (blockDim.x / group_threads);
+  const int n_tiles = ceil_div(n_samples, Rows<Real>::samples_per_tile);
+  const int lead = group_index() * gridDim.x, step = gridDim.x * (blockDim.x / group_threads);
   for (int tile = lead + blockIdx.x; tile - (Together ? lead : 0) < n_tiles; tile += step) {
     body(Together ? lesser(tile, n_tiles) : tile, tile + step);
   }
 }
 
 // Asks for a tile's rows of a row-major matrix.
-template <int Width, typename T>
+template <int Width, typename Real, typename T>
 DEVICE void prefetch_rows(const T* matrix, int tile, int n_samples) {
   // The tiles of all groups must fit in the cache, or they are fetched twice.
   if (Width * sizeof(T) > 256) return;
-  constexpr int per_line = 128 / sizeof(T);
-  const int n_values = lesser(tile_rows, n_samples - tile * tile_rows) * Width;
+  constexpr int per_line = 128 / sizeof(T), per_tile = Rows<Real>::samples_per_tile;
+  const int n_values = lesser(per_tile, n_samples - tile * per_tile) * Width;
 #pragma unroll 1
   for (int i = threadIdx.x % group_threads * per_line; i < n_values;
        i += group_threads * per_line) {
-    prefetch_to_l2(matrix + i64(tile) * tile_rows * Width + i);
+    prefetch_to_l2(matrix + i64(tile) * per_tile * Width + i);
   }
 }
 
-template <typename Encoding>
+template <typename Encoding, typename Real>
 DEVICE void prefetch_inputs(const Batch& batch, int tile) {
-  if (tile * tile_rows >= batch.n_samples) return;
+  const int first = tile * Rows<Real>::samples_per_tile;
+  if (first >= batch.n_samples) return;
   if constexpr (Encoding::reads_inputs) {
-    prefetch_rows<Encoding::n_inputs>(batch.x, tile, batch.n_samples);
+    prefetch_rows<Encoding::n_inputs, Real>(batch.x.values, tile, batch.n_samples);
   }
-  // A tile has two lines in each feature plane.
-  const int line = threadIdx.x % group_threads;
-  if (line / 2 < ceil_div(Encoding::n_features, 2)) {
+  // A tile has up to two lines in each plane.
+  const int plane = threadIdx.x % group_threads / 2, line = threadIdx.x % 2;
+  if (plane < ceil_div(Encoding::n_features, 2)) {
     const u32* planes = static_cast<const u32*>(batch.features);
-    prefetch_to_l2(planes + line / 2 * batch.stride + tile * tile_rows + line % 2 * 32);
+    prefetch_to_l2(planes + plane * batch.stride + first + (is_dual<Real> ? 0 : line * 32));
+  }
+  if (is_dual<Real> && plane < Encoding::width / 2) {
+    prefetch_to_l2(batch.tangents + 2 * (plane * batch.stride + first) + line * 32);
   }
 }
 
-template <typename Encoding, int Columns>
-DEVICE Operand<Columns> encode_chunk(const Batch& batch, Rows rows, int first_column) {
+template <typename Encoding, int Columns, typename Real>
+DEVICE Operand<Columns> encode_chunk(const Batch& batch, Rows<Real> rows, int first_column) {
+  const float scale = power_of_two(-rows.tangent_exponent(batch));
   Operand<Columns> inputs;
 #pragma unroll
   for (int i = 0; i < inputs.n_pairs; ++i) {
-    const auto sample = Encoding::sample(batch, rows.sample(i));
-    inputs.pairs[i] =
-        Encoding::packed_pair(sample, {first_column + column_of_pair(i), column_of_pair(0)});
+    const int column = first_column + column_of_pair(i);
+    if (is_dual<Real> && i % 2) {
+      const auto pair = load_vector<2>(batch.tangents + column * batch.stride + 2 * rows.sample(i));
+      inputs.pairs[i] = pack<typename Encoding::T>(pair[0] * scale, pair[1] * scale);
+    } else {
+      const auto sample = Encoding::sample(batch, rows.sample(i));
+      inputs.pairs[i] = Encoding::packed_pair(sample, {column, column_of_pair(0)});
+    }
   }
   return inputs;
+}
+
+// Groups that share streamed weights move in step. If every other one does its stores after its
+// product, then one's stores hide behind the other's product.
+template <typename Weights, typename Stores, typename Product>
+DEVICE void staggered(Stores stores, Product product) {
+  const bool is_late = Weights::couples_groups && group_index() % 2;
+  if (!is_late) stores();
+  product();
+  if (is_late) stores();
 }
 
 // Calls body(layer) for layers [1, End), unrolled unless there are many.
@@ -78,23 +109,37 @@ DEVICE void for_each_later_layer(Body body) {
   }
 }
 
-template <typename Encoding>
-DEVICE auto encode_first_chunk(const Batch& batch, Rows rows) {
+template <typename Encoding, typename Real>
+DEVICE auto encode_first_chunk(const Batch& batch, Rows<Real> rows) {
   return encode_chunk<Encoding, lesser(Encoding::width, chunk_columns)>(batch, rows, 0);
 }
 
+// Value number v of a thread's sums, which is in its first row if that is paired with a tangent.
+template <typename Real, int Columns>
+DEVICE Real number_at(const Sums<Columns>& sums, int v) {
+  if constexpr (is_dual<Real>) {
+    return {sums.values[v & ~2], sums.values[v | 2]};
+  } else {
+    return sums.values[v];
+  }
+}
+
+// What the row of pair number `pair` holds of a number.
+DEVICE float in_row(float x, int) { return x; }
+DEVICE float in_row(Dual x, int pair) { return pair % 2 ? x.tangent : x.value; }
+
 // The caller encodes the first chunk, so that it can do so early. Returns the last hidden layer.
 // `recorder` sees what a backward pass will need.
-template <typename Shape, typename Encoding, typename Activation, typename Weights,
+template <typename Shape, typename Encoding, typename Activation, typename Real, typename Weights,
           typename Recorder, int FirstColumns>
-DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows rows,
+DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows<Real> rows,
                                                Operand<FirstColumns> first_chunk, Weights& weights,
                                                Recorder& recorder) {
   using T = typename Shape::T;
   constexpr int width = Shape::width;
   Sums<width> sums;
   recorder.record_inputs(0, first_chunk);
-  multiply<T, false, false>(sums, first_chunk, {weights.acquire(Shape::input_panel(0))});
+  weights.template begin_layer<Real>(sums, 0, first_chunk, weights.acquire(Shape::input_panel(0)));
   for_each_chunk<Shape::n_inputs - FirstColumns>([&](int later, auto columns) {
     const int first = FirstColumns + later;
     auto inputs = encode_chunk<Encoding, decltype(columns)::value>(batch, rows, first);
@@ -107,23 +152,33 @@ DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows rows,
     Operand<width> slopes;
 #pragma unroll
     for (int i = 0; i < hidden.n_pairs; ++i) {
-      const float low = sums.values[2 * i], high = sums.values[2 * i + 1];
-      const Taylor a = Activation::at(low), b = Activation::at(high);
-      constexpr bool is_relu = is_same<Activation, ReLUActivation>;
-      hidden.pairs[i] = is_relu ? pack_relu<T>(low, high) : pack<T>(a.value, b.value);
-      slopes.pairs[i] = pack<T>(a.slope, b.slope);
+      const Real low = number_at<Real>(sums, 2 * i), high = number_at<Real>(sums, 2 * i + 1);
+      const Taylor a = Activation::at(value_of(low)), b = Activation::at(value_of(high));
+      hidden.pairs[i] = is_same<Activation, ReLUActivation> && !is_dual<Real>
+                            ? pack_relu<T>(value_of(low), value_of(high))
+                            : pack<T>(in_row(evaluate(a, low), i), in_row(evaluate(b, high), i));
+      slopes.pairs[i] =
+          pack<T>(in_row(differentiate(a, low), i), in_row(differentiate(b, high), i));
     }
-    recorder.record_layer(layer, hidden, slopes);
+    recorder.record_gates(layer, hidden, slopes);
   };
   activate(0);
   for_each_later_layer<Shape::n_layers>([&](int layer) {
     Shape::for_each_part([&](auto first, auto columns) {
       auto& part = hidden.template columns_from<decltype(columns)::value>(first.value);
       char* panel = weights.acquire(Shape::hidden_panel(layer, first.value));
-      multiply<T, false, decltype(first)::value != 0>(sums, part, {panel});
+      staggered<Weights>([&] { recorder.record_values(layer - 1, first.value, part); },
+                         [&] {
+                           if constexpr (decltype(first)::value == 0) {
+                             weights.template begin_layer<Real>(sums, layer * width, part, panel);
+                           } else {
+                             multiply<T, false, true>(sums, part, {panel});
+                           }
+                         });
     });
     activate(layer);
   });
+  recorder.record_values(Shape::n_layers - 1, 0, hidden);
   return hidden;
 }
 
@@ -139,7 +194,8 @@ DEVICE void for_each_value(int first_column, Visit visit) {
 
 // Stores those of a chunk's values that lie within a row-major matrix.
 template <int Width, int Columns, typename Output>
-DEVICE void store_rows(Output* matrix, Rows rows, int first_column, const Sums<Columns>& sums) {
+DEVICE void store_rows(Output* matrix, Rows<float> rows, int first_column,
+                       const Sums<Columns>& sums) {
   constexpr int n = Width % 2 ? 1 : 2;
 #pragma unroll
   for (int v = 0; v < sums.n_values; v += n) {

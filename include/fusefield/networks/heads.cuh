@@ -10,26 +10,28 @@
 namespace fusefield {
 
 struct HeadArgs {
-  const void* rows;  // upstream gradients, or targets
-  const float* pdf;  // may be null
-  float* partial_losses;
-  i64 n_batch_samples;  // of the whole batch, of which this launch may be a chunk
+  const void* rows;        // upstream gradients, or targets
+  const void* other_rows;  // the tangents of those, or the targets' densities; may be null
+  void* results;           // outputs or their tangents, or a partial loss per warp
+  i64 n_batch_samples;     // of the whole batch, of which this launch may be a chunk
 };
 
-template <typename Row, int Outputs>
+template <typename Row, int Outputs, typename Real>
 class Head {
  public:
   DEVICE explicit Head(const HeadArgs& args) : args_(args) {}
 
   DEVICE void prefetch(int tile, int n_samples) const {
-    prefetch_rows<Outputs>(static_cast<const Row*>(args_.rows), tile, n_samples);
+    prefetch_rows<Outputs, Real>(static_cast<const Row*>(args_.rows), tile, n_samples);
   }
 
   template <int Columns>
-  DEVICE Vector<Row, Columns / 2> load(Rows rows, int first_column) const {
+  DEVICE Vector<Row, Columns / 2> load(Rows<Real> rows, int first_column) const {
     Vector<Row, Columns / 2> loaded = {};
     for_each_value<Columns, Outputs>(first_column, [&](int pair, int column, int v) {
-      loaded[v] = row_of<Outputs>(static_cast<const Row*>(args_.rows), rows.sample(pair))[column];
+      const bool is_tangent = is_dual<Real> && pair % 2;
+      const auto* matrix = static_cast<const Row*>(is_tangent ? args_.other_rows : args_.rows);
+      if (!is_tangent || matrix) loaded[v] = row_of<Outputs>(matrix, rows.sample(pair))[column];
     });
     return loaded;
   }
@@ -38,39 +40,61 @@ class Head {
   const HeadArgs& args_;
 };
 
-template <typename Upstream, int Outputs, typename Activation>
-struct UpstreamHead : Head<Upstream, Outputs> {
-  static constexpr bool needs_outputs = !is_same<Activation, NoneActivation>;
-  using Head<Upstream, Outputs>::Head;
+// With `Stores` it also writes the outputs, or in dual numbers their float32 tangents.
+template <typename Upstream, bool Stores, int Outputs, typename Activation, typename Real>
+struct UpstreamHead : Head<Upstream, Outputs, Real> {
+  static constexpr bool is_linear = is_same<Activation, NoneActivation>;
+  static constexpr bool needs_outputs = Stores || !is_linear, judges = false;
+  using Head<Upstream, Outputs, Real>::Head;
 
   template <int Columns, typename Loaded>
-  DEVICE Sums<Columns> to_deltas(const Sums<Columns>& outputs, const Loaded& upstream, Rows rows,
-                                 int first_column, bool) {
+  DEVICE Sums<Columns> to_deltas(const Sums<Columns>& outputs, const Loaded& upstream,
+                                 Rows<Real> rows, int tangent_exponent, int first_column,
+                                 bool counts) {
+    const float unit = power_of_two(tangent_exponent);
     Sums<Columns> deltas = {};
-    for_each_value<Columns, Outputs>(first_column, [&](int pair, int, int v) {
-      const float slope = needs_outputs ? Activation::at(outputs.values[v]).slope : 1.f;
-      deltas.values[v] = rows.exists(pair) ? to_float(upstream[v]) * slope : 0.f;
+    for_each_value<Columns, Outputs>(first_column, [&](int pair, int column, int v) {
+      if (!rows.exists(pair) || (is_dual<Real> && pair % 2)) return;
+      const Real sum = needs_outputs ? number_at<Real>(outputs, v) : 0.f;
+      const Taylor activation = Activation::at(value_of(sum));
+      const i64 place = i64(rows.sample(pair)) * Outputs + column;
+      if constexpr (is_dual<Real>) {
+        const Dual given = {to_float(upstream[v]) * unit, to_float(upstream[v | 2])};
+        const Dual delta = is_linear ? given : given * differentiate(activation, sum);
+        deltas.values[v] = delta.tangent, deltas.values[v | 2] = delta.value;
+        if (Stores && counts) {
+          static_cast<float*>(this->args_.results)[place] =
+              evaluate(activation, sum).tangent * unit;
+        }
+      } else {
+        deltas.values[v] = to_float(upstream[v]) * activation.slope;
+        if (Stores && counts) {
+          static_cast<Upstream*>(this->args_.results)[place] =
+              from_float<Upstream>(activation.value);
+        }
+      }
     });
     return deltas;
   }
 
-  DEVICE void finish() const {}
+  DEVICE float finish() const { return 0.f; }
 };
 
 template <typename Loss, int Outputs, typename Activation>
-class LossHead : public Head<float, Outputs> {
+class LossHead : public Head<float, Outputs, float> {
  public:
-  static constexpr bool needs_outputs = true;
+  static constexpr bool needs_outputs = true, judges = true;
 
   DEVICE explicit LossHead(const HeadArgs& args)
-      : Head<float, Outputs>(args), mean_factor_(1.f / (float(args.n_batch_samples) * Outputs)) {}
+      : Head<float, Outputs, float>(args),
+        mean_factor_(1.f / (float(args.n_batch_samples) * Outputs)) {}
 
   // Chunks come in order. A tile may pass twice, and then `counts` is set only once.
   template <int Columns, typename Loaded>
-  DEVICE Sums<Columns> to_deltas(const Sums<Columns>& outputs, const Loaded& targets, Rows rows,
-                                 int first_column, bool counts) {
+  DEVICE Sums<Columns> to_deltas(const Sums<Columns>& outputs, const Loaded& targets,
+                                 Rows<float> rows, int, int first_column, bool counts) {
     if (Loss::uses_luminance && first_column == 0) find_luminances(outputs);
-    const float* pdf = this->args_.pdf;
+    const float* pdf = static_cast<const float*>(this->args_.other_rows);
     Sums<Columns> deltas = {};
     for_each_value<Columns, Outputs>(first_column, [&](int pair, int column, int v) {
       const Taylor prediction = Activation::at(outputs.values[v]);
@@ -83,10 +107,12 @@ class LossHead : public Head<float, Outputs> {
     return deltas;
   }
 
-  // Writes a partial loss per warp.
-  DEVICE void finish() const {
+  // Writes a partial loss per warp, and returns its magnitude.
+  DEVICE float finish() const {
     const float sum = warp_sum(loss_) * mean_factor_;
-    if (lane_index() == 0) this->args_.partial_losses[global_thread_index() / 32] = sum;
+    if (lane_index() == 0)
+      static_cast<float*>(this->args_.results)[global_thread_index() / 32] = sum;
+    return fabsf(sum);
   }
 
  private:

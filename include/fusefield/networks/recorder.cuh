@@ -1,9 +1,12 @@
 // What a backward pass keeps of one tile: the operands of weight gradients in two *stashes*, and
 // the *gates* that carry a derivative through each activation.
 //
-// A delta is the loss's derivative by a value before its activation.
+// A delta is the loss's derivative by a value before its activation. In dual numbers a sample's
+// tangent row carries the ordinary deltas back, and its value row carries their tangents, so that
+// the sum over rows of deltas times activations is the tangent of the weight gradient.
 #pragma once
 
+#include "fusefield/dual.cuh"
 #include "fusefield/networks/shape.cuh"
 
 namespace fusefield {
@@ -18,7 +21,7 @@ DEVICE int delta_scale_exponent(int largest_exponent) { return 3 - largest_expon
 template <typename T>
 class DeltaScales {
  public:
-  // `row_exponents` are those of the largest output deltas of the thread's two samples.
+  // `row_exponents` are those of the largest output deltas of the thread's two rows.
   DEVICE void set(const int (&row_exponents)[2], int tile_exponent) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -37,6 +40,9 @@ class DeltaScales {
     return power_of_two(-delta_scale_exponent(exponents_[pair % 2]));
   }
 
+  // From the second row's scale to the first's.
+  DEVICE float between_rows() const { return power_of_two(exponents_[1] - exponents_[0]); }
+
   DEVICE u32 to_tile_scale(u32 deltas, int pair) const {
     return is_same<T, half> ? multiply_half_pairs(deltas, to_tile_[pair % 2]) : deltas;
   }
@@ -47,7 +53,8 @@ class DeltaScales {
 };
 
 // The two stashes for matrices `First` to `Last`. One has the inputs if wanted and the activations
-// that those matrices read, and the other the deltas of what they make.
+// that those matrices read, and the other the deltas of what they make. If `Last` is -1 there are
+// only gates.
 template <typename Shape, typename Activation, int First, int Last, bool WithInputs>
 struct StashLayout {
   static constexpr bool is_relu = is_same<Activation, ReLUActivation>;
@@ -58,7 +65,7 @@ struct StashLayout {
   static constexpr int input_columns = WithInputs ? Shape::n_inputs : 0;
   static constexpr int column_bytes = tile_rows * sizeof(typename Shape::T);
   static constexpr int activation_bytes =
-      column_bytes * (input_columns + Shape::width * (Last - first_activation));
+      column_bytes * (input_columns + Shape::width * greater(Last - first_activation, 0));
   static constexpr int delta_bytes =
       column_bytes * (Shape::width * (last_delta - First) +
                       (last_delta == Shape::n_layers ? Shape::padded_outputs : Shape::width));
@@ -69,13 +76,15 @@ struct StashLayout {
   DEVICE static int delta_column(int layer) { return Shape::width * (layer - First); }
 };
 
-template <typename Shape, typename Activation, typename StashColumns, bool InShared>
+template <typename Shape, typename Activation, typename Number, typename StashColumns,
+          bool InShared>
 class Recorder {
   using T = typename Shape::T;
   using Layer = Operand<Shape::width>;
   using Signs = Vector<u32, ceil_div(Layer::n_pairs, 16)>;
 
  public:
+  using Real = Number;
   using Layout = StashColumns;
   // ReLU's gates follow from its values. Where those are not at hand, they are kept as bits.
   static constexpr bool keeps_signs =
@@ -89,16 +98,20 @@ class Recorder {
     if constexpr (Layout::input_columns > 0) activations_.store_pairs(first, inputs);
   }
 
-  DEVICE void record_layer(int layer, const Layer& values, const Layer& slopes) const {
+  template <int Columns>
+  DEVICE void record_values(int layer, int first, const Operand<Columns>& values) const {
     if (layer >= Layout::first_activation && layer < Layout::last) {
-      activations_.store(Layout::activation_column(layer), values);
+      activations_.store(Layout::activation_column(layer) + first, values);
     }
+  }
+
+  DEVICE void record_gates(int layer, const Layer& values, const Layer& slopes) const {
     if (layer < Layout::first) return;
     if constexpr (Layout::has_slopes) deltas_.store(Layout::delta_column(layer), slopes);
     if constexpr (keeps_signs) {
       Signs signs = {};
 #pragma unroll
-      for (int i = 0; i < values.n_pairs; ++i) {
+      for (int i = 0; i < values.n_pairs; i += is_dual<Real> ? 2 : 1) {
         signs[i / 16] |= keep_where_positive<T>(lowest_bits, values.pairs[i]) << i % 16;
       }
       *signs_of(layer) = signs;
@@ -135,17 +148,23 @@ class Recorder {
     }
   }
 
-  // From the loss's derivative by a pair of activations to their deltas.
+  // From the loss's derivative by a layer's activations to a pair of their deltas.
   template <typename Gates>
-  DEVICE static u32 apply_gate(float low, float high, const Gates& gates, int pair) {
+  DEVICE u32 apply_gate(const Sums<Shape::width>& sums, const Gates& gates, int pair) const {
+    const float low = sums.values[2 * pair], high = sums.values[2 * pair + 1];
+    const int gate = is_dual<Real> ? pair & ~1 : pair;
     if constexpr (keeps_signs) {
       return keep_where_positive<T>(pack<T>(low, high),
-                                    gates[pair / 16] >> pair % 16 & lowest_bits);
+                                    gates[gate / 16] >> gate % 16 & lowest_bits);
     } else if constexpr (Layout::is_relu) {
-      return keep_where_positive<T>(pack<T>(low, high), gates.pairs[pair]);
+      return keep_where_positive<T>(pack<T>(low, high), gates.pairs[gate]);
     } else if constexpr (Layout::has_slopes) {
-      const Pair slopes = unpack<T>(gates.pairs[pair]);
-      return pack<T>(low * slopes.x, high * slopes.y);
+      const Pair slopes = unpack<T>(gates.pairs[gate]);
+      if (!is_dual<Real> || pair % 2) return pack<T>(low * slopes.x, high * slopes.y);
+      const Pair bends = unpack<T>(gates.pairs[pair | 1]);
+      const float* ordinary = sums.values + 2 * (pair | 1);
+      return pack<T>(low * slopes.x + ordinary[0] * bends.x * scales.between_rows(),
+                     high * slopes.y + ordinary[1] * bends.y * scales.between_rows());
     } else {
       return pack<T>(low, high);
     }

@@ -32,7 +32,7 @@ struct Panel {
   int offset, size;  // in values
 };
 
-template <typename Storage, int Inputs, int Width, int HiddenLayers, int Outputs>
+template <typename Storage, int Inputs, int Width, int HiddenLayers, int Outputs, bool HasBias>
 struct Shape {
   using T = Storage;
   static constexpr int n_inputs = Inputs, width = Width, n_layers = HiddenLayers;
@@ -49,7 +49,9 @@ struct Shape {
     return layer ? Width * (Inputs + Width * (layer - 1)) : 0;
   }
   static constexpr int last_offset = Width * (Inputs + Width * (n_layers - 1));
-  static constexpr int n_params = last_offset + padded_outputs * Width;
+  static constexpr int n_weights = last_offset + padded_outputs * Width;
+  static constexpr bool has_bias = HasBias;
+  static constexpr int n_biases = HasBias ? n_layers * Width + padded_outputs : 0;
 
   DEVICE static Panel input_panel(int first) {
     return {first * Width, lesser(chunk_columns, Inputs - first) * Width};

@@ -1,26 +1,31 @@
 // The two ways in which a backward pass yields weight gradients.
 #pragma once
 
+#include "fusefield/networks/column_sums.cuh"
 #include "fusefield/networks/recorder.cuh"
+#include "fusefield/verdicts.cuh"
 
 namespace fusefield {
 
 struct WeightGradientArgs {
-  float* partials;    // in registers: [block][parameter]
-  char* activations;  // spilled: [tile], with the signs
-  char* deltas;       // spilled: [tile]
-  int* exponents;     // spilled: [tile]
+  float* partials;       // in registers: [block][weight]
+  float* bias_partials;  // in registers: [block][bias]
+  char* activations;     // spilled: [tile], with the signs
+  char* deltas;          // spilled: [tile]
+  int* exponents;        // spilled: [tile]
+  Verdicts verdicts;
 };
 
-// Stores a pair of OuterSums into a row-major matrix.
-DEVICE void store_weight_pair(float* matrix, int n_columns, bool transposed, int row, int column,
-                              Pair pair) {
+// Stores a pair of OuterSums into a row-major matrix, and returns the sum of its magnitudes.
+DEVICE float store_weight_pair(float* matrix, int n_columns, bool transposed, int row, int column,
+                               Pair pair) {
   if (transposed) {
     matrix[column * n_columns + row] = pair.x;
     matrix[(column + 1) * n_columns + row] = pair.y;
   } else {
     *reinterpret_cast<Pair*>(matrix + row * n_columns + column) = pair;
   }
+  return fabsf(pair.x) + fabsf(pair.y);
 }
 
 // The gradients of matrices `Layer` to `Last`. The network's last matrix is held transposed.
@@ -52,18 +57,21 @@ struct MatrixSums<Shape, Layer, Last, false> {
 
 // Each group keeps the gradients of matrices `First` to `Last` in registers across its tiles, with
 // its stash in shared memory. A network that does not fit takes several such passes.
-template <typename Shape, typename Activation, int First, int Last>
-class GradientsInRegisters
-    : public Recorder<Shape, Activation, StashLayout<Shape, Activation, First, Last, First == 0>,
-                      true> {
-  using Columns = StashLayout<Shape, Activation, First, Last, First == 0>;
+template <typename Shape, typename Activation, typename Real, int First, int Last,
+          typename Columns = StashLayout<Shape, Activation, First, Last, First == 0 && Last >= 0>>
+class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, true> {
   using AllSums = MatrixSums<Shape, First, Last>;
+  static constexpr int n_biases =
+      Shape::has_bias ? (Last == Shape::n_layers ? Shape::n_biases : (Last + 1) * Shape::width) -
+                            First * Shape::width
+                      : 0;
+  using BiasSums = ColumnSums<typename Shape::T, Real, n_biases>;
 
  public:
   // At the end the same memory carries the group's sums to the first group.
   static constexpr int bytes_per_group =
       greater(GradientsInRegisters::forward_bytes + Columns::delta_bytes,
-              4 * AllSums::n_values * group_threads);
+              4 * (AllSums::n_values + BiasSums::n_values) * group_threads);
 
   DEVICE GradientsInRegisters(const WeightGradientArgs& args, char* shared)
       : args_(args), group_(group_index()) {
@@ -87,6 +95,7 @@ class GradientsInRegisters
   DEVICE void end_records() const { publish_operands(); }
 
   DEVICE void end_tile() {
+    if constexpr (Last < 0) return;
     sync_threads(1 + group_, group_threads);
     const auto add = [&](auto& sums, int layer) {
       const auto deltas = this->deltas_.from_column(Columns::delta_column(layer));
@@ -96,11 +105,15 @@ class GradientsInRegisters
     };
     add_outer_products<Shape::width>(
         [&](auto visit) { sums_.for_each([&](auto& sums, int) { visit(sums); }); },
-        [&] { sums_.for_each(add); });
+        [&] {
+          sums_.for_each(add);
+          bias_sums_.add(this->deltas_);
+        });
     sync_threads(1 + group_, group_threads);
   }
 
   DEVICE void finish() {
+    if constexpr (Last < 0) return;
     const float unit = power_of_two(-delta_scale_exponent(exponent_));
     float* own = reinterpret_cast<float*>(this->activations_.bytes) + threadIdx.x % group_threads;
     for_each_value([&](float& value, int i) {
@@ -115,14 +128,17 @@ class GradientsInRegisters
       for_each_value([&](float& value, int i) { value += theirs[i * group_threads]; });
     }
 
-    float* partial = args_.partials + blockIdx.x * Shape::n_params;
+    float magnitude =
+        bias_sums_.store(args_.bias_partials + blockIdx.x * Shape::n_biases + First * Shape::width);
+    float* partial = args_.partials + blockIdx.x * Shape::n_weights;
     sums_.for_each([&](auto& sums, int layer) {
       sums.for_each_pair([&](int row, int column, Pair pair) {
-        store_weight_pair(partial + Shape::matrix_offset(layer),
-                          layer ? Shape::width : Shape::n_inputs, layer == Shape::n_layers, row,
-                          column, pair);
+        magnitude += store_weight_pair(partial + Shape::matrix_offset(layer),
+                                       layer ? Shape::width : Shape::n_inputs,
+                                       layer == Shape::n_layers, row, column, pair);
       });
     });
+    args_.verdicts.judge(magnitude);
   }
 
  private:
@@ -133,20 +149,23 @@ class GradientsInRegisters
 #pragma unroll
       for (int v = 0; v < sums.n_values; ++v) visit(sums.values[v], i++);
     });
+#pragma unroll
+    for (int v = 0; v < BiasSums::n_values; ++v) visit(bias_sums_.values[v], i++);
   }
 
   const WeightGradientArgs& args_;
   const int group_;
   int exponent_ = exponent_of(0);
   AllSums sums_;
+  BiasSums bias_sums_;
 };
 
 // Stashes go to global memory, where mlp_weight_gradient multiplies them. That kernel encodes the
 // inputs again, which is cheaper than a trip to memory.
-template <typename Shape, typename Activation>
+template <typename Shape, typename Activation, typename Real>
 class SpilledGradients
-    : public Recorder<Shape, Activation, StashLayout<Shape, Activation, 0, Shape::n_layers, false>,
-                      false> {
+    : public Recorder<Shape, Activation, Real,
+                      StashLayout<Shape, Activation, 0, Shape::n_layers, false>, false> {
  public:
   static constexpr int bytes_per_group = 0;
 

@@ -1,6 +1,7 @@
 // A network's weights in shared memory: all at once if they fit, else a panel at a time.
 #pragma once
 
+#include "fusefield/dual.cuh"
 #include "fusefield/networks/shape.cuh"
 
 namespace fusefield {
@@ -10,23 +11,59 @@ template <typename Shape>
 DEVICE void write_panels(typename Shape::T* panels, const float* params, int thread,
                          int n_threads) {
 #pragma unroll 4
-  for (int unit = thread; unit < Shape::n_params / 8; unit += n_threads) {
+  for (int unit = thread; unit < Shape::n_weights / 8; unit += n_threads) {
     const auto values = load_vector<8>(params + Shape::source_of(unit));
     store_vector(panels + 8 * unit, narrow<typename Shape::T>(values));
   }
 }
 
+struct WeightArgs {
+  const float* params;
+  const void* panels;  // for StreamedWeights
+};
+
+// Biases stay in float32, `Offset` bytes into shared memory. Each 16 are ordered so that a thread's
+// four lie together. A barrier must follow the constructor.
+template <typename Shape, int Offset>
+class Biases {
+ public:
+  static constexpr int bytes = Offset + 4 * Shape::n_biases;
+
+  DEVICE explicit Biases(const float* params) {
+    for (int i = threadIdx.x; i < Shape::n_biases; i += blockDim.x) {
+      own()[i / 16 * 16 + i % 8 / 2 * 4 + i % 16 / 8 * 2 + i % 2] = params[Shape::n_weights + i];
+    }
+  }
+
+  // sums = the biases from `first_bias` on, if there are any, plus a product. Tangents get none.
+  template <typename Real, int N, int K>
+  DEVICE void begin_layer(Sums<N>& sums, int first_bias, Operand<K>& operand, char* panel) const {
+    if constexpr (Shape::has_bias) {
+#pragma unroll
+      for (int column = 0; column < N; column += 16) {
+        const auto four = load_vector<4>(own() + first_bias + column + threadIdx.x % 4 * 4);
+#pragma unroll
+        for (int v = 0; v < 8; ++v) {
+          sums.values[column / 2 + v] = is_dual<Real> && v / 2 % 2 ? 0.f : four[v / 4 * 2 + v % 2];
+        }
+      }
+    }
+    multiply<typename Shape::T, false, Shape::has_bias>(sums, operand, {panel});
+  }
+
+ private:
+  DEVICE static float* own() { return shared_memory<float>() + Offset / 4; }
+};
+
 template <typename Shape>
-class ResidentWeights {
+class ResidentWeights : public Biases<Shape, 2 * Shape::n_weights> {
   using T = typename Shape::T;
 
  public:
-  static constexpr int bytes = Shape::n_params * sizeof(T);
   static constexpr bool couples_groups = false;
 
-  DEVICE explicit ResidentWeights(const void* params) {
-    write_panels<Shape>(shared_memory<T>(), static_cast<const float*>(params), threadIdx.x,
-                        blockDim.x);
+  DEVICE explicit ResidentWeights(const WeightArgs& args) : ResidentWeights::Biases(args.params) {
+    write_panels<Shape>(shared_memory<T>(), args.params, threadIdx.x, blockDim.x);
     publish_operands();
     __syncthreads();
   }
@@ -39,7 +76,7 @@ class ResidentWeights {
 // Copies panels that pack_weights wrote. With several slots, later ones arrive during a product.
 // All groups of the block must acquire the same panels, in the order of `scheduled`.
 template <typename Shape, int Slots, bool Forward, bool Backward, bool ToInputs>
-class StreamedWeights {
+class StreamedWeights : public Biases<Shape, Slots * 2 * Shape::largest_panel> {
   using T = typename Shape::T;
   static constexpr int slot_bytes = Shape::largest_panel * sizeof(T);
   static constexpr int n_hidden = (Shape::n_layers - 1) * Shape::n_parts;
@@ -51,10 +88,10 @@ class StreamedWeights {
       n_in + n_hidden + n_out + (Backward ? n_hidden : 0) + (ToInputs ? n_in : 0);
 
  public:
-  static constexpr int bytes = Slots * slot_bytes;
   static constexpr bool couples_groups = true;
 
-  DEVICE explicit StreamedWeights(const void* panels) : panels_(static_cast<const T*>(panels)) {
+  DEVICE explicit StreamedWeights(const WeightArgs& args)
+      : StreamedWeights::Biases(args.params), panels_(static_cast<const T*>(args.panels)) {
     for (int i = 0; i < Slots - 1; ++i) start_next_copy();
   }
 

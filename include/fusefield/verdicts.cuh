@@ -1,0 +1,33 @@
+// Whether a training step's loss and gradients are all finite, known before any parameter changes.
+//
+// The network's kernels see the loss, the weight gradients and all that flows on to the tables.
+// Each block of the first one clears its own byte, so that this needs no launch of its own.
+#pragma once
+
+#include "fusefield/common.cuh"
+
+namespace fusefield {
+
+struct Verdicts {
+  static constexpr int n_bytes = 256;  // no less than the first kernel's blocks
+  char* bytes;                         // null outside training
+
+  // A barrier must lie between this and `judge`.
+  DEVICE void clear() const {
+    const int i = blockIdx.x + threadIdx.x * gridDim.x;
+    if (bytes && i < n_bytes) bytes[i] = 0;
+  }
+
+  // `magnitude` is a sum of absolute values. The limit keeps sums of such sums finite too.
+  DEVICE void judge(float magnitude) const {
+    if (bytes && !(magnitude < 0x1p100f)) bytes[blockIdx.x % n_bytes] = 1;
+  }
+
+  // For whole warps.
+  DEVICE bool are_all_finite() const {
+    const auto words = load_vector<2>(reinterpret_cast<const u32*>(bytes) + 2 * lane_index());
+    return warp_max(words[0] | words[1]) == 0;
+  }
+};
+
+}  // namespace fusefield
