@@ -3,11 +3,41 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
+from fusefield.plain.to_torch import to_torch
 from fusefield.runners import Runner
 from fusefield.specs.model import ModelSpec
+from fusefield.variation import TotalVariation
+from fusefield.views import Layer, Level, layers_of, levels_of
+
+T = TypeVar("T")
+
+# Kept beside the modules, so that it is neither copied nor pickled with them, and goes with them.
+_variations: WeakKeyDictionary[FieldMembers, TotalVariation] = WeakKeyDictionary()
+
+
+class _Parts(Generic[T]):
+    """A read-only member that gives way to whatever a program stores under the same name."""
+
+    def __init__(self, list_parts: Callable[[ModelSpec, Callable[[], Tensor]], T]) -> None:
+        self._list_parts = list_parts
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: FieldMembers | None, owner: type) -> T:
+        if module is None:
+            return self  # type: ignore[return-value]
+        stores = module._modules, module._parameters, module._buffers
+        if module._is_foreign_subclass() or any(self._name in store for store in stores):
+            raise AttributeError(self._name)  # Python then asks Module.__getattr__
+        return self._list_parts(module._spec, module._checked_params)
 
 
 class FieldMembers(torch.nn.Module):
@@ -15,35 +45,74 @@ class FieldMembers(torch.nn.Module):
     _spec: ModelSpec
     _runners: dict[object, Runner]
 
+    layers: _Parts[tuple[Layer, ...]] = _Parts(layers_of)
+    levels: _Parts[tuple[Level, ...]] = _Parts(levels_of)
+
     @property
     def active_levels(self) -> int:
         """How many levels of each grid count, from the coarsest. The others give zeros.
 
-        None stands for all of them.
+        Assigning None restores all of them.
         """
         return self._spec.n_active_levels
 
     @active_levels.setter
     def active_levels(self, count: int | None) -> None:
-        count = _checked_level_count(count, self._spec.n_levels)
+        n_levels = self._spec.n_levels
+        count = n_levels if count is None else _integer("active_levels", count)
+        if not 0 <= count <= n_levels:
+            rule = f"be from 0 to {n_levels}" if n_levels else "be 0, as this model has no grid"
+            raise ValueError(f"active_levels is {count}, but must {rule}")
         if count != self._spec.n_active_levels:
             self._change_spec(self._spec.with_active_levels(count))
+
+    def total_variation(
+        self, n_samples: int = 2**16, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """The mean squared difference between neighbouring vertices, summed over active levels.
+
+        A level with more than `n_samples` vertices is estimated from that many, drawn anew.
+        """
+        n_samples = _integer("n_samples", n_samples)
+        if n_samples < 1:
+            raise ValueError(f"n_samples is {n_samples}, but must be at least 1")
+        params = self._checked_params()
+        key = self._spec, n_samples, params.device
+        if type(params) not in (Tensor, torch.nn.Parameter):  # a tracer's constants must not last
+            return TotalVariation(*key)(params, generator)
+        variation = _variations.get(self)
+        if variation is None or variation.key != key:
+            with torch.inference_mode(False):  # later calls may need its tensors for a gradient
+                variation = _variations[self] = TotalVariation(*key)
+        return variation(params, generator)
+
+    def to_torch(self) -> torch.nn.Module:
+        """A copy in ordinary PyTorch layers, which exports through `torch.export` and ONNX."""
+        with torch.inference_mode(False):
+            return to_torch(self._spec, self._checked_params()).train(self.training)
 
     def _change_spec(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._runners = {}  # a new one, since shallow copies and replicas share the old
 
+    def _checked_params(self) -> Tensor:
+        params = self.params
+        if params.shape != (self._spec.n_params,):
+            raise ValueError(
+                f"params has shape {tuple(params.shape)}, but this configuration needs a vector"
+                f" of {self._spec.n_params}"
+            )
+        return params
 
-def _checked_level_count(count: int | None, n_levels: int) -> int:
-    if count is None:
-        return n_levels
-    try:
-        number = None if isinstance(count, bool) else operator.index(count)
-    except TypeError:
-        number = None
-    if number is None:
-        raise TypeError(f"active_levels is {count!r}, but must be an integer, or None for all")
-    if not 0 <= number <= n_levels:
-        rule = f"be from 0 to {n_levels}" if n_levels else "be 0, as this model has no grid"
-        raise ValueError(f"active_levels is {number}, but must {rule}")
-    return number
+    def _is_foreign_subclass(self) -> bool:
+        """Whether this class was written for another library, where our members' names are free."""
+        return False
+
+
+def _integer(name: str, value: Any) -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} is {value!r}, but must be an integer")

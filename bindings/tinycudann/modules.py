@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fusefield import modules as core
 from fusefield.specs.model import ModelSpec
@@ -46,13 +47,38 @@ class _ShadowableBackend:
         return self if module is None else core.Module.backend.__get__(module)
 
 
+class _ShadowableLevelCount:
+    """In a program's own subclass this is an ordinary attribute, as it is under tiny-cuda-nn."""
+
+    def __get__(self, module: Module | None, owner: type) -> Any:
+        if module is None:
+            return self
+        if not module._is_foreign_subclass():
+            return core.Module.active_levels.__get__(module)
+        if "active_levels" not in vars(module):
+            raise AttributeError("active_levels")  # Python then asks Module.__getattr__
+        return vars(module)["active_levels"]
+
+    def __set__(self, module: Module, value: Any) -> None:
+        if module._is_foreign_subclass():
+            vars(module)["active_levels"] = value
+        else:
+            core.Module.active_levels.__set__(module, value)
+
+    def __delete__(self, module: Module) -> None:
+        if "active_levels" not in vars(module):
+            raise AttributeError("active_levels")
+        del vars(module)["active_levels"]
+
+
 class Module(core.Module):
     """A subclass defines `_native_tcnn_module`, and sets what that needs before `__init__`."""
 
     backend = _ShadowableBackend()
+    active_levels = _ShadowableLevelCount()
     _chosen_precision: _C.Precision | None = None
 
-    def __init__(self, seed: int = 1337) -> None:
+    def __init__(self, seed: int | None = 1337) -> None:
         native = self._native_tcnn_module()
         if not isinstance(native, _C.Module):
             raise TypeError(
@@ -104,6 +130,9 @@ class Module(core.Module):
         Module.__init__(self, state["seed"])
         return state
 
+    def _is_foreign_subclass(self) -> bool:
+        return type_before_parametrizations(self).__module__ != __name__
+
     def _change_spec(self, spec: ModelSpec) -> None:
         super()._change_spec(spec)
         jit_fusion = self.native_tcnn_module.jit_fusion
@@ -119,7 +148,7 @@ class Encoding(Module, core.Encoding):
         self,
         n_input_dims: int,
         encoding_config: Mapping[str, Any],
-        seed: int = 1337,
+        seed: int | None = 1337,
         dtype: torch.dtype | None = None,
     ) -> None:
         self.n_input_dims = n_input_dims
@@ -138,7 +167,7 @@ class Network(Module, core.Network):
         n_input_dims: int,
         n_output_dims: int,
         network_config: Mapping[str, Any],
-        seed: int = 1337,
+        seed: int | None = 1337,
         dtype: torch.dtype | None = None,
     ) -> None:
         self.n_input_dims = n_input_dims
@@ -160,7 +189,7 @@ class NetworkWithInputEncoding(Module, core.NetworkWithInputEncoding):
         n_output_dims: int,
         encoding_config: Mapping[str, Any],
         network_config: Mapping[str, Any],
-        seed: int = 1337,
+        seed: int | None = 1337,
         dtype: torch.dtype | None = None,
     ) -> None:
         self.n_input_dims = n_input_dims

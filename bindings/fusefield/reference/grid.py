@@ -42,7 +42,7 @@ def _encode_level(
     grid: Grid, level: Level, axes: Tensor, table: Tensor, storage: torch.dtype, seed: int
 ) -> Tensor:
     def look_up(vertices: list[Tensor]) -> Tensor:
-        entries = _entries(grid, level, vertices)
+        entries = entries_of(grid, level, vertices)
         values = table.index_select(0, entries.flatten())
         return round_to(values, storage).view(*entries.shape, table.shape[1])
 
@@ -93,16 +93,18 @@ def _locate_fixed_point(axes: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     return cells & UINT32_MASK, fractions + zero * scale
 
 
-def _entries(grid: Grid, level: Level, vertices: list[Tensor]) -> Tensor:
+def strides_of(level: Level, n_dims: int) -> list[int]:
+    """What each axis adds to the index of a level that is not hashed."""
+    return [pow(level.resolution, d, 2**32) * (d < level.n_indexed_axes) for d in range(n_dims)]
+
+
+def entries_of(grid: Grid, level: Level, vertices: list[Tensor]) -> Tensor:
     def combine(how: Callable[[Tensor, Tensor], Tensor], factors: list[int]) -> Tensor:
         return reduce(how, (axis * factor for axis, factor in zip(vertices, factors, strict=False)))
 
     n_dims = len(vertices)
     if not level.hashed:
-        strides = [
-            pow(level.resolution, d, 2**32) * (d < level.n_indexed_axes) for d in range(n_dims)
-        ]
-        return (combine(operator.add, strides) & UINT32_MASK) % level.n_entries
+        return (combine(operator.add, strides_of(level, n_dims)) & UINT32_MASK) % level.n_entries
     if grid.hash == "BaseConvert":
         hashes = combine(
             operator.add, [pow(CONVERSION_BASE, n_dims - d, 2**32) for d in range(n_dims)]

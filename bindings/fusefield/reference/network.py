@@ -9,6 +9,11 @@ from torch.nn import functional
 from fusefield.reference.rounding import round_to
 from fusefield.specs.network import NetworkSpec
 
+
+def squareplus(x: Tensor) -> Tensor:
+    return (10 * x + torch.sqrt(100 * x * x + 4)) / 20
+
+
 _FIXED: dict[str, Callable[[Tensor], Tensor]] = {
     "None": lambda x: x,
     "ReLU": torch.relu,
@@ -16,7 +21,7 @@ _FIXED: dict[str, Callable[[Tensor], Tensor]] = {
     "Exponential": torch.exp,
     "Sigmoid": torch.sigmoid,
     "Tanh": torch.tanh,
-    "Squareplus": lambda x: (10 * x + torch.sqrt(100 * x * x + 4)) / 20,
+    "Squareplus": squareplus,
     "SiLU": functional.silu,
 }
 

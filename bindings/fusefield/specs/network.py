@@ -18,6 +18,7 @@ ACTIVATIONS = (
     *("None", "ReLU", "LeakyReLU", "Exponential", "Sigmoid"),
     *("Tanh", "Squareplus", "Softplus", "Sine", "SiLU"),
 )
+GAIN_KEYS = {"Sine": "sine_frequency", "Softplus": "softplus_beta"}
 INITS = ("default", "sphere")
 
 
@@ -91,7 +92,7 @@ def parse_network(
     if spec.sphere_radius and spec.init != "sphere":
         raise section.error("sphere_radius", 'come with "init": "sphere"')
     used = (spec.output_activation, spec.activation if n_hidden_layers else None)
-    for key, activation in (("sine_frequency", "Sine"), ("softplus_beta", "Softplus")):
+    for activation, key in GAIN_KEYS.items():
         if key in section and activation not in used:
             section.warn(key, f"has no effect, because no layer's activation is {activation}")
     section.warn_about_unknown_keys()

@@ -1,0 +1,1 @@
+"""Models as ordinary PyTorch layers, and back."""
