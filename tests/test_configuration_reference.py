@@ -103,7 +103,7 @@ def assert_same_keys(found, documented, otype):
     assert found.keys() - {"otype"} == documented.keys()
     for key, cell in documented.items():
         if not DERIVED & {key, (otype, key)}:
-            assert found[key] == value_of(cell), key
+            assert found[key] == (() if cell == "`[]`" else value_of(cell)), key
 
 
 @pytest.mark.parametrize("section", SECTIONS)
@@ -214,7 +214,7 @@ def test_activations():
     for name, (formula,) in documented.items():
         module = fusefield.Network(16, 16, {"n_hidden_layers": 0, "output_activation": name})
         module.cpu().double().params.data.copy_(torch.eye(16).flatten())
-        assert_close(module(inputs), [run(formula, x=x) for x in inputs.tolist()])
+        assert_close(module(inputs), [run(formula, x=x, beta=10, omega=1) for x in inputs.tolist()])
 
 
 def test_losses():

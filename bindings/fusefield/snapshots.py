@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import reprlib
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fusefield import optimizers
+from fusefield.atomic_file import replacing
 from fusefield.modules import Module
 from fusefield.optimizers.snapshot import from_snapshot, to_snapshot
 from fusefield.optimizers.snapshot_node import FLOAT, HALF, Node, to_bytes
@@ -55,7 +55,9 @@ def save_snapshot(
         if not isinstance(source, Trainer):
             raise TypeError("include_optimizer needs a Trainer, but source is a module")
         snapshot["optimizer"] = to_snapshot(source._rule, dtype)
-    _write_atomically(Path(path), msgpack.packb(snapshot))
+    data = msgpack.packb(snapshot)
+    with replacing(path) as draft:
+        draft.write_bytes(data)
 
 
 def load_snapshot(target: Module | Trainer, path: str | os.PathLike[str]) -> None:
@@ -131,19 +133,3 @@ def _read_params(snapshot: Mapping[str, Any], spec: ModelSpec, resumes: bool) ->
         if resumes or torch.equal(master.to(dtype), weights):
             return master
     return weights.float()
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    target = path.resolve()
-    draft = target.parent / f".snapshot-{secrets.token_hex(8)}"
-    try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        if os.path.exists(draft):  # noqa: PTH110 (Path.exists raises where the folder is closed)
-            draft.unlink()

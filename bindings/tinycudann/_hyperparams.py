@@ -1,5 +1,6 @@
 """A model's resolved configuration, with the keys and spellings that tiny-cuda-nn reports."""
 
+from dataclasses import MISSING, fields
 from typing import Any
 
 from fusefield.specs import encoding
@@ -22,26 +23,34 @@ _LEAF_KEYS: dict[type, tuple[str, ...]] = {
 
 
 def describe(spec: ModelSpec) -> dict[str, Any]:
+    """Keys that tiny-cuda-nn omits or lacks appear only when they differ from their default."""
+    described = _describe_encoding(spec.encoding)
     if not spec.network:
-        return _describe_encoding(spec.encoding)
+        return described
+    network = {key: getattr(spec.network, key) for key in _NETWORK_KEYS}
+    for field in fields(spec.network):
+        value = getattr(spec.network, field.name)
+        if field.default not in (MISSING, value):
+            network[field.name] = list(value) if isinstance(value, tuple) else value
     return {
-        "encoding": _describe_encoding(spec.encoding),
-        "network": {key: getattr(spec.network, key) for key in _NETWORK_KEYS},
+        "encoding": described,
+        "network": dict(sorted(network.items())),
         "otype": "NetworkWithInputEncoding",
     }
 
 
 def _describe_encoding(node: encoding.EncodingSpec) -> dict[str, Any]:
-    """Keys that tiny-cuda-nn omits appear only when they differ from their default."""
     if isinstance(node, encoding.Padded):
         return _describe_encoding(node.leaf)
     values: dict[str, Any] = {"otype": type(node).__name__}
-    if isinstance(node, encoding.Composite):
+    if not isinstance(node, encoding.Composite):
+        values |= {key: getattr(node, key) for key in _LEAF_KEYS[type(node)]}
+    elif node.is_grid_with_input:
+        values = _describe_encoding(node.children[1]) | {"include_input": True}
+    else:
         values["nested"] = [_describe_encoding(child) for child in node.children]
         if node.reduction != "Concatenation":
             values["reduction"] = node.reduction
-    else:
-        values |= {key: getattr(node, key) for key in _LEAF_KEYS[type(node)]}
     if isinstance(node, Grid):
         values["n_levels"] = len(node.levels)
         if node.type == "Hash":
@@ -49,4 +58,6 @@ def _describe_encoding(node: encoding.EncodingSpec) -> dict[str, Any]:
         for flag in ("fixed_point_pos", "stochastic_interpolation"):
             if getattr(node, flag):
                 values[flag] = True
+        if node.bounds:
+            values["bounds"] = [list(corner) for corner in node.bounds]
     return dict(sorted(values.items()))

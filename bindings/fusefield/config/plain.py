@@ -2,41 +2,57 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import math
-import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from fusefield.config.section import MAX_NESTING
+from fusefield.config.section import MAX_NESTING, as_number
+from fusefield.errors import ConfigError
 
+MAX_VALUES = 2**19  # more than a file can hold
 _MAX_DEPTH = 2 * MAX_NESTING + 4  # a nested section may sit in a list
 _MAX_ARRAY_SIZE = 2**16
 
 
-def plain_copy(config: object, _ancestors: tuple[object, ...] = ()) -> Any:
+def plain_copy(config: object, path: str = "the configuration") -> Any:
     """`config` in dicts, lists, strings and Python's numbers, for one that has been parsed.
 
     What JSON cannot hold becomes None. Only a key without effect can have such a value.
     """
-    if len(_ancestors) > _MAX_DEPTH or any(config is each for each in _ancestors):
-        return None
-    path = (*_ancestors, config)
-    if isinstance(config, str | int):
-        return config
-    if isinstance(config, Mapping):
-        copy = {}
-        for key in config:
-            if isinstance(key, str):
-                # OmegaConf raises on reading a value that is missing or cannot be resolved.
-                with contextlib.suppress(Exception):
-                    copy[key] = plain_copy(config[key], path)
-        return copy
-    if isinstance(config, Sequence) and not isinstance(config, bytes):
-        return [plain_copy(item, path) for item in config]
-    if hasattr(config, "tolist") and hasattr(config, "shape"):  # NumPy's and PyTorch's values
-        is_small = math.prod(config.shape) <= _MAX_ARRAY_SIZE
-        values = config.tolist() if is_small else None
-        if type(values) is not type(config):  # a long double stays what it is
-            return plain_copy(values, path)
-    return float(config) if isinstance(config, numbers.Real) and math.isfinite(config) else None
+    count, ancestors = itertools.count(1), set[int]()
+
+    def copy(value: Any) -> Any:
+        if next(count) > MAX_VALUES:  # shared references can make a small object endless
+            raise ConfigError(f"{path} may hold at most {MAX_VALUES:,} values")
+        if isinstance(value, str | bool):
+            return value
+        if len(ancestors) > _MAX_DEPTH or id(value) in ancestors:
+            return None
+        ancestors.add(id(value))
+        copied = copy_contents(value)
+        ancestors.remove(id(value))
+        return copied
+
+    def copy_contents(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            keys = (key for key in value if isinstance(key, str))
+            return {key: copy(item) for key, item in _readable_items(value, keys)}
+        if isinstance(value, Sequence) and not isinstance(value, bytes):
+            return [copy(item) for _, item in _readable_items(value, range(len(value)))]
+        if hasattr(value, "tolist") and hasattr(value, "shape"):  # NumPy's and PyTorch's values
+            values = value.tolist() if math.prod(value.shape) <= _MAX_ARRAY_SIZE else None
+            if type(values) is not type(value):  # a long double stays what it is
+                return copy(values)
+        return as_number(value)
+
+    return copy(config)
+
+
+def _readable_items(container: Any, keys: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    for key in keys:
+        try:
+            value = container[key]
+        except Exception:  # OmegaConf's, for a value that is missing or cannot be resolved
+            continue
+        yield key, value

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 import numbers
 import operator
 import reprlib
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -16,8 +17,12 @@ import numpy as np
 from fusefield.errors import ConfigError
 
 MAX_NESTING = 32
+MAX_PARTS = 1024
+_MAX_WARNINGS = 32
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+Point = tuple[float, ...]
 
 
 def to_float32(value: float) -> float:
@@ -25,6 +30,16 @@ def to_float32(value: float) -> float:
     if abs(value) > FLOAT32_MAX:
         return math.inf if value > 0 else -math.inf
     return float(np.float32(value))
+
+
+class _BriefRepr(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to print very long integers."""
+        return super().repr_int(x, level) if x.bit_length() < 1024 else "a huge integer"
+
+
+_brief = _BriefRepr()
+_brief.maxlevel = 3
 
 
 def _folded(name: str) -> str:
@@ -38,14 +53,19 @@ class Section:
     A default of None makes a key required.
     """
 
-    def __init__(self, values: object, path: str, depth: int = 0) -> None:
+    def __init__(self, values: object, path: str, parent: Section | None = None) -> None:
         if not isinstance(values, Mapping):
-            raise ConfigError(f"{path} is {reprlib.repr(values)}, but must be an object (a dict)")
-        if depth > MAX_NESTING:
+            raise ConfigError(f"{path} is {_brief.repr(values)}, but must be an object (a dict)")
+        self._depth: int = parent._depth + 1 if parent else 0
+        if self._depth > MAX_NESTING:
             raise ConfigError(f"{path} is nested more than {MAX_NESTING} deep")
+        self._numbers: Iterator[int] = parent._numbers if parent else itertools.count(1)
+        if next(self._numbers) > MAX_PARTS:
+            raise ConfigError(
+                f"{path}: a configuration's section may have at most {MAX_PARTS} parts"
+            )
         self.path = path
         self._values: Mapping[Any, Any] = values
-        self._depth = depth
         self._known_keys: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
@@ -54,7 +74,7 @@ class Section:
 
     def error(self, key: str, requirement: str) -> ConfigError:
         """An error that reads "<path>.<key> is <value>, but must <requirement>"."""
-        found = reprlib.repr(self._values[key]) if key in self._values else "not given"
+        found = _brief.repr(self._values[key]) if key in self._values else "not given"
         return ConfigError(f"{self.path}.{key} is {found}, but must {requirement}")
 
     def integer(
@@ -62,7 +82,7 @@ class Section:
     ) -> int:
         """As in tiny-cuda-nn, a real is truncated."""
         value = self._number(key, default)
-        if value is None or not minimum <= int(value) <= maximum:
+        if value is None or not minimum <= value < maximum + 1:
             raise self.error(key, f"be an integer from {minimum} to {maximum}")
         return int(value)
 
@@ -104,12 +124,13 @@ class Section:
         items = self._list(key, ())
         if items is None or len(items) > end:
             items = [None]
-        found = [_as_number(item) for item in items]
-        if any(item not in range(end) for item in found) or len(set(found)) < len(found):
+        given = (as_number(item) for item in items)
+        found = tuple(int(n) for n in given if n is not None and 0 <= n < end and n % 1 == 0)
+        if len(set(found)) < len(items):
             raise self.error(key, f"be a list of different integers from 0 to {end - 1}")
-        return tuple(int(item or 0) for item in found)
+        return found
 
-    def corners(self, key: str, n_dims: int) -> tuple[list[float], list[float]]:
+    def corners(self, key: str, n_dims: int) -> tuple[Point, Point]:
         """A box, as its lowest and its highest corner, rounded to float32."""
         rows = self._list(key, None)
         if rows is not None and len(rows) == 2:
@@ -121,26 +142,26 @@ class Section:
 
     def child(self, key: str) -> Section:
         """A nested object, empty if absent."""
-        return Section(self._get(key, {}), f"{self.path}.{key}", self._depth + 1)
+        return Section(self._get(key, {}), f"{self.path}.{key}", self)
 
     def children(self, key: str) -> list[Section]:
         """A required, non-empty list of objects."""
         items = self._list(key, None)
         if items is None or not len(items):
             raise self.error(key, "be a non-empty list of objects")
-        return [
-            Section(item, f"{self.path}.{key}[{i}]", self._depth + 1)
-            for i, item in enumerate(items)
-        ]
+        return [Section(item, f"{self.path}.{key}[{i}]", self) for i, item in enumerate(items)]
 
     def warn_about_unknown_keys(self) -> None:
-        for key in self._values:
-            if key not in self._known_keys:
-                nearest = difflib.get_close_matches(str(key), self._known_keys, n=1, cutoff=0)
-                hint = f"; the nearest known key is {nearest[0]!r}" if nearest else ""
-                self.warn(key, f"is unknown and has no effect{hint}")
+        unknown = [key for key in self._values if key not in self._known_keys]
+        for key in unknown[:_MAX_WARNINGS]:
+            name = key[:80] if isinstance(key, str) else _brief.repr(key)
+            nearest = difflib.get_close_matches(name, self._known_keys, n=1, cutoff=0)
+            hint = f"; the nearest known key is {nearest[0]!r}" if nearest else ""
+            self.warn(name, f"is unknown and has no effect{hint}")
+        if len(unknown) > _MAX_WARNINGS:
+            self.warn("*", f"has {len(unknown) - _MAX_WARNINGS:,} more unknown keys")
 
-    def warn(self, key: object, problem: str) -> None:
+    def warn(self, key: str, problem: str) -> None:
         # Python shows a warning once per text and place, so the place is always this one.
         warnings.warn(f"{self.path}.{key} {problem}", stacklevel=1)
 
@@ -151,7 +172,7 @@ class Section:
         return _as_list(self._get(key, default))
 
     def _number(self, key: str, default: float | None) -> float | None:
-        return _as_number(self._get(key, default))
+        return as_number(self._get(key, default))
 
 
 def _as_list(items: Any) -> Sequence[Any] | None:
@@ -160,19 +181,24 @@ def _as_list(items: Any) -> Sequence[Any] | None:
     return items if isinstance(items, Sequence) and not isinstance(items, str | bytes) else None
 
 
-def _as_point(value: Any, n_dims: int) -> list[float] | None:
+def _as_point(value: Any, n_dims: int) -> Point | None:
     items = _as_list(value)
     if items is None or len(items) != n_dims:
         return None
-    point = [math.nan if n is None else to_float32(n) for n in map(_as_number, items)]
+    point = tuple(math.nan if n is None else to_float32(n) for n in map(as_number, items))
     return point if all(map(math.isfinite, point)) else None
 
 
-def _as_number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
+    """None for all but finite real numbers."""
     if getattr(value, "shape", None) == ():  # NumPy scalars and 0-d tensors
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return None
+    try:
+        is_finite = math.isfinite(value)
+    except OverflowError:
+        return None
     if isinstance(value, int):
         return value
-    return float(value) if math.isfinite(value) else None
+    return float(value) if is_finite else None

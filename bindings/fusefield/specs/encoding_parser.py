@@ -31,7 +31,6 @@ REDUCTIONS = ("Concatenation", "Sum", "Product")
 TRAINED_WITH = ("fusefield", "tcnn-1", "tcnn-2", "tcnn-2-jit")
 MAX_FREQUENCIES = 64
 MAX_BINS = 2**12
-MAX_NODES = 1024
 
 
 def parse_encoding(
@@ -47,12 +46,8 @@ def parse_encoding(
 class _Parser:
     trained_with: str
     grids: list[Grid] = field(default_factory=list)
-    n_nodes: int = 0
 
     def parse(self, section: Section, inputs: Inputs) -> EncodingSpec:
-        self.n_nodes += 1
-        if self.n_nodes > MAX_NODES:
-            raise ConfigError(f"{section.path}: an encoding may have at most {MAX_NODES} parts")
         node = self._parse_node(section, section.choice("otype", "OneBlob", OTYPES), inputs)
         section.warn_about_unknown_keys()
         return node

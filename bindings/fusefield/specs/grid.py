@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fusefield.config.section import Section, to_float32
+from fusefield.config.section import Point, Section, to_float32
 from fusefield.errors import ConfigError
 from fusefield.specs.encoding import Leaf
 
@@ -46,6 +46,8 @@ class Grid(Leaf):
     levels: tuple[Level, ...]
     # For each axis, (low, factor): the grid sees (x - low) * factor, rounded twice in float32.
     to_unit_cube: tuple[tuple[float, float], ...] | None = None
+    # The box's lowest and highest corner as given, which the factors no longer tell exactly.
+    bounds: tuple[Point, Point] | None = field(default=None, compare=False)
 
     @property
     def width(self) -> int:
@@ -87,7 +89,7 @@ def parse_grid(
     max_entries = {"Hash": 2**log2_size, "Tiled": base**n_dims, "Dense": 2**31}[kind]
 
     levels = []
-    first_param = sum(grid.n_params for grid in earlier)
+    first_param = earlier[-1].levels[0].first_param + earlier[-1].n_params if earlier else 0
     first_feature = earlier[-1].end_feature if earlier else 0
     first_feature += first_feature % min(n_features, 2)  # kernels store features in pairs
     for index, scale in enumerate(scales):
@@ -109,7 +111,8 @@ def parse_grid(
         "tcnn-1",
         "tcnn-2",
     )
-    if fixed_point and "bounds" in section:
+    bounds = section.corners("bounds", n_dims) if "bounds" in section else None
+    if fixed_point and bounds:
         raise section.error("bounds", "be left out with fixed_point_pos")
 
     return Grid(
@@ -125,7 +128,8 @@ def parse_grid(
         stochastic_interpolation=section.flag("stochastic_interpolation", False),
         fixed_point_pos=fixed_point,
         levels=tuple(levels),
-        to_unit_cube=_map_to_unit_cube(section, n_dims) if "bounds" in section else None,
+        to_unit_cube=_map_to_unit_cube(section, *bounds) if bounds else None,
+        bounds=bounds,
     )
 
 
@@ -147,9 +151,11 @@ def _count_levels(section: Section, n_features: int) -> int:
     return total // n_features
 
 
-def _map_to_unit_cube(section: Section, n_dims: int) -> tuple[tuple[float, float], ...]:
+def _map_to_unit_cube(
+    section: Section, lows: Point, highs: Point
+) -> tuple[tuple[float, float], ...]:
     axes = []
-    for low, high in zip(*section.corners("bounds", n_dims), strict=True):
+    for low, high in zip(lows, highs, strict=True):
         if not 2.0**-100 < high - low < 2.0**100:
             raise section.error("bounds", "have sides between 2^-100 and 2^100 long")
         axes.append((low, to_float32(1 / (high - low))))

@@ -77,7 +77,9 @@ class ModelSpec:
 def parse_encoding_model(n_input_dims: object, encoding_config: object) -> ModelSpec:
     n_inputs = _dimension("n_input_dims", n_input_dims)
     encoding = parse_encoding(encoding_config, n_inputs, feeds_network=False)
-    return _within_limits(ModelSpec(n_inputs, encoding, None, plain_copy(encoding_config)))
+    return _within_limits(
+        ModelSpec(n_inputs, encoding, None, plain_copy(encoding_config, "encoding"))
+    )
 
 
 def parse_network_model(
@@ -88,7 +90,7 @@ def parse_network_model(
     encoding = parse_encoding(encoding_config, n_inputs, feeds_network=True)
     encoding = encoding.padded_to_multiple(PADDING)
     network = parse_network(network_config, encoding.width, n_outputs)
-    configs = plain_copy(encoding_config), plain_copy(network_config)
+    configs = plain_copy(encoding_config, "encoding"), plain_copy(network_config, "network")
     spec = _within_limits(ModelSpec(n_inputs, encoding, network, *configs))
     if network.init == "sphere":
         plan_sphere(n_inputs, encoding, network)  # for its errors, before anything is allocated

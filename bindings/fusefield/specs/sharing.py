@@ -24,18 +24,19 @@ def share_inputs(nested: list[Section], inputs: Inputs) -> list[Inputs]:
     shares, stop = [], 0
     for child in nested:
         if _DIMS in child:
-            shares.append(_listed(child, len(inputs)))
-            stop = max(stop, max(shares[-1]) + 1)
+            dims = _listed(child, len(inputs))
+            shares.append(tuple(inputs[i] for i in dims))
+            stop = max(stop, max(dims) + 1)
             continue
         start = child.integer(_BEGIN, stop, 0, len(inputs))
         stop = start + child.integer(_COUNT, remainder)
         if stop > len(inputs):
             left = f"{len(inputs) - start}: it starts at input {start} of {len(inputs)}"
             raise child.error(_COUNT, f"be at most {left}")
-        shares.append(tuple(range(start, stop)))
+        shares.append(inputs[start:stop])
     if has_lists and uncounted:
-        shares[nested.index(uncounted[0])] = _unread(uncounted[0], shares, len(inputs))
-    return [tuple(inputs[i] for i in share) for share in shares]
+        shares[nested.index(uncounted[0])] = _unread(uncounted[0], shares, inputs)
+    return shares
 
 
 def _listed(child: Section, n_inputs: int) -> Inputs:
@@ -48,10 +49,10 @@ def _listed(child: Section, n_inputs: int) -> Inputs:
     return dims
 
 
-def _unread(child: Section, shares: list[Inputs], n_inputs: int) -> Inputs:
-    unread = set(range(n_inputs)).difference(*shares)
+def _unread(child: Section, shares: list[Inputs], inputs: Inputs) -> Inputs:
+    unread = set(inputs).difference(*shares)
     if not unread:
         raise ConfigError(
             f"{child.path}.{_DIMS} must be given: the other children read every input"
         )
-    return tuple(sorted(unread))
+    return tuple(index for index in inputs if index in unread)

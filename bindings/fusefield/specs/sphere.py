@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fusefield.errors import ConfigError
 from fusefield.specs.columns import ScaledInput, columns_of, constants_of
 from fusefield.specs.encoding import EncodingSpec
-from fusefield.specs.grid import Grid
+from fusefield.specs.grid import MAX_DIMS, Grid
 from fusefield.specs.network import NetworkSpec
 
 RECTIFIERS = ("ReLU", "LeakyReLU", "Softplus")
@@ -75,9 +75,9 @@ def _box_of_grids(encoding: EncodingSpec) -> dict[int, tuple[float, float]]:
     box: dict[int, tuple[float, float]] = {}
     for grid in encoding.leaves:
         if isinstance(grid, Grid):
-            for axis, index in enumerate(grid.inputs):
-                low, factor = grid.to_unit_cube[axis] if grid.to_unit_cube else (0.0, 1.0)
-                box.setdefault(index, (low, 1 / factor))
+            lows, highs = grid.bounds or ((0.0,) * MAX_DIMS, (1.0,) * MAX_DIMS)
+            for index, low, high in zip(grid.inputs, lows, highs, strict=False):
+                box.setdefault(index, (low, high - low))
     return box
 
 
