@@ -1,5 +1,6 @@
 """`Device` and the native launcher, against a driver that only records what it is asked."""
 
+import contextlib
 import ctypes
 import subprocess
 import sys
@@ -106,6 +107,35 @@ def test_the_callers_context_survives(driver, callers):
     assert driver.calls("load") == [{"context": "100", "image": "ELF"}]
     assert driver.calls("launch")[0]["context"] == "100"
     assert driver.context == callers
+
+
+def test_scratch_memory_comes_from_the_gpu_that_runs_and_not_the_current_one(driver, monkeypatch):
+    current, events = [0], []
+
+    @contextlib.contextmanager
+    def switch_to(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    def allocate(n_bytes, stream):
+        events.append((current[-1], n_bytes, stream))
+        return 4096
+
+    monkeypatch.setattr(torch.cuda, "device", switch_to)
+    for name, stand_in in {
+        "_cuda_getDevice": lambda: current[-1],
+        "_cuda_cudaCachingAllocator_raw_alloc": allocate,
+        "_cuda_cudaCachingAllocator_raw_delete": events.append,
+    }.items():
+        monkeypatch.setattr(torch._C, name, stand_in, raising=False)
+    driver.context = CONTEXT_OF_GPU[0]
+    gpu = Device(1)
+    gpu.run_with_scratch(gpu.plan([LAUNCH]), 512, 0)
+    assert events == [(1, 512, STREAM_OF_GPU[1]), 4096]
+    (launch,) = driver.calls("launch")
+    assert (launch["context"], launch["arguments"]) == (str(CONTEXT_OF_GPU[1]), "16,4092")
+    assert (current, driver.context) == ([0], CONTEXT_OF_GPU[0])
 
 
 def test_a_kernel_loads_once_and_its_shared_memory_limit_only_rises(driver):

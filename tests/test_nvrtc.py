@@ -1,11 +1,13 @@
 """Finding NVRTC, compiling with it, and what the cache's keys depend on."""
 
+import concurrent.futures.thread
+import os
 import sys
 
 import pytest
 import torch
 
-from fusefield.cuda import headers, nvrtc, nvrtc_library
+from fusefield.cuda import cutlass, headers, nvrtc, nvrtc_library
 from fusefield.errors import KernelError
 
 SOURCE = """
@@ -72,6 +74,26 @@ def test_a_gpu_too_new_for_nvrtc_says_what_to_install():
         nvrtc.compile_cubin("", 990, 990)
 
 
+def test_an_nvrtc_too_old_for_the_kernels_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(nvrtc_library, "version_of", lambda _: (12, 0))
+    with pytest.raises(KernelError, match="release 12.0, but the kernels need 12.1: run `pip"):
+        nvrtc_library.load.__wrapped__()
+
+
+@pytest.mark.parametrize("name", ["chez Zoé", os.fsdecode(b"not UTF-8 \xe9")])
+def test_cutlass_is_found_under_any_path(tmp_path, monkeypatch, name):
+    (tmp_path / name).symlink_to(cutlass.THIRD_PARTY_DIR)
+    monkeypatch.setattr(cutlass, "THIRD_PARTY_DIR", tmp_path / name)
+    source = '#include "uses.cuh"\nstatic_assert(CUTLASS_MAJOR > 0);'
+    monkeypatch.setattr(nvrtc, "headers_of", lambda _: {"uses.cuh": "#include <cutlass/version.h>"})
+    assert nvrtc.compile_cubin(source, 80, 80).startswith(b"\x7fELF")
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile(include_dir, monkeypatch):
+    monkeypatch.setattr(concurrent.futures.thread, "_shutdown", True)
+    assert nvrtc.cached_cubins([SOURCE], 80, 80) == [nvrtc.compile_cubin(SOURCE, 80, 80)]
+
+
 @pytest.fixture
 def site_packages(tmp_path, monkeypatch):
     """Makes an empty directory the only place where NVRTC can be found."""
@@ -102,6 +124,7 @@ TOOLKIT_12 = "lib64/libnvrtc.so.12"
         ("12.8", [CUDA_12, CUDA_13, TOOLKIT_12], CUDA_12),
         ("13.0", [CUDA_12, CUDA_13], CUDA_13),
         ("12.8", [CUDA_13, TOOLKIT_12], TOOLKIT_12),
+        ("11.8", ["nvidia/cuda_nvrtc/lib/libnvrtc.so.11.2", CUDA_12], CUDA_12),
         (None, [CUDA_12, CUDA_13], CUDA_13),
         (None, [CUDA_12], CUDA_12),
     ],
@@ -116,6 +139,7 @@ def test_nvrtc_follows_pytorch(site_packages, monkeypatch, cuda, installed, chos
     ("cuda", "installed", "message"),
     [
         ("12.8", [CUDA_13], "cannot find NVRTC.*pip install .*nvidia-cuda-nvrtc-cu12"),
+        ("11.8", [], "cannot find NVRTC.*pip install .*nvidia-cuda-nvrtc-cu12"),
         ("13.0", [], "cannot find NVRTC.*pip install .*nvidia-cuda-nvrtc==13"),
         ("13.0", [CUDA_13], "cannot load NVRTC.*libnvrtc.so.13.*pip install"),
     ],

@@ -14,6 +14,9 @@ from fusefield.cuda import cache, cutlass, nvrtc_library
 from fusefield.cuda.headers import headers_of
 from fusefield.errors import KernelError
 
+# By compute capability, for the GPUs that came after the oldest NVRTC that serves.
+_FIRST_RELEASE = {100: "12.8", 103: "12.9", 110: "13.0", 120: "12.8", 121: "12.9"}
+
 
 class _Compiled(NamedTuple):
     cubin: bytes
@@ -37,7 +40,11 @@ def cached_cubin(source: str, sm: int, arch: int) -> bytes:
 def cached_cubins(sources: Sequence[str], sm: int, arch: int) -> list[bytes]:
     """`cached_cubin` of each source, on as many threads as there are cores."""
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return list(pool.map(lambda source: cached_cubin(source, sm, arch), sources))
+        try:
+            cubins = pool.map(lambda source: cached_cubin(source, sm, arch), sources)
+        except RuntimeError:  # a pool takes no work from a thread that outlives the main one
+            cubins = (cached_cubin(source, sm, arch) for source in sources)
+        return list(cubins)
 
 
 def ptxas_report(source: str, sm: int, arch: int) -> str:
@@ -82,10 +89,14 @@ def _require_support(nvrtc: ctypes.CDLL, sm: int) -> None:
     _check(nvrtc, nvrtc.nvrtcGetSupportedArchs(supported))
     if sm not in list(supported):
         major, minor = nvrtc_library.version_of(nvrtc)
+        first = _FIRST_RELEASE.get(sm)
+        wanted = f"CUDA {first} or newer" if first else "a CUDA release that supports this GPU"
+        # Only a release with PyTorch's own major number would be picked up.
+        can_upgrade = not first or first.startswith(f"{major}.")
         raise KernelError(
             f"NVRTC {major}.{minor} at {nvrtc_library.path()} cannot compile for compute "
-            f"capability {sm / 10}: install a PyTorch built for a CUDA release that supports "
-            f"this GPU, or {nvrtc_library.how_to_install()}"
+            f"capability {sm / 10}: install a PyTorch built for {wanted}"
+            + (f", or {nvrtc_library.how_to_install()}" if can_upgrade else "")
         )
 
 
@@ -104,4 +115,5 @@ def _check(nvrtc: ctypes.CDLL, status: int, details: str = "") -> None:
 
 
 def _c_strings(strings: list[str]) -> "ctypes.Array[ctypes.c_char_p]":
-    return (ctypes.c_char_p * len(strings))(*(string.encode() for string in strings))
+    encoded = (string.encode(errors="surrogateescape") for string in strings)  # paths, in any locale
+    return (ctypes.c_char_p * len(strings))(*encoded)

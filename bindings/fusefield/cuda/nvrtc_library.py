@@ -15,6 +15,8 @@ from fusefield.errors import KernelError
 # Under site-packages, for CUDA 13 on and for CUDA 12.
 _WHEEL_LAYOUTS = ("nvidia/cu[0-9]*/lib", "nvidia/cuda_nvrtc/lib")
 
+OLDEST_RELEASE = (12, 1)
+
 
 @functools.cache
 def path() -> Path:
@@ -53,6 +55,12 @@ def load() -> ctypes.CDLL:
             ctypes.CDLL(str(builtins))
     except OSError as error:
         raise KernelError(f"cannot load NVRTC ({error}): {how_to_install()}") from None
+    if version_of(library) < OLDEST_RELEASE:
+        found, needed = ("{}.{}".format(*each) for each in (version_of(library), OLDEST_RELEASE))
+        raise KernelError(
+            f"NVRTC at {path()} is release {found}, but the kernels need {needed}:"
+            f" {how_to_install()}"
+        )
     library.nvrtcGetErrorString.restype = ctypes.c_char_p
     return library
 
@@ -64,7 +72,8 @@ def version_of(library: ctypes.CDLL) -> tuple[int, int]:
 
 
 def _torch_cuda_major() -> str | None:
-    return torch.version.cuda.partition(".")[0] if torch.version.cuda else None
+    """The kernels need NVRTC 12, which also works beside a PyTorch for CUDA 11."""
+    return str(max(int(torch.version.cuda.partition(".")[0]), 12)) if torch.version.cuda else None
 
 
 def _directories() -> Iterator[Path]:
