@@ -10,6 +10,7 @@ import torch
 from compiling import ARCHITECTURES, assert_compiles
 from fusefield import backend
 from fusefield.cuda import optimizer as kernels
+from fusefield.optimizers.guard import Guard
 from training_cases import (
     ADAM,
     EVERY_WRAPPER,
@@ -175,7 +176,13 @@ def test_another_kernel_can_apply_adam(any_gpu):
 
 @pytest.mark.parametrize(
     "config",
-    [SGD, ADAM_WITH_EVERYTHING, wrap("EMA", wrap("Batched", ADAM)), composite((9, ADAM))],
+    [
+        SGD,
+        ADAM_WITH_EVERYTHING,
+        wrap("EMA", wrap("Batched", ADAM)),
+        composite((9, ADAM)),
+        wrap("Lookahead", ADAM),
+    ],
 )
 def test_other_rules_need_the_gradient_itself(config):
     params = torch.zeros(N_PARAMS)
@@ -244,6 +251,10 @@ def test_kernels_compile(arch, monkeypatch):
         for config in (EVERY_WRAPPER, ADAM_WITH_EVERYTHING):
             trained(config, *start_and_gradients(1))
         trained(LEAVES["shampoo"], *start_and_gradients(1), matrices=())
+        params = torch.zeros(N_PARAMS)
+        guard = Guard(params.device)
+        guard.check(params[0], params)
+        make_rule(halving(ADAM), params).step(params, lambda adam: None, guard.enabled)
         return recorder.launches
 
     assert_compiles(launches_of_every_rule, arch)

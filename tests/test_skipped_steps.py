@@ -1,5 +1,6 @@
 """A step with a non-finite loss or gradient changes nothing but `skipped_steps`."""
 
+import contextlib
 import math
 import pickle
 
@@ -12,9 +13,12 @@ from training_cases import (
     ADAM,
     EVERY_WRAPPER,
     L2,
+    N_PARAMS,
     OPTIMIZERS,
     assert_identical,
     batch,
+    copy_of_state,
+    make_rule,
     no_waiting,
     small_field,
     take_steps,
@@ -60,7 +64,6 @@ def test_converted_params_keep_every_digit(dtype):
     assert_skips(make_model, ADAM)
 
 
-@pytest.mark.xfail(reason="the kernels do not check yet")
 def test_adam_inside_the_kernels_skips(any_gpu):
     assert_skips(lambda: small_field(any_gpu.device, dtype=torch.float16), OPTIMIZERS["EMA"], 4)
 
@@ -107,6 +110,24 @@ def test_a_finite_loss_does_not_hide_a_bad_gradient():
 
 def test_the_kernel_finds_every_bad_value(any_gpu):
     assert_finds_every_bad_value(any_gpu.device)
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["skipped", "out of memory"])
+def test_a_decay_is_taken_back_if_its_step_does_not_happen(fails):
+    params, enabled = torch.zeros(N_PARAMS), torch.ones((), dtype=torch.int32)
+    rule = make_rule(OPTIMIZERS["ExponentialDecay"], params)
+    before, rates = copy_of_state(rule), []
+
+    def apply(adam):
+        rates.append(adam.learning_rate)
+        if fails:
+            raise MemoryError
+        enabled.zero_()
+
+    with pytest.raises(MemoryError) if fails else contextlib.nullcontext():
+        rule.step(params, apply, enabled)
+    assert rates == [pytest.approx(0.009)]
+    assert_identical(rule.state_dict(), before)
 
 
 def test_the_count_survives_pickling_and_conversion():

@@ -12,6 +12,7 @@ from fusefield import backend
 from fusefield.cuda import loss as kernels
 from fusefield.reference import loss as reference
 from fusefield.specs.loss import LossSpec, parse_loss
+from fusefield.tracing import needs_plain_operations
 
 
 class Loss(torch.nn.Module):
@@ -27,8 +28,9 @@ class Loss(torch.nn.Module):
 
     def forward(self, prediction: Tensor, target: Tensor, pdf: Tensor | None = None) -> Tensor:
         _check(self.spec, prediction, target, pdf)
-        if target.requires_grad or (pdf is not None and pdf.requires_grad):
-            # The kernels differentiate with respect to the prediction alone.
+        # The kernels differentiate with respect to the prediction alone.
+        wants_others = target.requires_grad or (pdf is not None and pdf.requires_grad)
+        if wants_others or needs_plain_operations():
             return reference.value_and_gradient(self.spec, prediction, target, pdf)[0].float()
         loss: Tensor = _LossFunction.apply(self.spec, prediction, target, pdf)  # type: ignore[no-untyped-call]
         return loss

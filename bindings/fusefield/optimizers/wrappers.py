@@ -127,6 +127,6 @@ class Lookahead(WeightKeeper):
         self.accepts_deferred_gradient = False  # it moves the parameters between gradient and step
 
     def step(self, params: Tensor, gradient: Gradient, enabled: Tensor | None = None) -> None:
-        tensors = (self.n_steps, self.state["weights"])
+        gradient, tensors = self._checked(gradient), (self.n_steps, self.state["weights"])
         self._run(reference.lookahead, kernels.lookahead, enabled, (params,), *tensors)
         self.nested.step(params, gradient, enabled)
