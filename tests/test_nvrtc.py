@@ -84,8 +84,10 @@ def test_an_nvrtc_too_old_for_the_kernels_says_what_to_install(monkeypatch):
 def test_cutlass_is_found_under_any_path(tmp_path, monkeypatch, name):
     (tmp_path / name).symlink_to(cutlass.THIRD_PARTY_DIR)
     monkeypatch.setattr(cutlass, "THIRD_PARTY_DIR", tmp_path / name)
-    source = '#include "uses.cuh"\nstatic_assert(CUTLASS_MAJOR > 0);'
-    monkeypatch.setattr(nvrtc, "headers_of", lambda _: {"uses.cuh": "#include <cutlass/version.h>"})
+    source = '#include "uses.cuh"\nCUTLASS_DEVICE void nothing() {}'
+    monkeypatch.setattr(
+        nvrtc, "headers_of", lambda _: {"uses.cuh": "#include <cutlass/detail/helper_macros.hpp>"}
+    )
     assert nvrtc.compile_cubin(source, 80, 80).startswith(b"\x7fELF")
 
 

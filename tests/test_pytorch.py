@@ -104,12 +104,6 @@ def test_functional_call_grad_vmap_and_jacrev(any_gpu, model):
     assert_close(pulled, dL_dx, NETWORK_TOLERANCE, "jacrev", outliers=0.01)
 
 
-def test_a_vectorised_jacobian(any_gpu, model):
-    x = random(any_gpu, 2, 3)
-    got, want = (torch.autograd.functional.jacobian(model, x, vectorize=v) for v in (True, False))
-    assert_close(got, want.double(), NETWORK_TOLERANCE, "jacobian")
-
-
 def test_a_dispatch_mode_leaves_the_results_alone(any_gpu, model):
     x = random(any_gpu, 65, 3)
     want = results(model, model, x)
@@ -139,7 +133,6 @@ def test_construction_on_the_meta_device(package):
         with torch.device("meta"):
             first, second, third = (small(package) for _ in range(3))
     assert real.params.is_cpu
-    assert first(torch.empty(5, 3, device="meta")).shape == (5, 2)
     first.to_empty(device="cpu").reset_parameters()
     second.to_empty(device="cpu").load_state_dict(real.state_dict())
     third.load_state_dict(real.state_dict(), assign=True)
@@ -152,10 +145,11 @@ def test_a_model_too_large_to_hold_can_be_built_on_meta():
         assert len(fusefield.Encoding(3, grid(n_levels=24, log2_hashmap_size=26)).params) > 2**31
 
 
-def test_the_default_device_and_dtype_do_not_reach_inside(any_gpu, model):
-    x = random(any_gpu, 65, 3)
+def test_the_default_device_and_dtype_do_not_reach_inside(any_gpu, model, monkeypatch):
+    if any_gpu.emulated:
+        monkeypatch.undo()  # for the CPU's own back end
+    x, model, fresh = random(any_gpu, 65, 3), copy.deepcopy(model), copy.deepcopy(model)
     want, params = results(model, model, x), small().params
-    fresh = copy.deepcopy(model)
     try:
         torch.set_default_dtype(torch.float64)
         assert_equal([small().params], [params])

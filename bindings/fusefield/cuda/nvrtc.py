@@ -115,5 +115,7 @@ def _check(nvrtc: ctypes.CDLL, status: int, details: str = "") -> None:
 
 
 def _c_strings(strings: list[str]) -> "ctypes.Array[ctypes.c_char_p]":
-    encoded = (string.encode(errors="surrogateescape") for string in strings)  # paths, in any locale
+    encoded = (
+        string.encode(errors="surrogateescape") for string in strings
+    )  # paths, in any locale
     return (ctypes.c_char_p * len(strings))(*encoded)

@@ -37,7 +37,7 @@ def spec_from_text(text: str) -> ModelSpec:
 
 
 def _fields_of(node: Any) -> dict[str, Any]:
-    values = ((field, getattr(node, field.name)) for field in dataclasses.fields(node))
+    values = ((f, getattr(node, f.name)) for f in dataclasses.fields(node) if f.compare)
     return {type(node).__name__: {f.name: value for f, value in values if value != f.default}}
 
 
