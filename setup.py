@@ -17,16 +17,21 @@ from setuptools.command.build_py import build_py
 
 RESOURCES = ("include", "src/kernels", "data", "third_party")
 
+# The CPU back end compiles some device headers. Its twins of those with PTX come first.
+SHARED_HEADERS = ("src/native/cpu/twins", "include")
+# These let loops vectorise without changing what they compute.
+LOOP_FLAGS = "-O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off"
+
 # The project's directory is not on the path in an isolated build.
 collect_headers = functools.cache(runpy.run_path("collect_headers.py")["collect_headers"])
 
 NINJA_RULES = """\
 rule compile
-  command = $cxx $cxxflags -MMD -MF $out.d -c $in -o $out
+  command = $cxx $tuning $cxxflags -MMD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
 rule link
-  command = $cxx -shared $in -o $out $ldflags -ldl
+  command = $cxx -shared $in -o $out $ldflags -ldl -pthread
 """
 
 
@@ -41,7 +46,9 @@ def ninja_file(sources: list[str]) -> str:
             f"Fusefield needs a C++ compiler, and {compiler[0]} was not found. "
             "Install g++ (Debian and Ubuntu: apt install g++), or name another in CXX."
         )
-    flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden"]
+    flags = ["-std=c++17", "-Wall", "-Wextra", "-fPIC", "-fvisibility=hidden"]
+    flags += [f"-I{Path(directory).resolve()}" for directory in SHARED_HEADERS]
+    flags += ["-Wno-unknown-pragmas", "-pthread"]
     for directory in (pybind11.get_include(), sysconfig.get_path("include")):
         flags += ["-isystem", directory]
     variables = {
@@ -49,11 +56,17 @@ def ninja_file(sources: list[str]) -> str:
         "cxxflags": flags + shlex.split(os.environ.get("CXXFLAGS", "")),
         "ldflags": shlex.split(os.environ.get("LDFLAGS", "")),
     }
-    objects = {f"{Path(source).stem}.o": ninja_path(source) for source in sources}
+    # The slowest to compile goes first.
+    paths = sorted(map(Path, sources), key=lambda path: path.stem != "module")
+    objects = {f"{path.parent.name}_{path.stem}.o": path for path in paths}
     lines = [
         *(f"{name} = {shlex.join(words).replace('$', '$$')}" for name, words in variables.items()),
         NINJA_RULES,
-        *(f"build {target}: compile {source}" for target, source in objects.items()),
+        *(
+            f"build {target}: compile {ninja_path(path)}\n"
+            f"  tuning = {LOOP_FLAGS if path.parent.name == 'cpu' else '-O2'}"
+            for target, path in objects.items()
+        ),
         f"build extension.so: link {' '.join(objects)}",
     ]
     return "\n".join(lines) + "\n"
@@ -69,6 +82,7 @@ class BuildWithNinja(build_ext):
         subprocess.run([program, "-C", directory], check=True)
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)  # a running program may have it mapped
         shutil.copy(directory / "extension.so", target)
 
 
@@ -87,7 +101,7 @@ class BuildWithResources(build_py):
 setup(
     license="Apache-2.0",  # no spelling in pyproject.toml suits both old and new setuptools
     ext_modules=[
-        Extension("fusefield._native", sorted(map(str, Path("src/native").glob("*.cpp"))))
+        Extension("fusefield._native", sorted(map(str, Path("src/native").rglob("*.cpp"))))
     ],
     cmdclass={"build_ext": BuildWithNinja, "build_py": BuildWithResources},
 )

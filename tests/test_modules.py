@@ -179,7 +179,7 @@ def test_stochastic_gradients_are_unbiased():
 def test_the_default_precision_follows_the_device():
     network = fusefield.Network(2, 3, mlp()).cpu()
     assert network(torch.rand(4, 2)).dtype is network.dtype is torch.float32
-    assert network.backend == "reference"
+    assert network.backend == "cpu"
     assert network.half()(torch.rand(4, 2)).dtype is torch.float32
 
 

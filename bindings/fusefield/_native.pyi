@@ -32,3 +32,120 @@ class Launch:
 class Plan:
     def __init__(self, gpu: Gpu, launches: Sequence[Launch], /) -> None: ...
     def run(self, stream: int, values: tuple[int, ...], /) -> None: ...
+
+# The CPU back end. Tensors are given by their addresses, and 0 stands for none.
+
+CPU_BLOCK_SIZE: int
+
+def borrow_from(library: str, /) -> bool: ...
+def use_avx2(wanted: bool, /) -> bool: ...
+
+class CpuEncoding:
+    @staticmethod
+    def constant(width: int, value: float, /) -> CpuEncoding: ...
+    @staticmethod
+    def grid_features(first_feature: int, width: int, /) -> CpuEncoding: ...
+    @staticmethod
+    def concatenation(children: Sequence[CpuEncoding], /) -> CpuEncoding: ...
+    @staticmethod
+    def sum(children: Sequence[CpuEncoding], /) -> CpuEncoding: ...
+    @staticmethod
+    def product(children: Sequence[CpuEncoding], /) -> CpuEncoding: ...
+    @staticmethod
+    def identity(inputs: Sequence[int], scale: float, offset: float, /) -> CpuEncoding: ...
+    @staticmethod
+    def frequency(inputs: Sequence[int], n_frequencies: int, /) -> CpuEncoding: ...
+    @staticmethod
+    def triangle_wave(inputs: Sequence[int], n_frequencies: int, /) -> CpuEncoding: ...
+    @staticmethod
+    def one_blob(inputs: Sequence[int], n_bins: int, edge_period: int, /) -> CpuEncoding: ...
+    @staticmethod
+    def spherical_harmonics(inputs: Sequence[int], degree: int, /) -> CpuEncoding: ...
+
+class CpuAxis:
+    def __init__(self, input: int, low: float, factor: float, /) -> None: ...
+
+class CpuLevel:
+    def __init__(
+        self,
+        scale: float,
+        resolution: int,
+        n_entries: int,
+        hashed: bool,
+        n_indexed_axes: int,
+        first_param: int,
+        first_feature: int,
+        is_active: bool,
+        /,
+    ) -> None: ...
+
+class CpuGrid:
+    def __init__(
+        self,
+        axes: Sequence[CpuAxis],
+        levels: Sequence[CpuLevel],
+        n_features: int,
+        interpolation: str,
+        hash: str,
+        is_fixed_point: bool,
+        is_stochastic: bool,
+        /,
+    ) -> None: ...
+
+class CpuBlock:
+    def __init__(self, first_param: int, n_columns: int, reads_encoding: bool, /) -> None: ...
+
+class CpuLayer:
+    def __init__(
+        self,
+        n_outputs: int,
+        row_length: int,
+        blocks: Sequence[CpuBlock],
+        first_bias: int,
+        activation: str,
+        gain: float,
+        /,
+    ) -> None: ...
+
+class CpuBatch:
+    def __init__(
+        self, x: int, n_samples: int, params: int, n_threads: int, seed: int, first_sample: int, /
+    ) -> None: ...
+
+class CpuTargets:
+    def __init__(self, loss: str, values: int, pdf: int, n_batch_samples: int, /) -> None: ...
+
+class CpuAdamStep:
+    def __init__(
+        self,
+        addresses: Sequence[int],
+        reals: Sequence[float],
+        matrix: tuple[bool, bool, float, float],
+        non_matrix: tuple[bool, bool, float, float],
+        has_short_counters: bool,
+        is_adabound: bool,
+        n_matrix_params: int,
+        /,
+    ) -> None: ...
+    def run(self, n_params: int, gradient: int, n_threads: int, /) -> None: ...
+
+class CpuModel:
+    def __init__(
+        self,
+        n_inputs: int,
+        n_outputs: int,
+        n_planes: int,
+        encoding: CpuEncoding,
+        grids: Sequence[CpuGrid],
+        layers: Sequence[CpuLayer],
+        n_network_params: int,
+        /,
+    ) -> None: ...
+    def forward(self, batch: CpuBatch, features: int, outputs: int, /) -> None: ...
+    def backward(
+        self, batch: CpuBatch, features: int, upstream: int, dL_dx: int, dL_dparams: int, /
+    ) -> None: ...
+    def find_gradient(self, batch: CpuBatch, targets: CpuTargets, dL_dparams: int, /) -> float: ...
+    def train(
+        self, batch: CpuBatch, targets: CpuTargets, adam: CpuAdamStep, /
+    ) -> tuple[float, bool]: ...

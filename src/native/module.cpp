@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "cpu/bindings.h"
 #include "pcg32.h"
 #include "plan.h"
 
@@ -76,6 +77,8 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Plan>(module, "Plan")
       .def(py::init<std::shared_ptr<Gpu>, std::vector<Launch>>())
       .def("run", run_plan);
+
+  cpu::bind(module);
 }
 
 }  // namespace fusefield

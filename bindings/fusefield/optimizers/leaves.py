@@ -7,6 +7,8 @@ import itertools
 import torch
 from torch import Tensor
 
+from fusefield import backend
+from fusefield.cpu import adam as native
 from fusefield.cuda import optimizer as kernels
 from fusefield.optimizers.rule import Gradient, Leaf
 from fusefield.reference import optimizer as reference
@@ -33,8 +35,9 @@ class Adam(Leaf):
         if callable(gradient) and self.accepts_deferred_gradient:
             gradient(self)
         else:
-            state = self.state.values()
-            self._run(reference.adam, kernels.adam, enabled, (params, gradient), *state)
+            is_native = self.dtype is torch.float32 and backend.serves_natively(self.device)
+            on_host = native.adam if is_native else reference.adam
+            self._run(on_host, kernels.adam, enabled, (params, gradient), *self.state.values())
 
     def pointers(self) -> tuple[int, ...]:
         """The slot values that `adam_arguments` asks for."""

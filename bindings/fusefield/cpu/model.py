@@ -1,0 +1,75 @@
+"""A model's passes in native code, in chunks that bound their scratch memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fusefield._native import CPU_BLOCK_SIZE, CpuBatch
+from fusefield.cpu.borrowed import thread_count
+from fusefield.cpu.description import describe
+from fusefield.kernels import Kernels
+from fusefield.specs.model import ModelSpec
+from fusefield.tensors import as_dense
+
+MAX_CHUNK = 2**18
+_MAX_PLANE_BYTES = 2**28
+
+
+def address(rows: Tensor | None, first: int = 0) -> int:
+    """Of a row, or 0 for no tensor."""
+    return 0 if rows is None else rows.data_ptr() + 4 * first * rows.shape[-1]
+
+
+class CpuKernels(Kernels):
+    dtype = torch.float32
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.native = describe(spec)
+        n_planes = 2 * spec.n_grid_features + sum(len(grid.inputs) for grid in spec.grids)
+        n_blocks = _MAX_PLANE_BYTES // (4 * CPU_BLOCK_SIZE * max(n_planes, 1))
+        self.chunk = min(MAX_CHUNK, max(n_blocks, 1) * CPU_BLOCK_SIZE)
+
+    def batches(self, x: Tensor, params: Tensor, seed: int = 0) -> Iterator[tuple[int, CpuBatch]]:
+        """Each chunk with its first row. No rows still make one chunk, which clears a gradient."""
+        n, n_threads = x.shape[0], thread_count()
+        for first in range(0, max(n, 1), self.chunk):
+            count = min(self.chunk, n - first)
+            yield first, CpuBatch(address(x, first), count, address(params), n_threads, seed, first)
+
+    def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
+        return self._outputs(x, params, None).to(output_dtype)
+
+    def forward(
+        self, x: Tensor, params: Tensor, output_dtype: torch.dtype, for_inputs: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        n = x.shape[0]
+        # Whole blocks of planes, which take as much room as their rows would.
+        features = x.new_empty((n + -n % CPU_BLOCK_SIZE, self.spec.n_grid_features))
+        return self._outputs(x, params, features).to(output_dtype), [features]
+
+    def backward(
+        self,
+        x: Tensor,
+        params: Tensor,
+        upstream: Tensor,
+        kept: Sequence[Tensor],
+        wanted: tuple[bool, bool],
+        seed: int,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        upstream, features = as_dense(upstream), as_dense(kept[0])
+        dL_dx = x.new_empty(x.shape) if wanted[0] else None
+        dL_dparams = params.new_empty(params.shape) if wanted[1] else None
+        for first, batch in self.batches(x, params, seed):
+            rows = address(features, first), address(upstream, first), address(dL_dx, first)
+            self.native.backward(batch, *rows, address(dL_dparams))
+        return dL_dx, dL_dparams
+
+    def _outputs(self, x: Tensor, params: Tensor, features: Tensor | None) -> Tensor:
+        outputs = x.new_empty((x.shape[0], self.spec.n_outputs))
+        for first, batch in self.batches(x, params):
+            self.native.forward(batch, address(features, first), address(outputs, first))
+        return outputs

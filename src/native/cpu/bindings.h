@@ -1,0 +1,138 @@
+// The Python face of the CPU back end. It is part of module.cpp, since pybind11 is slow to compile.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "loops.h"
+#include "model.h"
+#include "names.h"
+
+namespace fusefield::cpu {
+
+inline float* floats(uintptr_t address) { return reinterpret_cast<float*>(address); }
+
+inline Grid make_grid(std::vector<Axis> axes, std::vector<Level> levels, int n_features,
+                      const std::string& interpolation, const std::string& hash,
+                      bool is_fixed_point, bool is_stochastic) {
+  return {std::move(axes),
+          std::move(levels),
+          n_features,
+          named<Interpolation>(interpolation, {{"Nearest", Interpolation::Nearest},
+                                               {"Linear", Interpolation::Linear},
+                                               {"Smoothstep", Interpolation::Smoothstep}}),
+          named<Hash>(hash, {{"CoherentPrime", Hash::CoherentPrime},
+                             {"Prime", Hash::Prime},
+                             {"ReversedPrime", Hash::ReversedPrime},
+                             {"BaseConvert", Hash::BaseConvert},
+                             {"Rng", Hash::Rng}}),
+          is_fixed_point,
+          is_stochastic};
+}
+
+using ClassSettings = std::tuple<bool, bool, float, float>;
+
+inline AdamClass adam_class(const ClassSettings& settings) {
+  const auto [is_optimized, skips_zero_gradients, l2_reg, rate_factor] = settings;
+  return {is_optimized, skips_zero_gradients, l2_reg, rate_factor};
+}
+
+inline AdamStep make_adam_step(std::array<uintptr_t, 6> addresses, std::array<float, 9> reals,
+                               ClassSettings matrix, ClassSettings non_matrix,
+                               bool has_short_counters, bool is_adabound, i64 n_matrix_params) {
+  const auto [params, n_steps, rate, first_moments, second_moments, n_updates] = addresses;
+  const auto [beta1, log1, beta2, log2, epsilon, relative, absolute, max_gradient, max_param] =
+      reals;
+  AdamArgs args{};
+  args.params = floats(params), args.rate = floats(rate);
+  args.n_steps = reinterpret_cast<i64*>(n_steps);
+  args.first_moments = floats(first_moments), args.second_moments = floats(second_moments);
+  args.n_updates = reinterpret_cast<void*>(n_updates);
+  args.beta1 = {beta1, log1}, args.beta2 = {beta2, log2}, args.epsilon = epsilon;
+  args.matrix = adam_class(matrix), args.non_matrix = adam_class(non_matrix);
+  args.decay = {relative, absolute};
+  args.max_gradient = max_gradient, args.max_param = max_param;
+  return {args, has_short_counters, is_adabound, n_matrix_params};
+}
+
+inline void bind(pybind11::module_& module) {
+  namespace py = pybind11;
+  using Text = const std::string&;
+  const py::call_guard<py::gil_scoped_release> without_gil;
+
+  module.attr("CPU_BLOCK_SIZE") = block_size;
+  module.def("borrow_from", borrow_from);
+  module.def("use_avx2", [](bool wanted) { return uses_avx2 = wanted && has_avx2(); });
+
+  py::class_<Encoding, Node>(module, "CpuEncoding")
+      .def_static("constant", constant)
+      .def_static("grid_features", grid_features)
+      .def_static("concatenation", concatenation)
+      .def_static("sum", sum)
+      .def_static("product", product)
+      .def_static("identity", identity)
+      .def_static("frequency", frequency)
+      .def_static("triangle_wave", triangle_wave)
+      .def_static("one_blob", one_blob)
+      .def_static("spherical_harmonics", spherical_harmonics);
+
+  py::class_<Axis>(module, "CpuAxis").def(py::init<int, float, float>());
+  py::class_<Level>(module, "CpuLevel").def(py::init<float, u32, u32, bool, int, i64, int, bool>());
+  py::class_<Grid>(module, "CpuGrid").def(py::init(&make_grid));
+  py::class_<Block>(module, "CpuBlock").def(py::init<i64, int, bool>());
+  py::class_<Layer>(module, "CpuLayer")
+      .def(py::init([](int n_outputs, int row_length, std::vector<Block> blocks, i64 first_bias,
+                       Text activation, float gain) {
+        return Layer{n_outputs, row_length, std::move(blocks), first_bias, {activation, gain}};
+      }));
+
+  py::class_<Batch>(module, "CpuBatch")
+      .def(py::init([](uintptr_t x, i64 n, uintptr_t params, int n_threads, u32 seed, i64 first) {
+        return Batch{floats(x), n, floats(params), n_threads, seed, first};
+      }));
+  py::class_<Targets>(module, "CpuTargets")
+      .def(py::init([](Text loss, uintptr_t values, uintptr_t pdf, i64 n_batch_samples) {
+        return Targets{loss_named(loss), floats(values), floats(pdf), n_batch_samples};
+      }));
+
+  py::class_<AdamStep>(module, "CpuAdamStep")
+      .def(py::init(&make_adam_step))
+      .def(
+          "run",
+          [](const AdamStep& step, i64 n_params, uintptr_t gradient, int n_threads) {
+            step.update_leading(n_params, floats(gradient), n_threads);
+            step.count_step();
+          },
+          without_gil);
+
+  py::class_<Model>(module, "CpuModel")
+      .def(py::init([](int n_inputs, int n_outputs, int n_planes, Node encoding,
+                       std::vector<Grid> grids, std::vector<Layer> layers, i64 n_network_params) {
+        Model model{n_inputs, n_outputs, n_planes, std::move(encoding), std::move(grids), {}};
+        if (!layers.empty()) model.network = Network{std::move(layers), n_network_params};
+        return model;
+      }))
+      .def(
+          "forward",
+          [](const Model& model, const Batch& batch, uintptr_t features, uintptr_t outputs) {
+            model.forward(batch, floats(features), floats(outputs));
+          },
+          without_gil)
+      .def(
+          "backward",
+          [](const Model& model, const Batch& batch, uintptr_t features, uintptr_t upstream,
+             uintptr_t dL_dx, uintptr_t dL_dparams) {
+            model.backward(batch, floats(features), floats(upstream), floats(dL_dx),
+                           floats(dL_dparams));
+          },
+          without_gil)
+      .def(
+          "find_gradient",
+          [](const Model& model, const Batch& batch, const Targets& targets, uintptr_t dL_dparams) {
+            return model.find_gradient(batch, targets, floats(dL_dparams));
+          },
+          without_gil)
+      .def("train", &Model::train, without_gil);
+}
+
+}  // namespace fusefield::cpu
