@@ -16,6 +16,7 @@ from fusefield.backend import choose_runner
 from fusefield.initialization import initial_params
 from fusefield.members import FieldMembers
 from fusefield.operators import GraphModel
+from fusefield.plain.from_torch import network_from_torch
 from fusefield.runners import Runner
 from fusefield.specs.mismatch import explain_size_mismatch
 from fusefield.specs.model import ModelSpec, parse_encoding_model, parse_network_model
@@ -207,6 +208,11 @@ class Network(Module):
         spec = parse_network_model(n_input_dims, n_output_dims, identity, network_config)
         super().__init__(spec, seed, dtype)
         self.network_config = network_config
+
+    @classmethod
+    def from_torch(cls, sequential: torch.nn.Module, dtype: torch.dtype | None = None) -> Network:
+        """A network with a copy of the weights of Linear layers, and the activations between."""
+        return network_from_torch(cls, sequential, dtype)
 
 
 class NetworkWithInputEncoding(Module):
