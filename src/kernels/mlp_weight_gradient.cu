@@ -80,13 +80,14 @@ struct MlpWeightGradient {
     // Each tile has its own scale, and the sums follow it. A tile far below the largest is left
     // out, which keeps them within float32.
     Outer total = {};
-    // A hidden layer's biases fall to its first group, and the last layer's to each for its
-    // columns.
-    ColumnSums<typename Shape::T, Real, Shape::has_bias * width> hidden_biases = {};
-    ColumnSums<typename Shape::T, Real, Shape::has_bias * 64> output_biases = {};
-    const bool has_hidden_biases = !piece.is_last() && piece.first + own_first == 0;
+    // A group sums the biases that have the numbers of its own columns. The first matrix's columns
+    // may be too few for that, so there one group takes all.
+    ColumnSums<typename Shape::T, Real, Shape::has_bias * 64> own_biases = {};
+    ColumnSums<typename Shape::T, Real, Shape::has_bias * width> first_biases = {};
+    const bool has_first_biases = piece.layer == 0 && piece.first + own_first == 0;
+    const int own_deltas = (piece.is_last() ? width : piece.first) + own_first;
     const auto scale_sums = [&](float factor) {
-      total.scale(factor), hidden_biases.scale(factor), output_biases.scale(factor);
+      total.scale(factor), first_biases.scale(factor), own_biases.scale(factor);
     };
     int current = exponent_of(0), largest = current;
 #pragma unroll 1
@@ -108,8 +109,8 @@ struct MlpWeightGradient {
       add_outer_products<width>(
           [&](auto visit) { visit(total); },
           [&] { total.add(operands, operands.from_column(width + own_first)); });
-      if (has_hidden_biases) hidden_biases.add(operands);
-      if (piece.is_last()) output_biases.add(operands.from_column(width + own_first));
+      if (has_first_biases) first_biases.add(operands);
+      if (piece.layer > 0) own_biases.add(operands.from_column(own_deltas));
     }
     scale_sums(power_of_two(-delta_scale_exponent(current)));
 
@@ -121,9 +122,10 @@ struct MlpWeightGradient {
                         ? args.first_bias_partials + share * width
                         : args.later_bias_partials + share * (Shape::n_biases - width) +
                               (piece.layer - 1) * width + piece.first + own_first;
-    float magnitude = has_hidden_biases ? hidden_biases.store(biases) : 0.f;
-    if (piece.is_last())
-      magnitude += output_biases.store(biases, lesser(piece.n_columns - own_first, 64));
+    float magnitude = has_first_biases ? first_biases.store(biases) : 0.f;
+    if (piece.layer > 0) {
+ magnitude += own_biases.store(biases, lesser(piece.n_columns - own_first, 64));
+ }
     total.for_each_pair([&](int row, int column, Pair pair) {
       if (own_first + column >= piece.n_columns) return;
       magnitude += store_weight_pair(matrix, piece.layer ? width : Shape::n_inputs, piece.is_last(),

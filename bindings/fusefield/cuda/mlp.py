@@ -105,7 +105,8 @@ def recorded_bytes(network: NetworkSpec, limits: Limits) -> int:
 
 
 def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) -> list[Launch]:
-    weights = _plan_weights(work, network, work.limits.shared_bytes, (True, False, False))
+    threads = GROUP_THREADS * budget.count_groups(budget.forward_registers(network))
+    weights = _plan_weights(work, network, threads, work.limits.shared_bytes, (True, False, False))
     recorder = "NoRecorder"
     activations: Argument = NULL
     if work.keeps_activations:
@@ -126,7 +127,7 @@ def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) ->
         "mlp_forward",
         kernel,
         (_count_blocks(work), 1),
-        GROUP_THREADS * budget.count_groups(budget.forward_registers(network)),
+        threads,
         (work.batch, weights.source, ROWS, (NULL, NULL, activations, NULL, NULL, NULL)),
         weights.shared_bytes,
         ENCODING_HEADERS,
@@ -169,7 +170,8 @@ def backward(
         own_bytes = run.n_groups * (run.group_bytes + budget.MAXIMA_BYTES)
         room = work.limits.shared_bytes - own_bytes
         legs = not work.keeps_activations, True, own_tail is not None
-        weights = _plan_weights(work, network, room, legs)
+        threads = run.n_groups * GROUP_THREADS
+        weights = _plan_weights(work, network, threads, room, legs)
         shared_bytes = weights.shared_bytes + own_bytes
         kernel = template(
             "MlpBackward",
@@ -186,7 +188,6 @@ def backward(
             own_tail.destination if own_tail else (NULL, NULL),
             run is runs[0],
         )
-        threads = run.n_groups * GROUP_THREADS
         launches += weights.launches
         launches.append(
             Launch(
@@ -258,7 +259,7 @@ class _Weights:
 
 
 def _plan_weights(
-    work: Workspace, network: NetworkSpec, room: int, legs: tuple[bool, bool, bool]
+    work: Workspace, network: NetworkSpec, threads: int, room: int, legs: tuple[bool, bool, bool]
 ) -> _Weights:
     """Weights stay in shared memory if they fit, and are streamed through it if not.
 
@@ -278,7 +279,7 @@ def _plan_weights(
     panels = work.allocate(all_bytes)
     blocks = ceil_div(network.n_weights // 8, 256), 1
     pack = Launch("pack_weights", template("PackWeights", shape), blocks, 256, (PARAMS, panels))
-    streamed = template("StreamedWeights", shape, n_slots, *legs)
+    streamed = template("StreamedWeights", shape, threads, n_slots, *legs)
     return _Weights(streamed, (PARAMS, panels), n_slots * slot_bytes + bias_bytes, [pack])
 
 

@@ -75,7 +75,7 @@ class ResidentWeights : public Biases<Shape, 2 * Shape::n_weights> {
 
 // Copies panels that pack_weights wrote. With several slots, later ones arrive during a product.
 // All groups of the block must acquire the same panels, in the order of `scheduled`.
-template <typename Shape, int Slots, bool Forward, bool Backward, bool ToInputs>
+template <typename Shape, int Threads, int Slots, bool Forward, bool Backward, bool ToInputs>
 class StreamedWeights : public Biases<Shape, Slots * 2 * Shape::largest_panel> {
   using T = typename Shape::T;
   static constexpr int slot_bytes = Shape::largest_panel * sizeof(T);
@@ -129,8 +129,13 @@ class StreamedWeights : public Biases<Shape, Slots * 2 * Shape::largest_panel> {
 
   DEVICE void start_next_copy() {
     const Panel panel = scheduled(step_);
-    for (int i = 8 * threadIdx.x; i < panel.size; i += 8 * blockDim.x) {
-      start_copy_of_16_bytes(slot() + i * sizeof(T), panels_ + panel.offset + i);
+    char* to = slot() + 16 * threadIdx.x;
+    const T* from = panels_ + panel.offset + 8 * threadIdx.x;
+    const int n_left = panel.size - 8 * threadIdx.x;
+    // All groups wait while this runs, and a loop would take several times the instructions.
+#pragma unroll
+    for (int i = 0; i < Shape::largest_panel; i += 8 * Threads) {
+      if (i < n_left) start_copy_of_16_bytes(to + i * sizeof(T), from + i);
     }
     commit_copies();
     slot_ = slot_ + 1 < Slots ? slot_ + 1 : 0;
