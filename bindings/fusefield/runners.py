@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active as _are_transforms_active
-from torch._C import _is_tracing
-from torch.autograd import forward_ad
 
 from fusefield.autograd import differentiable_forward, differentiable_value_and_gradient
 from fusefield.fused_step import FusedStep
@@ -16,6 +13,7 @@ from fusefield.reference.model import draw_seed, evaluate
 from fusefield.specs.loss import LossSpec
 from fusefield.specs.model import ModelSpec
 from fusefield.tensors import as_dense, as_rows
+from fusefield.tracing import is_transforming
 
 
 class Runner:
@@ -32,7 +30,7 @@ class Runner:
     ) -> Tensor:
         """From [..., inputs] to [..., outputs]."""
         rows = as_rows(x, self.spec.n_inputs, params.device, "the input")
-        if _needs_plain_operations():
+        if is_transforming():
             outputs = Runner._evaluate(self, rows, params, output_dtype)
         elif differentiable and torch.is_grad_enabled():
             outputs = self._evaluate(rows, params, output_dtype)
@@ -46,7 +44,7 @@ class Runner:
         shape = rows.shape[0], self.spec.n_outputs
         upstream = torch.zeros(shape, dtype=self.dtype, device=params.device)
         upstream[:, output] = 1
-        kind = Runner if _needs_plain_operations() else type(self)
+        kind = Runner if is_transforming() else type(self)
         outputs, gradient = kind._value_and_gradient(self, rows, params, upstream)
         if rows is x:
             return outputs, gradient
@@ -104,8 +102,3 @@ class KernelRunner(Runner):
         return differentiable_value_and_gradient(
             as_dense(x), as_dense(params), upstream, self.kernels
         )
-
-
-def _needs_plain_operations() -> bool:
-    """torch.func, forward-mode derivatives and torch.jit.trace can follow no others."""
-    return _are_transforms_active() or forward_ad._current_level >= 0 or _is_tracing()

@@ -124,8 +124,8 @@ struct MlpWeightGradient {
                               (piece.layer - 1) * width + piece.first + own_first;
     float magnitude = has_first_biases ? first_biases.store(biases) : 0.f;
     if (piece.layer > 0) {
- magnitude += own_biases.store(biases, lesser(piece.n_columns - own_first, 64));
- }
+      magnitude += own_biases.store(biases, lesser(piece.n_columns - own_first, 64));
+    }
     total.for_each_pair([&](int row, int column, Pair pair) {
       if (own_first + column >= piece.n_columns) return;
       magnitude += store_weight_pair(matrix, piece.layer ? width : Shape::n_inputs, piece.is_last(),

@@ -121,9 +121,13 @@ def plan_run(network: NetworkSpec, limits: Limits, first: int, last: int) -> Run
     """It has no groups if not even one fits."""
     matrices = network.matrices[first : last + 1]
     gradients = sum(8 * ceil_div(rows * columns // 256, 4) for rows, columns in matrices)
-    gradients += 4 * ceil_div(network.bias * sum(rows for rows, _ in matrices), 512)
+    n_biases = network.bias * sum(rows for rows, _ in matrices)
+    gradients += 4 * ceil_div(n_biases, 512)
     registers = gradients + backward_registers(network, keeps_signs(network, first, last, True))
-    group_bytes = max(record_bytes(network, first, last, True), 4 * GROUP_THREADS * gradients)
+    stash_bytes = record_bytes(network, first, last, True)
+    if limits.arch == 90 and network.n_neurons % 64 == 0 and n_biases >= 64:
+        stash_bytes += 256 * min(ceil_div(n_biases, 64), 8)  # ColumnSums::ones_bytes
+    group_bytes = max(stash_bytes, 4 * GROUP_THREADS * gradients)
     room = max(limits.shared_bytes - 2 * network.n_weights - 4 * network.n_biases, 0)
     n_groups = min(count_groups(registers), room // (group_bytes + MAXIMA_BYTES))
     return Run(first, last, n_groups if registers <= _MAX_REGISTERS_PER_THREAD else 0, group_bytes)

@@ -65,12 +65,14 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
       Shape::has_bias ? (Last == Shape::n_layers ? Shape::n_biases : (Last + 1) * Shape::width) -
                             First * Shape::width
                       : 0;
-  using BiasSums = ColumnSums<typename Shape::T, Real, n_biases>;
+  using BiasSums = ColumnSums<typename Shape::T, Real, n_biases,
+                              has_wgmma && Shape::width % 64 == 0 && n_biases >= 64>;
+  static constexpr int stash_bytes = GradientsInRegisters::forward_bytes + Columns::delta_bytes;
 
  public:
   // At the end the same memory carries the group's sums to the first group.
   static constexpr int bytes_per_group =
-      greater(GradientsInRegisters::forward_bytes + Columns::delta_bytes,
+      greater(stash_bytes + BiasSums::ones_bytes,
               4 * (AllSums::n_values + BiasSums::n_values) * group_threads);
 
   DEVICE GradientsInRegisters(const WeightGradientArgs& args, char* shared)
@@ -78,6 +80,7 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
     this->activations_.bytes = shared + group_ * bytes_per_group;
     this->deltas_.bytes = this->activations_.bytes + this->forward_bytes;
     for_each_value([](float& value, int) { value = 0.f; });
+    BiasSums::write_ones(ones());
   }
 
   DEVICE void begin_tile(int) {}
@@ -103,12 +106,11 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
           this->activations_.from_column(layer ? Columns::activation_column(layer - 1) : 0);
       layer < Shape::n_layers ? sums.add(deltas, inputs) : sums.add(inputs, deltas);
     };
-    add_outer_products<Shape::width>(
-        [&](auto visit) { sums_.for_each([&](auto& sums, int) { visit(sums); }); },
-        [&] {
-          sums_.for_each(add);
-          bias_sums_.add(this->deltas_);
-        });
+    add_outer_products<Shape::width>([&](auto visit) { for_each_sums(visit); },
+                                     [&] {
+                                       sums_.for_each(add);
+                                       bias_sums_.add(this->deltas_, ones());
+                                     });
     sync_threads(1 + group_, group_threads);
   }
 
@@ -142,15 +144,21 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
   }
 
  private:
+  DEVICE char* ones() const { return this->activations_.bytes + stash_bytes; }
+
+  template <typename Visit>
+  DEVICE void for_each_sums(Visit visit) {
+    sums_.for_each([&](auto& sums, int) { visit(sums); });
+    if constexpr (n_biases > 0) visit(bias_sums_);
+  }
+
   template <typename Visit>
   DEVICE void for_each_value(Visit visit) {
     int i = 0;
-    sums_.for_each([&](auto& sums, int) {
+    for_each_sums([&](auto& sums) {
 #pragma unroll
       for (int v = 0; v < sums.n_values; ++v) visit(sums.values[v], i++);
     });
-#pragma unroll
-    for (int v = 0; v < BiasSums::n_values; ++v) visit(bias_sums_.values[v], i++);
   }
 
   const WeightGradientArgs& args_;

@@ -43,7 +43,8 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
-#define NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define NAMES_4 "%0,%1,%2,%3"
+#define NAMES_8 NAMES_4 ",%4,%5,%6,%7"
 #define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_32 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_64                                                     \
@@ -76,7 +77,8 @@ DEVICE void wgmma(float* sums, const u32* a, u64 b) {
 // sums (64xN) += the transpose of a (16x64) times b (16xN), both row-major in shared memory.
 template <typename T, int N>
 DEVICE void wgmma_outer(float* sums, u64 a, u64 b) {
-  static_assert(N == 16 || N == 32 || N == 64 || N == 128);
+  static_assert(N == 8 || N == 16 || N == 32 || N == 64 || N == 128);
+  WGMMA(8, 4, "%4, %5, 1, 1, 1, 1, 1", "l"(a), "l"(b));
   WGMMA(16, 8, "%8, %9, 1, 1, 1, 1, 1", "l"(a), "l"(b));
   WGMMA(32, 16, "%16, %17, 1, 1, 1, 1, 1", "l"(a), "l"(b));
   WGMMA(64, 32, "%32, %33, 1, 1, 1, 1, 1", "l"(a), "l"(b));
@@ -89,6 +91,7 @@ DEVICE void wgmma_outer(float* sums, u64 a, u64 b) {
 #undef NAMES_32
 #undef NAMES_16
 #undef NAMES_8
+#undef NAMES_4
 #undef SUMS_64
 #undef SUMS_32
 #undef SUMS_16
