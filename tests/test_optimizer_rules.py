@@ -251,6 +251,13 @@ def test_bad_configuration_names_its_key(config, key):
         make_rule(config, torch.zeros(10), ())
 
 
+def test_an_average_beyond_any_memory_is_refused():
+    params = torch.empty(2**24, device="meta")
+    make_rule(wrap("Average", SGD, n_samples=4096), params, ())
+    with pytest.raises(ConfigError, match="optimizer.nested.n_samples is 4097.*at most 4096"):
+        make_rule(wrap("EMA", wrap("Average", SGD, n_samples=4097)), params, ())
+
+
 def test_configuration_that_contains_itself_is_refused():
     config = {"otype": "EMA"}
     config["nested"] = config

@@ -163,6 +163,26 @@ def test_small_updates_add_up_in_half_params():
     assert moved[0] == pytest.approx(moved[1], rel=0.02)
 
 
+def test_the_compiler_leaves_steps_alone():
+    def train(trainer, optimizer, x):
+        loss = trainer.step(x[:, :2], x)
+        optimizer.step()
+        return loss + trainer.predict(x[:, :2]).sum()
+
+    def record(graph, inputs):
+        names.update(str(node.target) for node in graph.graph.nodes if node.op != "placeholder")
+        return graph
+
+    names, results, x = set(), [], torch.rand(9, 3)
+    for function in (train, torch.compile(train, backend=record)):
+        model = cpu_field()
+        model.params.grad = torch.ones_like(model.params)
+        arguments = fusefield.Trainer(model, L2, ADAM), fusefield.Optimizer(model, ADAM), x
+        results.append([function(*arguments) for _ in range(2)])
+    assert results[0] == results[1]
+    assert "sum" in names and len(names) <= 4  # with indexing, adding and the output
+
+
 def test_learning_rate():
     trainer = fusefield.Trainer(cpu_field(), L2, ADAM)
     assert trainer.learning_rate == 0.01

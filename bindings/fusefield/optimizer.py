@@ -8,6 +8,7 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from fusefield import optimizers
 from fusefield.capture import refuse_capture
@@ -122,6 +123,7 @@ class Optimizer(torch.optim.Optimizer):
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
+    @_disable_dynamo  # the compiler cannot follow kernels on raw pointers
     def _update(self, param: Tensor, gradient: Tensor, rate: float | Tensor) -> None:
         rule = self._rule(param)
         state = self.state[param]

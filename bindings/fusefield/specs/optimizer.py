@@ -10,6 +10,7 @@ from fusefield.errors import ConfigError
 
 _MAX_COUNT = 2**62
 _MAX_AVERAGED_SAMPLES = 2**16
+_MAX_AVERAGED_VALUES = 2**36  # 256 GiB, and more than the default needs for the largest real grid
 _MIN_EPSILON = 2.0**-100  # with none at all, a zero gradient would turn its parameter into NaN
 
 
@@ -116,6 +117,15 @@ class EmaSpec(WrapperSpec):
 @dataclass(frozen=True)
 class AverageSpec(WrapperSpec):
     n_samples: int
+    path: str = field(compare=False)
+
+    def check_size(self, n_params: int) -> None:
+        if self.n_samples * n_params > _MAX_AVERAGED_VALUES:
+            raise ConfigError(
+                f"{self.path}.n_samples is {self.n_samples}, but must be at most"
+                f" {_MAX_AVERAGED_VALUES // n_params} for {n_params:,} parameters"
+            )
+        super().check_size(n_params)
 
 
 @dataclass(frozen=True)
@@ -257,7 +267,7 @@ def _ema(section: Section) -> EmaSpec:
 
 def _average(section: Section) -> AverageSpec:
     n_samples = section.integer("n_samples", 128, 1, _MAX_AVERAGED_SAMPLES)
-    return AverageSpec(_nested(section), n_samples)
+    return AverageSpec(_nested(section), n_samples, section.path)
 
 
 def _batched(section: Section) -> BatchedSpec:
