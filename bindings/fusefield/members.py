@@ -13,6 +13,8 @@ from torch import Tensor
 from fusefield.plain.to_torch import to_torch
 from fusefield.runners import Runner
 from fusefield.specs.model import ModelSpec
+from fusefield.tensors import check_params
+from fusefield.tracing import needs_plain_operations
 from fusefield.variation import TotalVariation
 from fusefield.views import Layer, Level, layers_of, levels_of
 
@@ -78,7 +80,7 @@ class FieldMembers(torch.nn.Module):
             raise ValueError(f"n_samples is {n_samples}, but must be at least 1")
         params = self._checked_params()
         key = self._spec, n_samples, params.device
-        if type(params) not in (Tensor, torch.nn.Parameter):  # a tracer's constants must not last
+        if needs_plain_operations():  # a tracer's constants must not last
             return TotalVariation(*key)(params, generator)
         variation = _variations.get(self)
         if variation is None or variation.key != key:
@@ -97,11 +99,7 @@ class FieldMembers(torch.nn.Module):
 
     def _checked_params(self) -> Tensor:
         params = self.params
-        if params.shape != (self._spec.n_params,):
-            raise ValueError(
-                f"params has shape {tuple(params.shape)}, but this configuration needs a vector"
-                f" of {self._spec.n_params}"
-            )
+        check_params(params, self._spec.n_params)
         return params
 
     def _is_foreign_subclass(self) -> bool:

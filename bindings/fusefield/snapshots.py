@@ -19,6 +19,7 @@ from fusefield.optimizers.snapshot import from_snapshot, to_snapshot
 from fusefield.optimizers.snapshot_node import FLOAT, HALF, Node, to_bytes
 from fusefield.specs.mismatch import explain_size_mismatch
 from fusefield.specs.model import ModelSpec
+from fusefield.tensors import check_params
 from fusefield.trainer import Trainer
 
 _PARAMS_TYPES = {torch.float16: ("__half", HALF), torch.float32: ("float", FLOAT)}
@@ -91,11 +92,7 @@ def _model_of(owner: object) -> Module:
         raise TypeError(
             f"a snapshot holds one Fusefield module or Trainer, not a {type(owner).__name__}"
         )
-    if model.params.shape != (model._spec.n_params,):
-        raise ValueError(
-            f"params has shape {tuple(model.params.shape)}, but this configuration needs a vector"
-            f" of {model._spec.n_params}"
-        )
+    check_params(model.params, model._spec.n_params)
     return model
 
 

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from fusefield.backend import choose_runner, forced_backend
 from fusefield.initialization import initial_params
+from fusefield.operators import GraphModel
 from fusefield.runners import Runner
 from fusefield.specs.model import ModelSpec
-from fusefield.tensors import as_rows
+from fusefield.tensors import as_rows, check_params
+from fusefield.tracing import HAS_OPERATORS, is_building_a_graph
 from tinycudann._hyperparams import describe
 from tinycudann._precision import Precision, dtype_of, precision_of
 
@@ -38,6 +40,7 @@ class NativeModule:
             network = replace(spec.network, n_outputs=spec.network.n_padded_outputs)
             self._padded_spec = replace(spec, network=network)
         self._runners: dict[object, Runner] = {}
+        self._graph_model = GraphModel(self._padded_spec)
 
     def n_input_dims(self) -> int:
         return self.spec.n_inputs
@@ -65,11 +68,9 @@ class NativeModule:
 
     def evaluate(self, input: Tensor, params: Tensor) -> Tensor:
         """The padded outputs, inside autograd."""
-        if params.shape != (self.n_params(),):
-            raise ValueError(
-                f"params has shape {tuple(params.shape)}, but this configuration needs a vector"
-                f" of {self.n_params()}"
-            )
+        if HAS_OPERATORS and is_building_a_graph():
+            return self._graph_model.evaluate(input, params, dtype_of(self._precision))
+        check_params(params, self.n_params())
         rows = as_rows(input, self.n_input_dims(), params.device, "the input")
         dtype, key = dtype_of(self._precision), (params.device, forced_backend())
         if key not in self._runners:

@@ -30,4 +30,6 @@ def word(states: Tensor) -> Tensor:
     """The 32-bit output of each state."""
     mixed = ((states >> 18) & (2**46 - 1)) ^ states
     value = (mixed >> 27) & UINT32_MASK
-    return ((value | (value << 32)) >> ((states >> 59) & 31)) & UINT32_MASK
+    turn = (states >> 59) & 31
+    # A rotation, without a shift by a tensor, which PyTorch cannot export to ONNX.
+    return (value // 2**turn | value * 2 ** (32 - turn)) & UINT32_MASK
