@@ -71,7 +71,7 @@ class Module(FieldMembers):
 
     @property
     def backend(self) -> str:
-        """What a call would run on now: "cuda" or "reference"."""
+        """What a call would run on now: "cuda", "cpu" or "reference"."""
         return self._runner_for(self.params).backend
 
     def forward(self, x: Tensor) -> Tensor:
