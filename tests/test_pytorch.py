@@ -104,6 +104,16 @@ def test_functional_call_grad_vmap_and_jacrev(any_gpu, model):
     assert_close(pulled, dL_dx, NETWORK_TOLERANCE, "jacrev", outliers=0.01)
 
 
+def test_many_upstream_gradients_at_once(any_gpu, model):
+    def energy(x):
+        return model(x).float().square().sum() + model.value_and_gradient(x)[1].sum()
+
+    x, functional = random(any_gpu, 2, 3), torch.autograd.functional
+    for derivative, function in ((functional.jacobian, model), (functional.hessian, energy)):
+        got, want = (derivative(function, x, vectorize=at_once) for at_once in (True, False))
+        assert_close(got, want.double(), NETWORK_TOLERANCE, derivative.__name__)
+
+
 def test_a_dispatch_mode_leaves_the_results_alone(any_gpu, model):
     x = random(any_gpu, 65, 3)
     want = results(model, model, x)
@@ -133,6 +143,7 @@ def test_construction_on_the_meta_device(package):
         with torch.device("meta"):
             first, second, third = (small(package) for _ in range(3))
     assert real.params.is_cpu
+    assert first(torch.empty(5, 3, device="meta")).shape == (5, 2)
     first.to_empty(device="cpu").reset_parameters()
     second.to_empty(device="cpu").load_state_dict(real.state_dict())
     third.load_state_dict(real.state_dict(), assign=True)

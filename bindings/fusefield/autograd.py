@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _has_storage
 
 from fusefield.kernels import Kernels, SecondOrder
 from fusefield.reference.derivatives import differentiate_gradients
@@ -31,6 +32,11 @@ class _Forward(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> _Gradients:
         kernels, output_dtype, seed = ctx.call
         x, params, *kept = ctx.saved_tensors
+        if not _has_storage(upstream):  # many at once, from `is_grads_batched` or `vmap`
+            tensors, weights = (x, params, x[:0].detach()), (upstream, None, None)
+            wanted = *_wanted(ctx, 2), False
+            spec, dtype = kernels.spec, kernels.dtype
+            return *differentiate_gradients(spec, dtype, seed, tensors, weights, wanted), None
         upstream = as_dense(upstream, output_dtype)
         return *_first_order(kernels, x, params, upstream, kept, _wanted(ctx, 2), seed), None, None
 
@@ -103,13 +109,15 @@ def _higher_order(
     kernels, seed = ctx.call
     x, params, upstream, *kept = ctx.saved_tensors
     wanted = _wanted(ctx, 3)
-    if of_outputs is not None:
-        of_outputs = as_dense(of_outputs, upstream.dtype)
-    if not any(wanted) or (of_outputs is None and of_inputs is None and of_params is None):
+    given = [each for each in (of_outputs, of_inputs, of_params) if each is not None]
+    if not (any(wanted) and given):
         return None, None, None
-    if of_outputs is not None and of_inputs is None:
-        return *_first_order(kernels, x, params, of_outputs, kept, wanted[:2], seed), None
-    if of_inputs is None or of_params is not None or torch.is_grad_enabled():
+    is_batched = not all(map(_has_storage, given))
+    if of_outputs is not None and not is_batched:
+        of_outputs = as_dense(of_outputs, upstream.dtype)
+        if of_inputs is None:
+            return *_first_order(kernels, x, params, of_outputs, kept, wanted[:2], seed), None
+    if is_batched or of_inputs is None or of_params is not None or torch.is_grad_enabled():
         tensors, weights = (x, params, upstream), (of_outputs, of_inputs, of_params)
         return differentiate_gradients(kernels.spec, kernels.dtype, seed, tensors, weights, wanted)
     scalar = SecondOrder(upstream, as_dense(of_inputs), of_outputs)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
@@ -64,7 +66,7 @@ class Runner:
     def _evaluate(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         wide = torch.promote_types(self.dtype, torch.float32)
         x = x if x.dtype is wide else x.float()
-        with torch.autocast(x.device.type, enabled=False):
+        with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
             outputs = evaluate(self.spec, x, params.to(wide), self.dtype, draw_seed(self.spec))
         return outputs.to(output_dtype)
 

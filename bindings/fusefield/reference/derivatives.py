@@ -1,6 +1,7 @@
 """Derivatives of a model's gradients, to any order."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,14 +30,16 @@ def differentiate_gradients(
             for each in tensors
         ]
         outputs = evaluate(spec, x, params, storage, seed)
-        terms = [alias[:0].sum().float() for alias in aliases]  # zeros, so that all are reached
+        zero = sum(alias[:0].sum().float() for alias in aliases)  # so that all are reached
+        # The weights stay outside the graph, since they may be batched.
+        terms: list[tuple[Any, Tensor | None]] = [(zero, None)]
         if weights[0] is not None:
-            terms.append((outputs * weights[0]).sum())
+            terms.append((outputs, weights[0]))
         for tensor, weight in zip((x, params), weights[1:], strict=True):
             if weight is not None:
-                (first,) = torch.autograd.grad(outputs, tensor, upstream.float(), create_graph=True)
-                terms.append((first * weight).sum())
+                (first,) = torch.autograd.grad(outputs, tensor, upstream, create_graph=True)
+                terms += [(first, weight)] if first.requires_grad else []
         asked = [alias for alias, wants in zip(aliases, wanted, strict=True) if wants]
-        scalar = torch.stack(terms).sum()
-        found = iter(torch.autograd.grad(scalar, asked, create_graph=keeps_graph))
+        results, upstreams = zip(*terms, strict=True)
+        found = iter(torch.autograd.grad(results, asked, upstreams, create_graph=keeps_graph))
     return tuple(next(found) if wants else None for wants in wanted)
