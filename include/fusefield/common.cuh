@@ -22,12 +22,6 @@
 namespace fusefield {
 
 constexpr u32 all_lanes = 0xffffffff;
-constexpr float pi = 3.14159265358979323846f;
-
-// A function's value and two derivatives at one point. The compiler drops what goes unused.
-struct Taylor {
-  float value, slope, curvature;
-};
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 

@@ -23,6 +23,13 @@ struct alignas(8) Pair {
   float x, y;
 };
 
+constexpr float pi = 3.14159265358979323846f;
+
+// A function's value and two derivatives at one point. The compiler drops what goes unused.
+struct Taylor {
+  float value, slope, curvature;
+};
+
 template <typename A, typename B>
 constexpr bool is_same = false;
 template <typename A>

@@ -27,14 +27,13 @@ ENCODING_HEADERS = ("encodings/elementwise.cuh", "encodings/spherical_harmonics.
 _THREADS = 256
 
 
-def encoding_type(work: Workspace) -> str:
-    spec = work.spec
+def encoding_type(spec: ModelSpec, dtype: torch.dtype) -> str:
     tree = _node_type(spec.encoding, spec)
     n_copied = spec.n_inputs if spec.n_inputs % 2 == 0 and copies_inputs(spec) else 0
     n_verbatim = _count_verbatim_columns(spec.encoding) // 2 * 2
     return template(
         "Encoding",
-        work.storage_type,
+        CUDA_TYPES[dtype],
         tree,
         spec.n_inputs,
         spec.n_grid_features,
@@ -81,7 +80,9 @@ def first_curvature_planes(spec: ModelSpec) -> tuple[dict[Grid, int], int]:
 
 
 def encode(work: Workspace, output_dtype: torch.dtype, rows: Slot) -> Launch:
-    kernel = template("Encode", encoding_type(work), work.real_type, CUDA_TYPES[output_dtype])
+    kernel = template(
+        "Encode", encoding_type(work.spec, work.dtype), work.real_type, CUDA_TYPES[output_dtype]
+    )
     n_blocks = ceil_div(work.capacity * work.spec.encoding.width, 4 * _THREADS)
     n_blocks = min(n_blocks, 32 * work.limits.n_multiprocessors)
     return Launch(
@@ -92,7 +93,7 @@ def encode(work: Workspace, output_dtype: torch.dtype, rows: Slot) -> Launch:
 def tangents(work: Workspace) -> Launch:
     """Makes room for the tangents that a network reads, and fills it."""
     work.tangents = work.allocate_planes(work.spec.encoding.width), work.allocate_planes(1)
-    kernel = template("EncodeTangent", encoding_type(work))
+    kernel = template("EncodeTangent", encoding_type(work.spec, work.dtype))
     blocks = ceil_div(work.capacity, _THREADS), 1
     return Launch("encode_tangent", kernel, blocks, _THREADS, (work.batch,), 0, ENCODING_HEADERS)
 
@@ -102,7 +103,12 @@ def feature_gradient(
 ) -> Launch:
     return Launch(
         "encode_feature_gradient",
-        template("EncodeFeatureGradient", encoding_type(work), work.real_type, upstream_type),
+        template(
+            "EncodeFeatureGradient",
+            encoding_type(work.spec, work.dtype),
+            work.real_type,
+            upstream_type,
+        ),
         (work.capacity // 64, ceil_div(work.spec.n_grid_features, 32)),
         _THREADS,
         (work.batch, upstream, planes),
@@ -122,7 +128,13 @@ def input_gradient(
     shares = shares if work.spec.network is None else 1
     return Launch(
         "encode_input_gradient",
-        template("EncodeInputGradient", encoding_type(work), work.real_type, upstream_type, shares),
+        template(
+            "EncodeInputGradient",
+            encoding_type(work.spec, work.dtype),
+            work.real_type,
+            upstream_type,
+            shares,
+        ),
         (ceil_div(work.capacity * work.spec.n_inputs * shares, _THREADS), 1),
         _THREADS,
         (work.batch, upstream, curvatures, INPUT_GRADIENT),

@@ -11,6 +11,7 @@ from fusefield.cuda.launch import Argument, Launch, Slot, ceil_div, float_bits, 
 from fusefield.cuda.workspace import N_SAMPLES, PARAMS, SEED, DualArray, Workspace, X
 from fusefield.reference.grid import CONVERSION_BASE, XOR_FACTORS
 from fusefield.specs.grid import Grid, Level
+from fusefield.specs.model import ModelSpec
 
 MAX_LEVELS_PER_LAUNCH = 16
 NO_BLOCK = 2**31 - 1  # the `first_block` of a job that only fills an array
@@ -36,15 +37,15 @@ def fill_array(jobs: Sequence[Argument], length: int = MAX_LEVELS_PER_LAUNCH) ->
     return (*jobs, *[jobs[0]] * (length - len(jobs)))
 
 
-def table_alignment(work: Workspace, grid: Grid) -> int:
+def table_alignment(spec: ModelSpec, grid: Grid) -> int:
     """The widest vector of parameters that divides all of this grid's tables."""
-    first = work.spec.n_network_params + grid.levels[0].first_param
+    first = spec.n_network_params + grid.levels[0].first_param
     return math.gcd(
         4, first, *(level.n_entries * grid.n_features_per_level for level in grid.levels)
     )
 
 
-def grid_type(work: Workspace, grid: Grid) -> str:
+def grid_type(spec: ModelSpec, grid: Grid) -> str:
     if grid.hash in XOR_FACTORS:
         hash_type = template("XorHash", *(f"{factor}u" for factor in XOR_FACTORS[grid.hash]))
     else:
@@ -61,12 +62,12 @@ def grid_type(work: Workspace, grid: Grid) -> str:
         hash_type,
         grid.fixed_point_pos,
         grid.stochastic_interpolation,
-        work.spec.n_inputs,
-        table_alignment(work, grid),
+        spec.n_inputs,
+        table_alignment(spec, grid),
     )
 
 
-def level_argument(work: Workspace, level: Level, plane_shift: int = 0) -> Argument:
+def level_argument(spec: ModelSpec, level: Level, plane_shift: int = 0) -> tuple[float, ...]:
     """A `Level`. Its upstream gradients start `plane_shift` planes after its first feature."""
     return (
         level.scale,
@@ -74,7 +75,7 @@ def level_argument(work: Workspace, level: Level, plane_shift: int = 0) -> Argum
         level.n_entries,
         level.hashed,
         level.n_indexed_axes,
-        work.spec.n_network_params + level.first_param,
+        spec.n_network_params + level.first_param,
         level.first_feature,
         level.first_feature + plane_shift,
         level.is_active,
@@ -88,13 +89,13 @@ def gradient_source(work: Workspace, upstream: DualArray) -> Argument:
 
 def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
     """Fills the grid's feature planes, and their slopes if the pass has any."""
-    types = work.storage_type, grid_type(work, grid)
+    types = work.storage_type, grid_type(work.spec, grid)
 
     def table_bytes(level: Level) -> int:
         return level.n_entries * grid.n_features_per_level * work.dtype.itemsize
 
     def jobs(levels: Sequence[Level]) -> Argument:
-        return fill_array([level_argument(work, level) for level in levels])
+        return fill_array([level_argument(work.spec, level) for level in levels])
 
     staged = [level for level in grid.levels if table_bytes(level) <= work.limits.shared_bytes]
     if work.has_slopes or work.capacity * len(staged) < MIN_LOOKUPS_TO_STAGE:
@@ -142,10 +143,10 @@ def shares_of_batch(work: Workspace, n_jobs: int) -> int:
 def curvature(
     work: Workspace, grid: Grid, upstream: DualArray, plane_shift: int, planes: Slot
 ) -> list[Launch]:
-    kernel = template("GridCurvature", work.storage_type, grid_type(work, grid))
+    kernel = template("GridCurvature", work.storage_type, grid_type(work.spec, grid))
     launches = []
     for levels in in_launches(grid.levels):
-        jobs = fill_array([level_argument(work, level, plane_shift) for level in levels])
+        jobs = fill_array([level_argument(work.spec, level, plane_shift) for level in levels])
         arguments = gradient_source(work, upstream), PARAMS, planes, jobs
         blocks = ceil_div(2 * work.capacity, _THREADS), len(levels)
         launches.append(Launch("grid_curvature", kernel, blocks, _THREADS, arguments))

@@ -70,7 +70,9 @@ def parameter_gradient(
 
 def _slice_type(work: Workspace, grid: Grid) -> str:
     n_features = grid.n_features_per_level
-    return template("Slice", n_features, table_alignment(work, grid), _SLICE_SUMS // n_features)
+    return template(
+        "Slice", n_features, table_alignment(work.spec, grid), _SLICE_SUMS // n_features
+    )
 
 
 def _count_written_corners(work: Workspace, grid: Grid) -> int:
@@ -98,11 +100,13 @@ def _scan(
     for level in levels:
         # Even a small level gets a few blocks, whose atomics then collide less.
         n_entries = min(4 * ceil_div(level.n_entries, 16), _SLICE_SUMS // grid.n_features_per_level)
-        jobs.append((level_argument(work, level, plane_shift), n_blocks, n_entries))
+        jobs.append((level_argument(work.spec, level, plane_shift), n_blocks, n_entries))
         n_blocks += ceil_div(level.n_entries, n_entries)
-    jobs += [(level_argument(work, levels[0]), NO_BLOCK, 0)] * (MAX_LEVELS_PER_LAUNCH - len(jobs))
+    jobs += [(level_argument(work.spec, levels[0]), NO_BLOCK, 0)] * (
+        MAX_LEVELS_PER_LAUNCH - len(jobs)
+    )
     types = (
-        grid_type(work, grid),
+        grid_type(work.spec, grid),
         work.real_type,
         _slice_type(work, grid),
         left.sink.type,
@@ -133,10 +137,10 @@ def _scatter(
         sums = work.allocate(4 * n_shares * n_params)
         first_param = work.spec.n_network_params + level.first_param
         partials.append(Partials(sums, first_param, n_params, n_shares, n_features))
-        jobs.append((level_argument(work, level, plane_shift), sums))
+        jobs.append((level_argument(work.spec, level, plane_shift), sums))
     launch = Launch(
         "grid_scatter",
-        template("GridScatter", grid_type(work, grid), work.real_type),
+        template("GridScatter", grid_type(work.spec, grid), work.real_type),
         (n_shares, len(levels) * n_features),
         WHOLE_TABLE_THREADS,
         (gradient_source(work, upstream), fill_array(jobs)),
@@ -221,7 +225,9 @@ def _bin_and_accumulate(
     room = max(work.limits.shared_bytes - counter_bytes, 0)
     n_staged = min(n_wanted, room // record_bytes // 4 * 4)
     storage = "float" if work.dtype is torch.float32 else "half"  # records are scaled to fit
-    bin_kernel = template("GridBin", storage, grid_type(work, grid), work.real_type, threads, units)
+    bin_kernel = template(
+        "GridBin", storage, grid_type(work.spec, grid), work.real_type, threads, units
+    )
     accumulate_kernel = template(
         "GridAccumulate", storage, n_features, work.real_type, _slice_type(work, grid), sink.type
     )
@@ -231,7 +237,7 @@ def _bin_and_accumulate(
         jobs = fill_array(
             [
                 (
-                    level_argument(work, level, plane_shift),
+                    level_argument(work.spec, level, plane_shift),
                     regions[level].bin_bits,
                     regions[level].slice_bits,
                 )

@@ -115,7 +115,7 @@ def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) ->
     kernel = template(
         "MlpForward",
         _shape_type(work, network),
-        encoding_type(work),
+        encoding_type(work.spec, work.dtype),
         activation_type(network, network.activation),
         activation_type(network, network.output_activation),
         weights.type,
@@ -175,7 +175,14 @@ def backward(
         shared_bytes = weights.shared_bytes + own_bytes
         kernel = template(
             "MlpBackward",
-            *(types[0], encoding_type(work), types[1], weights.type, strategy, head.type),
+            *(
+                types[0],
+                encoding_type(work.spec, work.dtype),
+                types[1],
+                weights.type,
+                strategy,
+                head.type,
+            ),
             *(
                 own_tail.type if own_tail else "NoTail",
                 work.keeps_activations,
@@ -306,7 +313,7 @@ def _second_pass(
     first = _allocate_partials(work, network, (0, 1), n_parts * _FIRST_MATRIX_SHARES)
     others = _allocate_partials(work, network, (1, network.n_hidden_layers + 1), n_parts)
     partials = [first[0], others[0], first[1], others[1]]
-    types = _shape_type(work, network), encoding_type(work), strategy
+    types = _shape_type(work, network), encoding_type(work.spec, work.dtype), strategy
     launch = Launch(
         "mlp_weight_gradient",
         template("MlpWeightGradient", *types, n_groups, n_stages, _FIRST_MATRIX_SHARES),

@@ -64,10 +64,8 @@ struct Contributions {
     if constexpr (draws) {
 #pragma unroll
       for (int d = 0; d < D; ++d) {
-        u32 bits = seed + i * 0x9e3779b1u + (8 * level.first_feature + d) * 0x85ebca77u;
-        bits = (bits ^ bits >> 16) * 0x45d9f3bu;
-        bits = (bits ^ bits >> 16) * 0x45d9f3bu;
-        const bool is_upper = (bits >> 8) * 0x1p-24f < value_of(spot.upper_weight[d]);
+        const bool is_upper =
+            draw_for_axis(seed, i, level.first_feature, d) < value_of(spot.upper_weight[d]);
         spot.drawn.upper_weight[d] = is_upper;
         if constexpr (!is_dual<Real>) spot.lower[d] += is_upper;
       }

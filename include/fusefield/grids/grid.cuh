@@ -6,6 +6,7 @@
 
 #include "fusefield/dual.cuh"
 #include "fusefield/encodings/inputs.cuh"
+#include "fusefield/grids/cells.cuh"
 #include "fusefield/grids/hashes.cuh"
 
 namespace fusefield {
@@ -138,7 +139,7 @@ struct Grid {
     Cell<D, Real> cell;
 #pragma unroll
     for (int d = 0; d < D; ++d) {
-      const float t = locate_on_axis(level.scale, value_of(position[d]), cell.lower[d]);
+      const float t = locate_on_axis<FixedPoint>(level.scale, value_of(position[d]), cell.lower[d]);
       const float s = level.scale;
       const Taylor weight =
           Mode == Interpolation::Smoothstep
@@ -172,11 +173,7 @@ struct Grid {
     u32 largest = 0;
 #pragma unroll
     for (int k = 0; k < n; ++k) {
-      u32 index = 0, stride = 1;
-#pragma unroll
-      for (int d = 0; d < D; ++d, stride *= level.resolution) {
-        index += vertices[k][d] * (d < level.n_indexed_axes ? stride : 0);
-      }
+      const u32 index = linear_index(vertices[k], level.resolution, level.n_indexed_axes);
       // Within the unit cube a dense index passes the end once at most, which spares the division.
       result[k] = lesser(index, index - level.n_entries);
       largest = greater(largest, result[k]);
@@ -246,20 +243,6 @@ struct Grid {
         position[d].tangent = direction[Inputs::at(d)] * Bounds::factor(d);
     }
     return position;
-  }
-
-  // Returns the fraction within the cell.
-  DEVICE static float locate_on_axis(float scale, float x, u32& lower) {
-    if constexpr (FixedPoint) {
-      const u32 size = scale > 1 ? greater(__float2uint_rd(0x1p32f / scale), 1u) : 0xffffffff;
-      const u32 shifted = __float_as_uint(x) + size / 2;
-      lower = shifted / size + (shifted < size / 2 ? __float2uint_rd(scale) : 0);
-      return float(shifted % size) * (scale * 0x1p-32f);
-    } else {
-      const float position = fmaf(scale, x, 0.5f);
-      lower = __float2int_rd(position);
-      return position - floorf(position);
-    }
   }
 };
 

@@ -1,7 +1,7 @@
 // The spatial hashes. Each maps a vertex to 32 bits.
 #pragma once
 
-#include "fusefield/common.cuh"
+#include "fusefield/types.cuh"
 
 namespace fusefield {
 
