@@ -8,8 +8,9 @@ It takes 8-bit images. `fusefield fit` does the same job faster, with a Trainer.
 import argparse
 from pathlib import Path
 
-import imageio.v3 as iio
+import numpy as np
 import torch
+from PIL import Image, ImageOps
 from torch.nn.functional import grid_sample
 
 import fusefield
@@ -25,10 +26,11 @@ parser.add_argument("--batch", type=int, default=2**18 if on_gpu else 2**13)
 parser.add_argument("--out", type=Path, default=Path("reconstruction.png"))
 args = parser.parse_args()
 
-if iio.improps(args.image, plugin="pillow", index=0).dtype.itemsize > 1:
-    parser.error(f"{args.image} has more than 8 bits per value; use `fusefield fit`")
-levels = iio.imread(args.image, plugin="pillow", index=0, mode="RGB", rotate=True)
-image = torch.from_numpy(levels.copy()).to(device) / 255
+with Image.open(args.image) as file:
+    if file.mode.startswith(("I", "F")):
+        parser.error(f"{args.image} has more than 8 bits per value; use `fusefield fit`")
+    levels = np.array(ImageOps.exif_transpose(file).convert("RGB"))
+image = torch.from_numpy(levels).to(device) / 255
 height, width, n_channels = image.shape
 
 
@@ -64,5 +66,5 @@ pixel_centres = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=-1)
 with torch.no_grad():
     fit = torch.cat([model(rows).float().clamp(0, 1) for rows in pixel_centres.split(32)])
 
-iio.imwrite(args.out, (fit * 255).round().byte().cpu().numpy())
+Image.fromarray((fit * 255).round().byte().cpu().numpy()).save(args.out)
 print(f"PSNR {-10 * (fit - image).square().mean().log10():.2f} dB; wrote {args.out}")

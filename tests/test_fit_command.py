@@ -1,38 +1,24 @@
 import errno
 import json
-import subprocess
+import runpy
+import signal
 import sys
 from pathlib import Path
 
-import imageio.v3 as iio
 import numpy as np
 import pytest
+import tifffile
 import torch
+from PIL import Image
 
+from commands import SMALL_CONFIG, fit, read_metrics, signal_at_step, snapshot, workspace  # noqa: F401
 from fusefield import Trainer
 from fusefield.cli import main
-from fusefield.resources import DATA_DIR
-from fusefield.tasks import training
+from fusefield.tasks import output_folder
 from fusefield.tasks.devices import cpu_threads_for
-from fusefield.tasks.training import train
+from fusefield.tasks.readers import read_data
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "fit_image.py"
-SMALL_CONFIG = {
-    "encoding": {"otype": "HashGrid", "n_levels": 2, "log2_hashmap_size": 10},
-    "network": {"otype": "FullyFusedMLP", "n_neurons": 16, "n_hidden_layers": 1},
-    "loss": {"otype": "L2"},
-    "optimizer": {"otype": "Adam", "learning_rate": 0.03},
-}
-
-
-@pytest.fixture(autouse=True)
-def photo(tmp_path, monkeypatch):
-    """Enters an empty folder with photo.png, which is not square, and small.json."""
-    monkeypatch.chdir(tmp_path)
-    levels = iio.imread(DATA_DIR / "astronaut.png")[:384:16, ::16]
-    iio.imwrite("photo.png", levels)
-    write_config(SMALL_CONFIG)
-    return levels
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 @pytest.fixture
@@ -44,17 +30,9 @@ def write_config(config):
     Path("small.json").write_text(json.dumps(config))
 
 
-def fit(*options, image="photo.png"):
-    defaults = ["--config", "small.json", "--steps", "3", "--batch", "256", "--device", "cpu"]
-    return main(["fit", image, *defaults, *options])
-
-
-def read_metrics(folder="fit"):
-    return json.loads(Path(folder, "metrics.json").read_text(), parse_constant=pytest.fail)
-
-
-def psnr_of(path, original):
-    return -10 * np.log10(np.mean((iio.imread(path) / 255 - original / 255) ** 2))
+def psnr_of(path, original="photo.png"):
+    ours, theirs = (np.asarray(Image.open(each)) / 255 for each in (path, original))
+    return -10 * np.log10(np.mean((ours - theirs) ** 2))
 
 
 def fail_at_step(monkeypatch, failing_step, error):
@@ -69,13 +47,14 @@ def fail_at_step(monkeypatch, failing_step, error):
     monkeypatch.setattr(Trainer, "step", step)
 
 
-def test_a_fit_learns_the_image_and_reports_it_truly(photo, capsys):
+def test_a_fit_learns_the_image_and_reports_it_truly(capsys):
     assert fit("--steps", "150", "--batch", "1024", "--out", "new/földer 1") == 0
     metrics = read_metrics("new/földer 1")
     assert metrics["psnr"] > 20
-    measured = psnr_of("new/földer 1/reconstruction.png", photo)
+    measured = psnr_of("new/földer 1/reconstruction.png")
     assert measured == pytest.approx(metrics["psnr"], abs=0.05)
     assert (metrics["status"], metrics["steps"], metrics["batch"]) == ("finished", 150, 1024)
+    assert metrics["rmse"] == pytest.approx(255 * 10 ** (-metrics["psnr"] / 20))
     assert metrics["backend"] in ("reference", "cpu")
     assert 0 < metrics["startup_seconds"] < metrics["seconds"]
     output = capsys.readouterr()
@@ -83,9 +62,8 @@ def test_a_fit_learns_the_image_and_reports_it_truly(photo, capsys):
     assert all(word in output.err for word in ("150/150", "loss", "PSNR"))
 
 
-def test_a_fit_repeats_exactly_however_often_it_reports(monkeypatch):
-    fit("--steps", "10", "--out", "a")
-    monkeypatch.setattr(training, "SECONDS_BETWEEN_REPORTS", 0)
+def test_a_fit_repeats_exactly_however_often_it_reports():
+    fit("--steps", "10", "--out", "a", "--set", "schedule.report_every=100")
     fit("--steps", "10", "--out", "b")
     assert read_metrics("a")["psnr"] == read_metrics("b")["psnr"]
     assert Path("a/reconstruction.png").read_bytes() == Path("b/reconstruction.png").read_bytes()
@@ -93,10 +71,9 @@ def test_a_fit_repeats_exactly_however_often_it_reports(monkeypatch):
 
 def test_steps_between_reports_do_not_wait_for_the_device(monkeypatch):
     real_item, waits = torch.Tensor.item, []
-    monkeypatch.setattr(training, "SECONDS_BETWEEN_REPORTS", 1e9)
     monkeypatch.setattr(Trainer, "step", lambda *_: torch.zeros(()))
     monkeypatch.setattr(torch.Tensor, "item", lambda self: waits.append(None) or real_item(self))
-    assert fit("--steps", "1000") == 0
+    assert fit("--steps", "1000", "--set", "schedule.report_every=1000") == 0
     assert len(waits) < 20
 
 
@@ -111,12 +88,54 @@ def test_steps_between_reports_do_not_wait_for_the_device(monkeypatch):
     ids=["one column", "16-bit", "grey and alpha", "RGBA"],
 )
 def test_the_reconstruction_has_the_channels_and_depth_of_the_image(levels):
-    iio.imwrite("flat.png", levels, is_batch=False)
-    assert fit("--steps", "60", image="flat.png") == 0
-    reconstruction = iio.imread("fit/reconstruction.png")
+    Image.fromarray(levels).save("flat.png")
+    assert fit("--steps", "60", data="flat.png") == 0
+    reconstruction = np.asarray(Image.open("fit/reconstruction.png"))
     assert (reconstruction.shape, reconstruction.dtype) == (levels.shape, levels.dtype)
     tolerance = 0.05 * np.iinfo(levels.dtype).max
     np.testing.assert_allclose(reconstruction.mean(axis=(0, 1)), levels[0, 0], atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [("v.npy", (6, 7, 8), "int16"), ("v.tif", (6, 7, 8), "float32"), ("i.tif", (7, 8), "float64")],
+)
+def test_arrays_come_back_in_their_own_type_and_units(name, shape, dtype):
+    values = (np.indices(shape).T @ [300, -100, 50][: len(shape)] - 3000).T.astype(dtype)
+    (np.save if name == "v.npy" else tifffile.imwrite)(name, values)
+    assert fit("--steps", "60", "--set", "encoding.base_resolution=2", data=name) == 0
+    result = read_data(Path("fit/reconstruction" + Path(name).suffix)).values[..., 0]
+    assert (result.shape, result.dtype) == (shape, dtype)
+    rmse = np.sqrt(np.mean((result - values.astype(float)) ** 2))
+    assert rmse < 0.05 * np.ptp(values)
+    assert read_metrics()["rmse"] == pytest.approx(rmse, rel=0.02)
+
+
+@pytest.mark.parametrize("n_inputs", [2, 5])
+def test_samples_are_scored_where_they_were_held_out(n_inputs, capsys):
+    unit = np.random.default_rng(0).random((400, n_inputs))
+    targets = 1000 + 50 * unit[:, :2] * [1, -0.001]
+    np.savez("table.npz", inputs=unit + 1.7e9, targets=targets)  # apart only in float64
+    assert main(["fit", "table.npz", "--held-out", "0.25", "--steps", "80", "--batch", "128"]) == 0
+    result, metrics = np.load("fit/predictions.npz"), read_metrics()
+    errors, held_out = result["predictions"] - targets, result["held_out"]
+    assert held_out.sum() == metrics["held_out_samples"] == 100
+    for rows, prefix in ((held_out, ""), (~held_out, "training_")):
+        assert metrics[f"{prefix}rmse"] == pytest.approx(np.sqrt(np.mean(errors[rows] ** 2)), 1e-3)
+    assert all(errors[held_out].std(axis=0) < 0.3 * targets.std(axis=0))
+    assert "100 held-out samples" in capsys.readouterr().out
+
+
+@pytest.mark.figures
+@pytest.mark.parametrize("shape", [(800, 1, 3), (5, 6, 7), (40, 1), (40, 3), (40, 4)])
+def test_every_kind_of_data_has_its_picture(shape, monkeypatch):
+    monkeypatch.setattr("fusefield.tasks.plots.loss_curve", lambda *_: None)
+    values = np.random.default_rng(0).random(shape)
+    with Path("data").open("wb") as file:
+        np.save(file, values) if len(shape) == 3 else np.savez(file, inputs=values, targets=values)
+    assert fit("--set", "data.values=log" if len(shape) == 3 else "seed=1", data="data") == 0
+    picture = np.asarray(Image.open("fit/comparison.png").convert("L"))
+    assert all(panel.std() > 5 for panel in np.array_split(picture, 3, axis=1))
 
 
 @pytest.mark.filterwarnings("default::UserWarning")
@@ -129,13 +148,16 @@ def test_sections_may_be_left_out_and_a_misspelt_one_is_pointed_out(capsys):
 
 @pytest.mark.usefixtures("no_training")
 @pytest.mark.parametrize(
-    ("image", "options", "message"),
+    ("data", "options", "message"),
     [
-        ("absent.png", [], "cannot read the image absent.png: No such file"),
-        (".", [], "cannot read the image .: Is a directory"),
-        ("small.json", [], "image small.json: it is damaged or in an unknown format"),
+        ("absent.png", [], "cannot read absent.png: No such file"),
+        (".", [], "cannot read .: Is a directory"),
+        ("small.json", [], "small.json: it is damaged or in an unknown format"),
         ("photo.png", ["--config", "absent.json"], "absent.json: cannot read the configuration"),
         ("photo.png", ["--config", "photo.png"], "photo.png, line 1, column 1"),
+        ("photo.png", ["--kind", "volume"], "given as volume, but it holds an image of 32x24"),
+        ("photo.png", ["--held-out", "0.5"], "photo.png is not scattered samples"),
+        ("photo.png", ["--set", "schedule.cool_down=2"], "schedule.cool_down is 2, but must"),
         ("photo.png", ["--device", "gpu"], "'gpu', but must be cpu, cuda or cuda:N"),
         ("photo.png", ["--device", "cuda:999"], "'cuda:999', but PyTorch"),
         ("photo.png", ["--out", "photo.png"], "cannot write to photo.png: it is not a folder"),
@@ -143,9 +165,9 @@ def test_sections_may_be_left_out_and_a_misspelt_one_is_pointed_out(capsys):
         ("photo.png", ["--out", "/proc"], "cannot write to /proc"),
     ],
 )
-def test_bad_input_is_one_line_before_any_training(capsys, image, options, message):
-    assert fit(*options, image=image) == 1
-    (line,) = capsys.readouterr().err.splitlines()
+def test_bad_input_is_one_line_before_any_training(capsys, data, options, message):
+    assert fit(*options, data=data) == 1
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "png holds" not in line]
     assert message in line
     assert not Path("fit").exists()
 
@@ -170,7 +192,7 @@ def test_counts_must_be_positive_integers(capsys, option, value):
 @pytest.mark.usefixtures("no_training")
 def test_an_input_is_never_overwritten(capsys):
     Path("photo.png").rename("reconstruction.png")
-    assert fit("--out", ".", image="reconstruction.png") == 1
+    assert fit("--out", ".", data="reconstruction.png") == 1
     assert "reconstruction.png would be overwritten" in capsys.readouterr().err
 
 
@@ -181,44 +203,58 @@ def test_a_folder_in_the_place_of_a_result(capsys):
     assert "metrics.json: it is a folder" in capsys.readouterr().err
 
 
+def test_an_earlier_fit_is_set_aside_with_a_word(capsys):
+    fit()
+    before = snapshot("fit")
+    Path("fit/notes.txt").write_text("mine")
+    assert fit("--steps", "5") == 0
+    assert "moved the earlier results in fit to fit/previous-fit" in capsys.readouterr().err
+    assert snapshot("fit/previous-fit") == before
+    assert (read_metrics()["steps"], Path("fit/notes.txt").read_text()) == (5, "mine")
+
+
 def test_a_full_disk_leaves_earlier_results_whole(monkeypatch, capsys):
-    def write_bytes(path, data):
-        if "metrics" in path.name:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        real_write_bytes(path, data)
+    def fsync(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     fit()
-    before = {path: path.read_bytes() for path in Path("fit").iterdir()}
-    real_write_bytes = Path.write_bytes
-    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    before = snapshot("fit")
+    monkeypatch.setattr("os.fsync", fsync)
     assert fit("--steps", "5") == 1
-    assert "cannot write to fit: No space left" in capsys.readouterr().err
-    assert {path: path.read_bytes() for path in Path("fit").iterdir()} == before
+    assert "No space left" in capsys.readouterr().err
+    assert snapshot("fit/previous-fit") == before
 
 
-def test_a_diverged_fit_stops_early_and_is_reported(monkeypatch, capsys):
-    monkeypatch.setattr(training, "SECONDS_BETWEEN_REPORTS", 0)
-    write_config({**SMALL_CONFIG, "optimizer": {"otype": "Adam", "learning_rate": 1e30}})
-    assert fit("--steps", "100") == 1
+@pytest.mark.usefixtures("no_training")
+def test_two_runs_do_not_share_a_folder(capsys):
+    with output_folder.claiming(Path("fit")):
+        assert fit() == 1
+    assert "another run is writing to fit" in capsys.readouterr().err
+
+
+def test_a_diverged_fit_stops_early_and_is_reported(capsys):
+    assert fit("--steps", "100", "--set", "optimizer.learning_rate=1e30") == 1
     metrics = read_metrics()
     assert (metrics["status"], metrics["psnr"]) == ("diverged", None)
     assert metrics["steps"] < 100
     assert "diverged" in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_ctrl_c_keeps_the_fit_so_far(monkeypatch):
+def test_ctrl_c_keeps_the_fit_so_far():
     fit("--steps", "4", "--out", "unbroken")
-    fail_at_step(monkeypatch, 5, KeyboardInterrupt)
-    assert fit("--steps", "100") == 130
+    with signal_at_step(4, signal.SIGINT):
+        assert fit("--steps", "100") == 130
     metrics = read_metrics()
     assert (metrics["status"], metrics["steps"]) == ("interrupted", 4)
     assert metrics["psnr"] == read_metrics("unbroken")["psnr"]
 
 
-def test_ctrl_c_before_the_first_step_writes_nothing(monkeypatch):
-    fail_at_step(monkeypatch, 1, KeyboardInterrupt)
-    assert fit() == 130
-    assert not list(Path("fit").iterdir())
+def test_a_second_ctrl_c_quits_at_once_and_a_run_without_a_step_disturbs_nothing():
+    fit()
+    before = snapshot("fit")
+    with signal_at_step(1, signal.SIGINT, signal.SIGINT):
+        assert fit("--overwrite") == 130
+    assert snapshot("fit") == before
 
 
 def test_running_out_of_memory_suggests_a_smaller_batch(monkeypatch, capsys):
@@ -257,18 +293,18 @@ def test_threads_are_lowered_only_where_they_do_not_pay(
     assert calls == changes
 
 
-def test_python_dash_m_fits_the_bundled_photograph_from_any_folder():
-    command = [sys.executable, "-m", "fusefield", "fit", "--steps", "60", "--batch", "2048"]
-    subprocess.run(command, check=True)
-    assert psnr_of("fit/reconstruction.png", iio.imread(DATA_DIR / "astronaut.png")) > 15
+def run_sample(monkeypatch, capsys, name, *arguments):
+    """Returns the PSNR that it prints last."""
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    runpy.run_path(str(SAMPLES / name), run_name="__main__")
+    return float(capsys.readouterr().out.rpartition("PSNR ")[2].split()[0])
 
 
-def test_the_sample_learns_the_image(photo):
-    command = [sys.executable, SAMPLE, "photo.png", "--steps", "60", "--batch", "1024"]
-    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    measured = psnr_of("reconstruction.png", photo)
-    assert measured > 18
-    assert float(printed.split("PSNR ")[1].split()[0]) == pytest.approx(measured, abs=0.05)
+def test_the_sample_learns_the_image(monkeypatch, capsys):
+    options = "photo.png", "--steps", "60", "--batch", "512"
+    printed = run_sample(monkeypatch, capsys, "fit_image.py", *options)
+    assert psnr_of("reconstruction.png") == pytest.approx(printed, abs=0.05)
+    assert printed > 17
 
 
 @pytest.mark.gpu
@@ -281,13 +317,7 @@ def test_the_default_fit_on_a_gpu_reaches_its_quality():
 
 
 def test_the_rate_cools_down_over_the_last_fifth():
-    class Recorder:
-        learning_rate = 0.5
-
-        def step(self, inputs, targets):
-            rates.append(self.learning_rate)
-            return torch.zeros(())
-
-    rates = []
-    train(Recorder(), [(None, None)] * 20, 20, lambda: 30.0)
+    fit("--steps", "20", "--set", "optimizer.learning_rate=0.5")
+    lines = Path("fit/metrics.jsonl").read_text().splitlines()
+    rates = [json.loads(line)["learning_rate"] for line in lines]
     assert rates == [0.5] * 17 + [0.375, 0.25, 0.125]

@@ -1,133 +1,156 @@
 """The `fusefield` command."""
 
-import argparse
-import sys
+import signal
 import warnings
-from collections.abc import Callable, Sequence
+from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
-from fusefield.errors import ConfigError, KernelError
-from fusefield.resources import DATA_DIR
-from fusefield.tasks import fit_image
+from fusefield.config.files import load_config
+from fusefield.errors import CheckpointError, ConfigError, KernelError
+from fusefield.tasks import describing, output_folder, rendering, run
 from fusefield.tasks.devices import choose_device
 from fusefield.tasks.errors import TaskError
+from fusefield.tasks.experiment import MODEL_SECTIONS, caching_reader
+from fusefield.tasks.messages import tell
+from fusefield.tasks.options import build_parser
+from fusefield.tasks.saved_runs import checkpoint_at
+from fusefield.tasks.sweep import run_sweep
+from fusefield.tasks.team import Team, joining
+from fusefield.tasks.variants import Assignment, Variant, load_variants, locate
 
-MAX_STEPS = 10**9
-MAX_BATCH = 2**24
 EXIT_FAILED = 1
-EXIT_INTERRUPTED = 130  # as shells report Ctrl-C
+EXIT_SIGNALLED = 128  # plus the signal's number, as shells report it
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A failure with a known cause is one line."""
-    arguments = _build_parser().parse_args(argv)
-    command: Callable[[argparse.Namespace], int] = arguments.command
+    arguments = build_parser().parse_args(argv)
+    command = {"fit": _fit, "run": _run, "render": _render, "info": _info}[arguments.command]
+    told = set[str]()
+
+    def warn_once(message: object, *_: object, **__: object) -> None:
+        if str(message) not in told:  # every run of a sweep would repeat it
+            told.add(str(message))
+            tell(f"warning: {message}")
+
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
+            warnings.showwarning = warn_once
             return command(arguments)
     except KeyboardInterrupt:
-        _tell("interrupted")
-        return EXIT_INTERRUPTED
-    except (ConfigError, KernelError, TaskError) as error:
-        _tell(f"error: {error}")
+        tell("interrupted")
+        return EXIT_SIGNALLED + signal.SIGINT
+    except (CheckpointError, ConfigError, KernelError, TaskError) as error:
+        tell(f"error: {error}")
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):
             raise
-        _tell("error: out of memory; try a smaller --batch, model or image")
+        tell("error: out of memory; try a smaller --batch, model or image")
     return EXIT_FAILED
 
 
-def _build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="fusefield", description="Train small neural fields.")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    fit = commands.add_parser(
-        "fit",
-        help="fit a field to an image",
-        description="Fit a field to an image, and write reconstruction.png and metrics.json.",
-    )
-    fit.set_defaults(command=_fit)
-    fit.add_argument(
-        "image",
-        nargs="?",
-        type=Path,
-        default=DATA_DIR / "astronaut.png",
-        metavar="IMAGE",
-        help="a PNG, JPEG, TIFF, WebP or similar file (default: the bundled photograph)",
-    )
-    fit.add_argument(
-        "--config",
-        type=Path,
-        default=DATA_DIR / "config_hash.json",
-        metavar="FILE",
-        help="JSON with encoding, network, loss and optimizer (default: the bundled hash grid)",
-    )
-    by_device = "(default: {cuda} on a GPU, {cpu} on the CPU)"
-    fit.add_argument(
-        "--steps",
-        type=_count_up_to(MAX_STEPS),
-        metavar="N",
-        help=f"training steps {by_device.format_map(fit_image.DEFAULT_STEPS)}",
-    )
-    fit.add_argument(
-        "--batch",
-        type=_count_up_to(MAX_BATCH),
-        metavar="N",
-        help=f"samples per step {by_device.format_map(fit_image.DEFAULT_BATCH)}",
-    )
-    fit.add_argument(
-        "--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)"
-    )
-    fit.add_argument(
-        "--out",
-        type=Path,
-        default=Path("fit"),
-        metavar="DIR",
-        help="folder for the two files, which replace those of an earlier fit (default: fit)",
-    )
-    return parser
+def _fit(arguments: Namespace) -> int:
+    base = {}
+    if arguments.config:  # its absent sections have the library's defaults, not the command's
+        base = {name: {} for name in MODEL_SECTIONS} | load_config(arguments.config)
+        for key in ("data", "sweep"):
+            if base.pop(key, None) is not None:
+                tell(f"warning: config.{key} has no effect here; it is for fusefield run")
+    path = arguments.data and str(arguments.data)
+    data = {"path": path, "kind": arguments.kind, "held_out": arguments.held_out}
+    given = [(f"data.{key}", value) for key, value in data.items() if value is not None]
+    variant = Variant(base, given + _overrides(arguments), arguments.config)
+    with joining(arguments.device) as team:
+        folder = arguments.out or Path("fit")
+        return _run_one(variant, folder, _if_exists(arguments, "set aside"), team)
 
 
-def _fit(arguments: argparse.Namespace) -> int:
-    out: Path = arguments.out
-    device = choose_device(arguments.device)
-    metrics = fit_image.fit_image(
-        arguments.image, arguments.config, out, device, arguments.steps, arguments.batch
-    )
-    if metrics.status == "diverged":
-        raise TaskError(
-            f"the fit diverged: its loss or output is not finite after {metrics.steps} steps; "
-            f"try a lower optimizer.learning_rate (see {out / fit_image.METRICS_FILE})"
-        )
-    print(
-        f"PSNR {metrics.psnr:.2f} dB after {metrics.steps} steps of {metrics.batch} samples "
-        f"in {metrics.seconds:.2f} s (device {metrics.device}, backend {metrics.backend})\n"
-        f"Wrote {out / fit_image.RECONSTRUCTION_FILE} and {out / fit_image.METRICS_FILE}"
-    )
-    if metrics.status == "interrupted":
-        _tell("interrupted; the files hold the fit so far")
-        return EXIT_INTERRUPTED
+def _run(arguments: Namespace) -> int:
+    path = locate(arguments.experiment)
+    variants = load_variants(path, _overrides(arguments))
+    folder, if_exists = arguments.out or Path("runs", path.stem), _if_exists(arguments, "refuse")
+    with joining(arguments.device) as team:
+        if not variants[0].labels:
+            return _run_one(variants[0], folder, if_exists, team)
+        outcome = run_sweep(variants, folder, if_exists, caching_reader(), team)
+    if team.leads:
+        table, plot = folder / output_folder.SWEEP_TABLE, folder / output_folder.SWEEP_PLOT
+        print(f"{outcome.table}\nWrote {table}, {plot} and a folder for each run")
+    if {"interrupted", "not run"} & set(outcome.statuses):
+        return _interrupted(outcome.signal_number, team)
+    if "finished" not in outcome.statuses:
+        raise TaskError("every run diverged; try a lower optimizer.learning_rate")
     return 0
 
 
-def _count_up_to(maximum: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if not (text.isdecimal() and 1 <= int(text) <= maximum):
-            raise argparse.ArgumentTypeError(f"{text!r} is not an integer from 1 to {maximum}")
-        return int(text)
+def _run_one(variant: Variant, folder: Path, if_exists: output_folder.IfExists, team: Team) -> int:
+    read = caching_reader()
+    plan = run.plan(variant, folder, if_exists, read, team)
+    metrics, signal_number = run.run_alone(plan, read, team)
+    if metrics["status"] == "diverged":
+        raise TaskError(
+            f"the fit diverged: its loss or output is not finite after {metrics['steps']} steps; "
+            f"try a lower optimizer.learning_rate (see {folder / output_folder.METRICS})"
+        )
+    if team.leads:
+        print(
+            "PSNR {psnr:.2f} dB after {steps} steps of {batch} samples in {seconds:.2f} s"
+            " (device {device}, backend {backend})".format_map(metrics)
+        )
+        if metrics.get("held_out_samples"):
+            print(
+                "That is on {held_out_samples:,} held-out samples, with an RMSE of {rmse:.4g};"
+                " the others have {training_psnr:.2f} dB and {training_rmse:.4g}".format_map(
+                    metrics
+                )
+            )
+        names = sorted(path.name for path in output_folder.results_in(folder))
+        print(f"Wrote {folder}: {', '.join(names)}")
+    return _interrupted(signal_number, team) if metrics["status"] == "interrupted" else 0
 
-    return count
+
+def _render(arguments: Namespace) -> int:
+    if arguments.points and (arguments.size or arguments.crop):
+        raise TaskError("--points leaves no room for --size or --crop")
+    checkpoint = checkpoint_at(arguments.checkpoint)
+    field = rendering.SavedField(checkpoint, choose_device(arguments.device))
+    out = arguments.out or Path(f"render{'.npy' if arguments.points else field.domain.suffix}")
+    rendering.check_free(out, arguments.overwrite, [checkpoint, *filter(None, [arguments.points])])
+    if arguments.points:
+        print(f"Wrote {out}: {field.evaluate(out, arguments.points)}")
+    else:
+        print(f"Wrote {out}: {field.render(out, arguments.size, arguments.crop)}")
+    return 0
+
+
+def _info(arguments: Namespace) -> int:
+    print(
+        describing.describe(
+            arguments.file, arguments.overrides, arguments.inputs, arguments.outputs
+        )
+    )
+    return 0
+
+
+def _overrides(arguments: Namespace) -> list[Assignment]:
+    schedule = {"schedule.steps": arguments.steps, "schedule.batch": arguments.batch}
+    return [*arguments.overrides, *((key, value) for key, value in schedule.items() if value)]
+
+
+def _if_exists(arguments: Namespace, default: output_folder.IfExists) -> output_folder.IfExists:
+    return "resume" if arguments.resume else "overwrite" if arguments.overwrite else default
+
+
+def _interrupted(signal_number: int, team: Team) -> int:
+    if team.leads:
+        tell("interrupted; the files hold the fit so far, and --resume carries on")
+    return EXIT_SIGNALLED + signal_number
 
 
 def _is_out_of_memory(error: Exception) -> bool:
     # PyTorch's CPU allocator raises a plain RuntimeError.
     known = isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
     return known or "DefaultCPUAllocator" in str(error)
-
-
-def _tell(message: str) -> None:
-    tqdm.write(f"fusefield: {message}", file=sys.stderr)  # steps around a progress bar

@@ -1,39 +1,100 @@
-"""The folder that receives a task's results."""
+"""The folder that receives a run's results, and what happens to results that are there."""
 
+import errno
+import fcntl
 import os
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from fusefield.tasks.errors import TaskError
+from fusefield.tasks.messages import tell
+
+RESOLVED = "resolved.json"
+VERSIONS = "versions.json"
+HISTORY = "metrics.jsonl"
+METRICS = "metrics.json"
+CHECKPOINT = "checkpoint.safetensors"
+LOSS_CURVE = "loss.png"
+COMPARISON = "comparison.png"
+SWEEP_TABLE = "sweep.csv"
+SWEEP_PLOT = "sweep.png"
+PREVIOUS = "previous-fit"
+_FILES = (
+    *(CHECKPOINT, METRICS, RESOLVED, VERSIONS, HISTORY, LOSS_CURVE, COMPARISON),
+    *(f"reconstruction{suffix}" for suffix in (".png", ".tif", ".exr", ".npy")),
+    *("predictions.npz", SWEEP_TABLE, SWEEP_PLOT),
+)
+
+IfExists = Literal["refuse", "resume", "overwrite", "set aside"]
 
 
-def prepare_folder(folder: Path, names: Iterable[str], inputs: Iterable[Path]) -> None:
-    """Create `folder`, and find out before any long work whether `names` can be written to it."""
-    try:
+def results_in(folder: Path) -> list[Path]:
+    return [folder / name for name in _FILES if os.path.lexists(folder / name)]
+
+
+def check_folder(folder: Path, if_exists: IfExists, inputs: Iterable[Path]) -> None:
+    """Finds out before any long work whether a run may write to `folder`. Changes nothing."""
+    results = results_in(folder)
+    endangered = results + (results_in(folder / PREVIOUS) if if_exists == "set aside" else [])
+    input_files = {path.resolve() for path in inputs}
+    for path in endangered:
+        if path.is_dir():
+            raise TaskError(f"cannot write {path}: it is a folder")
+        is_rewritten_as_it_is = if_exists == "resume" and path.name == RESOLVED
+        if path.resolve() in input_files and not is_rewritten_as_it_is:
+            raise TaskError(f"the input {path} would be overwritten; use another folder")
+    if results and if_exists == "refuse":
+        raise TaskError(
+            f"{folder} already holds {results[0].name}; carry on with --resume,"
+            " replace that run with --overwrite, or choose another --out"
+        )
+
+
+@contextmanager
+def claiming(folder: Path) -> Iterator[None]:
+    """Creates `folder`, and keeps other runs out of it."""
+    with explaining_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+        descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # any other error is a file system without locks
+            if error.errno == errno.EWOULDBLOCK:
+                raise TaskError(f"another run is writing to {folder} now") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def clear(folder: Path) -> None:
+    """Removes a run's files, and no others."""
+    with explaining_errors(folder):
+        for path in results_in(folder):
+            path.unlink()
+
+
+def set_aside(folder: Path) -> None:
+    results, previous = results_in(folder), folder / PREVIOUS
+    if not results:
+        return
+    replaces = ", in place of the fit before that" if results_in(previous) else ""
+    with explaining_errors(previous):
+        previous.mkdir(exist_ok=True)
+        clear(previous)
+        for path in results:
+            path.replace(previous / path.name)
+    tell(f"moved the earlier results in {folder} to {previous}{replaces}")
+
+
+@contextmanager
+def explaining_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise TaskError(f"cannot write to {folder}: {cause}") from error
-    input_files = {path.resolve() for path in inputs}
-    for name in names:
-        if (folder / name).is_dir():
-            raise TaskError(f"cannot write {folder / name}: it is a folder")
-        if folder.resolve() / name in input_files:
-            raise TaskError(f"the input {folder / name} would be overwritten; use another folder")
-
-
-def publish(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write all files, then rename them, so that a full disk leaves earlier results whole."""
-    drafts = {name: folder / f".{name}.{os.getpid()}.partial" for name in files}
-    try:
-        for name, draft in drafts.items():
-            draft.write_bytes(files[name])
-        for name, draft in drafts.items():
-            draft.replace(folder / name)
-    except OSError as error:
-        raise TaskError(f"cannot write to {folder}: {error.strerror}") from error
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)

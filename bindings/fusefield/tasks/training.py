@@ -2,67 +2,110 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 
 import torch
 from tqdm import tqdm
 
 from fusefield import Trainer
+from fusefield.tasks.experiment import Schedule
+from fusefield.tasks.stopping import StopRequest
+from fusefield.tasks.targets import Target, mixed_seed, psnr
+from fusefield.tasks.team import Team
 
-# A report waits for the GPU to finish its queue, so reports must be rare.
-SECONDS_BETWEEN_REPORTS = 0.5
-# At a constant rate the PSNR swings by several decibels from step to step, so the result would be
-# a matter of luck. The rate falls linearly towards zero over this last share of the steps.
-COOL_DOWN_SHARE = 0.2
+Record = dict[str, float]
+
+_SECONDS_BETWEEN_REDRAWS = 0.5
 
 
-@dataclass(frozen=True)
-class TrainingRun:
-    steps: int
-    loss: float
-    seconds: float
+@dataclass
+class Progress:
+    """What a checkpoint needs beyond the Trainer to carry on."""
+
+    step: int = 0
+    loss: float = math.nan
+    seconds: float = 0.0
     """From before the first batch is drawn until the device has finished the last step."""
-    startup_seconds: float
+    startup_seconds: float = 0.0
     """The part of `seconds` spent on the first step and report, which compile or load kernels."""
-    interrupted: bool
+    full_rate: float | None = None
+    """The learning rate before the cool-down, once that has begun."""
+    diverged: bool = False
 
 
 def train(
     trainer: Trainer,
-    batches: Iterable[tuple[torch.Tensor, torch.Tensor]],
-    steps: int,
-    estimate_psnr: Callable[[], float],
-) -> TrainingRun:
-    """Take `steps` steps, or fewer if Ctrl-C is pressed or `estimate_psnr` gives NaN."""
-    done, loss, interrupted = 0, torch.tensor(math.nan), False
-    startup_seconds = next_report = full_rate = 0.0
-    n_cooling = int(COOL_DOWN_SHARE * steps)
-    with tqdm(total=steps, unit="step", mininterval=SECONDS_BETWEEN_REPORTS, smoothing=0) as bar:
-        start = time.perf_counter()
-        try:
-            for inputs, targets in islice(batches, steps):
-                if steps - done <= n_cooling:
-                    full_rate = full_rate or trainer.learning_rate
-                    trainer.learning_rate = full_rate * (steps - done) / n_cooling
-                loss = trainer.step(inputs, targets)
-                done += 1
-                if done < steps and time.perf_counter() < next_report:
-                    continue
-                psnr = estimate_psnr()
-                bar.set_postfix_str(f"loss {loss.item():.3g}, PSNR ~{psnr:.1f} dB", refresh=False)
-                bar.update(done - bar.n)
-                now = time.perf_counter()
-                startup_seconds = startup_seconds or now - start
-                next_report = now + SECONDS_BETWEEN_REPORTS
-                if math.isnan(psnr):
-                    break
-        except KeyboardInterrupt:
-            if done == 0:
-                raise
-            interrupted = True
-            bar.update(done - bar.n)
-        last_loss = loss.item()
-        seconds = time.perf_counter() - start
-    return TrainingRun(done, last_loss, seconds, startup_seconds or seconds, interrupted)
+    target: Target,
+    schedule: Schedule,
+    seed: int,
+    progress: Progress,
+    team: Team,
+    stop: StopRequest,
+    report: Callable[[Record], None],
+) -> None:
+    """Advances `progress` to the end of the schedule, a request to stop, or divergence."""
+    steps, first_step, share = schedule.steps, progress.step, team.share(schedule.batch)
+    # At a constant rate the PSNR swings by several decibels from step to step, so the result
+    # would be a matter of luck. The rate falls linearly towards zero over the last steps.
+    n_cooling = int(schedule.cool_down * steps)
+    is_stochastic = trainer.model._spec.is_stochastic
+    batches = target.batches(schedule.batch, seed, first_step)
+    bar = tqdm(
+        total=steps,
+        initial=first_step,
+        unit="step",
+        mininterval=_SECONDS_BETWEEN_REDRAWS,
+        smoothing=0,
+        disable=not team.leads,
+    )
+    seconds_before, start = progress.seconds, time.perf_counter()
+
+    def stop_the_clock(loss: float) -> None:
+        elapsed = time.perf_counter() - start
+        if progress.step == first_step + 1:
+            progress.startup_seconds += elapsed
+        progress.loss, progress.seconds = loss, seconds_before + elapsed
+
+    with bar:
+        for step, (inputs, values) in zip(range(first_step, steps), batches, strict=False):
+            if steps - step <= n_cooling:
+                if progress.full_rate is None:
+                    progress.full_rate = trainer.learning_rate
+                trainer.learning_rate = progress.full_rate * (steps - step) / n_cooling
+            if is_stochastic:
+                torch.default_generator.manual_seed(mixed_seed(seed, step, team.rank))
+            if team.size > 1:
+                inputs, values = inputs[share], values[share]
+            loss = trainer.step(inputs, values)
+            progress.step = done = step + 1
+            bar.update()
+
+            is_due = done in (1, steps) or done % schedule.report_every == 0
+            if is_due or step == first_step:
+                error = target.probe_error(trainer.predict)
+                value, estimate = loss.item(), psnr(error.item())
+                # The Trainer skips a step whose loss is not finite, so one alone does no harm.
+                was_finite = done == 1 or math.isfinite(progress.loss)
+                progress.diverged = math.isnan(estimate) or not (was_finite or math.isfinite(value))
+                stop_the_clock(value)
+                bar.set_postfix_str(f"loss {value:.3g}, PSNR ~{estimate:.1f} dB", refresh=False)
+                if is_due:
+                    report(
+                        {
+                            "step": done,
+                            "seconds": progress.seconds - progress.startup_seconds,
+                            "loss": value,
+                            "psnr": estimate,
+                            "learning_rate": trainer.learning_rate,
+                        }
+                    )
+                progress.diverged = bool(team.largest(progress.diverged))
+            # A signal may reach the processes at different steps, or only one of them.
+            if signal_number := team.largest(stop.signal_number):
+                stop.signal_number = signal_number
+                if not (is_due or step == first_step):
+                    stop_the_clock(loss.item())
+                break
+            if progress.diverged:
+                break

@@ -1,0 +1,223 @@
+"""Reference, fit and error side by side. Importing this imports matplotlib."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.colors import AsinhNorm, Normalize
+from matplotlib.patches import Rectangle
+
+from fusefield.tasks.data import Array
+from fusefield.tasks.domain import Scale
+from fusefield.tasks.lattice import POINTS_PER_TILE, Predictor
+from fusefield.tasks.plots import COLOURS, drawing
+from fusefield.tasks.targets import RasterTarget, SampleTarget, Target
+
+_MAX_PIXELS_ACROSS = 768
+_DETAIL_PIXELS = 240
+_MAX_SAMPLES = 6000
+_MAX_SAMPLES_IN_A_SLAB = 2500
+_PANEL_INCHES = 3.4
+_MAX_ASPECT = 4
+
+View = tuple[str, Sequence[range]]
+"""A name, and the pixels along x, y and z that one row of the figure shows."""
+
+
+def compare(target: Target, predict: Predictor, psnr: float, path: Path) -> None:
+    fit = f"Fit, {psnr:.2f} dB" if math.isfinite(psnr) else "Fit, diverged"
+    with np.errstate(all="ignore"):
+        if isinstance(target, RasterTarget):
+            _compare_rasters(target, predict, fit, path)
+        elif isinstance(target, SampleTarget):
+            _compare_samples(target, predict, fit, path)
+
+
+def _compare_rasters(target: RasterTarget, predict: Predictor, title: str, path: Path) -> None:
+    views, scale = _views(target.raster.size), target.domain.values
+    planes = [_plane(target, predict, ranges) for _, ranges in views]
+    is_colour = target.raster.kind == "image" and target.raster.n_outputs in (3, 4)
+    errors = [_error(fit, reference) for reference, fit in planes]
+    error_norm = _error_norm(np.concatenate([each.ravel() for each in errors]))
+    value_norm = _value_norm(scale, np.concatenate([each[..., 0].ravel() for each, _ in planes]))
+
+    # A few lamps would leave the rest of a high-dynamic-range picture dark.
+    white = 1 if scale.knee is None else float(np.quantile(planes[0][0][..., :3], 0.98)) or 1
+
+    with drawing(path, 1, 1, layout=None) as figure:
+        rows, (value_bar, error_bar) = _lay_out(
+            figure, [each.shape for each in errors], views[0][0]
+        )
+        for row, (name, _), plane, error in zip(rows, views, planes, errors, strict=True):
+            for axes, unit in zip(row, plane, strict=False):
+                if is_colour:
+                    unit[..., :3] /= white
+                    axes.imshow(np.nan_to_num(unit).clip(0, 1))
+                else:
+                    values = axes.imshow(scale.restore(unit)[..., 0], cmap="gray", norm=value_norm)
+            heat = row[2].imshow(error, cmap="magma", norm=error_norm)
+            row[0].set_ylabel(name)
+            for axes in row:
+                axes.set(xticks=[], yticks=[], aspect="auto")
+                axes.spines[:].set_visible(False)
+        if target.raster.kind == "image" and len(views) > 1:
+            rows[0][0].add_patch(_outline(views[1][1], within=views[0][1]))
+        for axes, text in zip(rows[0], ("Reference", title, "Error"), strict=True):
+            axes.set_title(text)
+        _error_bar(figure, heat, scale, cax=figure.add_axes(error_bar))
+        if not is_colour:
+            label = "Value" if target.raster.n_outputs == 1 else "First channel"
+            _bar(figure, values, label, cax=figure.add_axes(value_bar))
+
+
+def _lay_out(
+    figure: Any, shapes: Sequence[tuple[int, ...]], label: str
+) -> tuple[list[list[Any]], list[Any]]:
+    """Sizes `figure` for three panels of each shape, and returns them and two colour bars' boxes.
+
+    matplotlib's own layouts misalign pictures of a fixed shape.
+    """
+    aspects = [min(max(rows / columns, 1 / _MAX_ASPECT), _MAX_ASPECT) for rows, columns in shapes]
+    panel, gap = _PANEL_INCHES / max(1, *aspects) ** 0.4, 0.08
+    left, top, bottom = 0.32 if label else gap, 0.34, 0.66
+    width = left + 3 * (panel + gap)
+    height = top + sum(panel * aspect + gap for aspect in aspects) + bottom
+    figure.set_size_inches(width, height)
+
+    def box(x: float, y: float, across: float, up: float) -> tuple[float, ...]:
+        return x / width, y / height, across / width, up / height
+
+    columns, rows, y = [left + i * (panel + gap) for i in range(3)], [], height - top
+    for aspect in aspects:
+        y -= panel * aspect
+        rows.append([figure.add_axes(box(x, y, panel, panel * aspect)) for x in columns])
+        y -= gap
+    spans = ((columns[0], 2 * panel + gap), (columns[2], panel))
+    return rows, [box(x + 0.2, y - 0.12, across - 0.4, 0.12) for x, across in spans]
+
+
+def _views(size: tuple[int, ...]) -> list[View]:
+    stride = math.ceil(max(size) / _MAX_PIXELS_ACROSS)
+    whole = [range(min(stride, length) // 2, length, stride) for length in size]
+    if len(size) == 3:
+        views: list[View] = []
+        for axis in (2, 1, 0):
+            middle, ranges = size[axis] // 2, list(whole)
+            ranges[axis] = range(middle, middle + 1)
+            views.append((f"{'xyz'[axis]} = {middle}", ranges))
+        return views
+    if stride == 1:
+        return [("", whole)]
+    # Of the same shape as the whole, so that both rows have the same height.
+    lengths = [max(1, length * _DETAIL_PIXELS // max(size)) for length in size]
+    detail = [range((n - m) // 2, (n + m) // 2) for n, m in zip(size, lengths, strict=True)]
+    return [("Whole", whole), (f"Centre, {lengths[0]} by {lengths[1]} pixels", detail)]
+
+
+def _plane(
+    target: RasterTarget, predict: Predictor, ranges: Sequence[range]
+) -> tuple[Array, Array]:
+    """Unit values of the data and of the field, as (rows, columns, channels)."""
+    cells = np.ravel_multi_index(np.ix_(*ranges[::-1]), target.raster.size[::-1])
+    if cells.ndim == 3:
+        cells = cells.squeeze(cells.shape.index(1))
+    references, fits = [], []
+    for tile in torch.from_numpy(cells.ravel()).split(POINTS_PER_TILE[target.device.type]):
+        points, reference = target.at(tile.to(target.device))
+        references.append(reference)
+        fits.append(target.limited(predict(points)))
+    reference, fit = (torch.cat(each).view(*cells.shape, -1).cpu() for each in (references, fits))
+    return reference.numpy(), fit.numpy()
+
+
+def _outline(detail: Sequence[range], within: Sequence[range]) -> Rectangle:
+    (x, y), stride = detail, within[0].step
+    corner = x.start / stride - 0.5, y.start / stride - 0.5
+    return Rectangle(corner, len(x) / stride, len(y) / stride, fill=False, color=COLOURS[4])
+
+
+def _compare_samples(target: SampleTarget, predict: Predictor, title: str, path: Path) -> None:
+    """Shows the first target over the first two inputs, at the held-out samples if any."""
+    points, values = target.held_out or target.training
+    which = "held-out samples" if target.held_out else "training samples"
+    n_inputs, scale = points.shape[1], target.domain.values
+    if n_inputs == 3:  # seen through the whole depth, near and far samples would mix
+        distances = (points[:, 2] - points[:, 2].median()).abs()
+        n_shown = min(max(len(points) // 8, min(len(points), 400)), _MAX_SAMPLES_IN_A_SLAB)
+        shown = distances.argsort()[:n_shown]
+        which += ", in a slab around the median of input 2"
+    else:
+        shown = torch.arange(min(len(points), _MAX_SAMPLES), device=points.device)
+    points, unit_reference = points[shown], values[shown].cpu().numpy()
+    unit_fit = predict(points).nan_to_num(math.nan, math.nan, math.nan).cpu().numpy()
+    inputs = target.domain.coordinates.restore(points.cpu().numpy())
+    reference, fit = (scale.restore(each)[:, 0] for each in (unit_reference, unit_fit))
+    error = _error(unit_fit, unit_reference)
+    dots: dict[str, Any] = {
+        "s": min(max(40_000 / len(points), 6), 30 if n_inputs in (2, 3) else 12),
+        "linewidths": 0,
+    }
+
+    with drawing(path, 3 * _PANEL_INCHES + 1, _PANEL_INCHES + 1.3) as figure:
+        figure.suptitle(f"Target 0 at {len(points):,} {which}", fontsize=10, color="0.3")
+        if n_inputs in (2, 3):
+            panels = figure.subplots(1, 3, sharex=True, sharey=True)
+            norm = _value_norm(scale, unit_reference[:, 0])
+            for axes, colours in zip(panels, (reference, fit), strict=False):
+                shades = axes.scatter(*inputs.T[:2], c=colours, norm=norm, **dots)
+            heat = panels[2].scatter(
+                *inputs.T[:2], c=error, cmap="magma_r", norm=_error_norm(error), **dots
+            )
+            _bar(figure, shades, "Target 0", ax=panels[:2], shrink=0.9, aspect=45)
+            _error_bar(figure, heat, scale, ax=panels[2], shrink=0.9, aspect=22)
+            labels = [("Input 0", "Input 1"), ("Input 0", ""), ("Input 0", "")]
+        else:
+            panels = figure.subplots(1, 3)
+            # No picture shows more than three inputs, so those go by the reference's value.
+            x, name = (inputs[:, 0], "Input 0") if n_inputs == 1 else (reference, "Reference")
+            if n_inputs == 1:
+                panels[0].scatter(x, reference, color="0.3", **dots)
+                panels[1].sharey(panels[0])
+            else:
+                panels[0].hist(reference, bins=40, color="0.5")
+                panels[1].axline((reference[0],) * 2, slope=1, color="0.6", linewidth=1, zorder=0)
+            panels[1].scatter(x, fit, color=COLOURS[0], **dots)
+            panels[2].scatter(x, fit - reference, color=COLOURS[1], **dots)
+            first = "Target 0" if n_inputs == 1 else "Samples"
+            labels = [(name, first), (name, "Fit"), (name, "Fit minus reference")]
+        for axes, text, (x_label, y_label) in zip(
+            panels, ("Reference", title, "Error"), labels, strict=True
+        ):
+            axes.set(title=text, xlabel=x_label, ylabel=y_label)
+            axes.locator_params(nbins=4)
+
+
+def _error(fit: Array, reference: Array) -> Array:
+    percent: Array = 100 * np.sqrt(np.square(fit - reference).mean(axis=-1))
+    return percent
+
+
+def _error_norm(errors: Array) -> Normalize:
+    finite = errors[np.isfinite(errors)]
+    return Normalize(0, (finite.size and float(np.quantile(finite, 0.995))) or 1)
+
+
+def _value_norm(scale: Scale, unit: Array) -> Normalize:
+    """Over what is shown, since a 16-bit scan may use a small part of its levels."""
+    low, high = scale.restore(np.array([[unit.min()], [unit.max()]]))[:, 0]
+    high = high if high > low else low + 1
+    return Normalize(low, high) if scale.knee is None else AsinhNorm(scale.knee, low, high)
+
+
+def _error_bar(figure: Any, colours: Any, scale: Scale, **place: Any) -> None:
+    label = f"Error (% of the {'' if scale.knee is None else 'log '}range)"
+    _bar(figure, colours, label, extend="max", **place)
+
+
+def _bar(figure: Any, colours: Any, label: str, **place: Any) -> None:
+    figure.colorbar(colours, label=label, orientation="horizontal", **place).outline.set_visible(
+        False
+    )

@@ -1,0 +1,100 @@
+"""The levels, layers, parameters and bytes of a configuration or a checkpoint."""
+
+from pathlib import Path
+
+from fusefield.specs.model import ModelSpec
+from fusefield.tasks.data import format_size
+from fusefield.tasks.errors import counted
+from fusefield.tasks.experiment import caching_reader, naming, parse_sections, resolve
+from fusefield.tasks.messages import format_table
+from fusefield.tasks.saved_runs import SavedRun, checkpoint_at, header_of
+from fusefield.tasks.variants import Assignment, load_variants, locate
+
+DEFAULT_INPUTS, DEFAULT_OUTPUTS = 2, 3
+_BYTES_PER_PARAMETER = 4
+
+
+def describe(
+    path: Path, overrides: list[Assignment], n_inputs: int | None, n_outputs: int | None
+) -> str:
+    """Allocates no parameters, so a model may be far too large for this machine."""
+    if is_checkpoint(path):
+        return _describe_checkpoint(checkpoint_at(path))
+    read, parts = caching_reader(), []
+    for variant in load_variants(locate(path), overrides):
+        config = variant.config()
+        if "data" in config or not {"encoding", "network"} & set(config):
+            experiment, data = resolve(variant, read, "cpu")
+            config, widths = experiment.sections, (data.n_inputs, data.n_outputs)
+        else:
+            widths = DEFAULT_INPUTS, DEFAULT_OUTPUTS
+        with naming(variant):
+            spec = parse_sections(config, n_inputs or widths[0], n_outputs or widths[1])
+        parts.append((f"== {variant.name} ==\n" if variant.name else "") + describe_model(spec))
+    return "\n\n".join(parts)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """A safetensors file starts with its header's length in 8 bytes, and no text starts so."""
+    try:
+        with checkpoint_at(path).open("rb") as file:
+            return file.seekable() and (
+                file.read(8)[4:] == bytes(4) or path.suffix == ".safetensors"
+            )
+    except OSError:
+        return path.suffix == ".safetensors" or (path.is_dir() and locate(path) == path)
+
+
+def describe_model(spec: ModelSpec) -> str:
+    network = spec.network
+    lines = [f"{counted(spec.n_inputs, 'input')}, {counted(spec.n_outputs, 'output')}", ""]
+    for leaf in spec.encoding.leaves:
+        inputs = ", ".join(map(str, leaf.inputs))
+        lines.append(f"{type(leaf).__name__} of inputs {inputs}: {counted(leaf.width, 'feature')}")
+    for grid in spec.grids:
+        rows = [("level", "index", "resolution", "entries", "parameters", "bytes")]
+        for number, level in enumerate(grid.levels):
+            is_whole = level.resolution ** len(grid.inputs) <= level.n_entries
+            index = "hashed" if level.hashed else "dense" if is_whole else "tiled"
+            n_params = level.n_entries * grid.n_features_per_level
+            sizes = f"{level.resolution:,}", f"{level.n_entries:,}", *_sizes(n_params)
+            rows.append((str(number), index, *sizes))
+        lines += ["", format_table(rows, n_text_columns=2)]
+    if network:
+        rows = [("layer", "activation", "inputs", "outputs", "parameters", "bytes")]
+        for number, (n_rows, n_columns) in enumerate(network.matrices):
+            is_last = number == network.n_hidden_layers
+            activation = network.output_activation if is_last else network.activation
+            n_params = n_rows * (n_columns + network.bias)
+            rows.append(
+                (str(number), activation, f"{n_columns:,}", f"{n_rows:,}", *_sizes(n_params))
+            )
+        lines += ["", format_table(rows, n_text_columns=2)]
+    totals = [
+        ("", "parameters", "bytes"),
+        ("encoding", *_sizes(spec.n_params - spec.n_network_params)),
+        ("network", *_sizes(spec.n_network_params)),
+        ("total", *_sizes(spec.n_params)),
+    ]
+    note = "Bytes are for float32. Layers count their padding to a multiple of 16."
+    return "\n".join([*lines, "", format_table(totals), "", note])
+
+
+def _describe_checkpoint(path: Path) -> str:
+    header = header_of(path)
+    lines = [
+        f"{path}: {path.stat().st_size:,} bytes with the optimizer's state,"
+        f" after {counted(header.n_steps + header.skipped_steps, 'step')}"
+    ]
+    if saved := SavedRun.from_metadata(header.metadata, path):
+        domain = saved.domain
+        size = f" of {format_size(domain.size)}" if domain.size else ""
+        lines.append(f"Fitted to {saved.experiment['data']['path']} ({domain.kind}{size})")
+        for name, scale in (("Coordinates", domain.coordinates), ("Values", domain.values)):
+            ranges = (f"{a:.10g}:{b:.10g}" for a, b in zip(scale.low, scale.high, strict=True))
+            lines.append(f"{name} {','.join(ranges)}")
+    return "\n".join([*lines, describe_model(header.spec)])
+
+
+def _sizes(n_params: int) -> tuple[str, str]:
+    return f"{n_params:,}", f"{n_params * _BYTES_PER_PARAMETER:,}"

@@ -1,0 +1,148 @@
+"""How a field's unit cube and unit values relate to the data's own coordinates and values.
+
+x runs to the right, y down and z through the pages. Pixel (row, column) covers the square from
+(column, row) to (column + 1, row + 1), and has its value at the centre of that.
+"""
+
+from __future__ import annotations
+
+import base64
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from fusefield.tasks.data import Array, Data, Raster, slabs
+from fusefield.tasks.errors import TaskError
+from fusefield.tasks.readers.pictures import has_levels
+
+VALUE_SCALES = ("levels", "range", "log")
+_SAMPLES_FOR_KNEE = 2**16
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Maps each column's [low, high] to [0, 1], after asinh(value / knee) if there is a knee.
+
+    It works in float64, since map coordinates and time stamps differ only in their last digits.
+    """
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    knee: float | None = None
+
+    @staticmethod
+    def up_to(high: tuple[float, ...]) -> Scale:
+        return Scale((0.0,) * len(high), tuple(map(float, high)))
+
+    @staticmethod
+    def spanning(array: Array) -> Scale:
+        ends = [[(column.min(), column.max()) for column in slab.T] for slab in slabs(array)]
+        low, high = np.array(ends, np.float64).transpose(2, 0, 1)
+        scale = Scale(tuple(low.min(axis=0).tolist()), tuple(high.max(axis=0).tolist()))
+        if not all(math.isfinite(b - a) for a, b in zip(scale.low, scale.high, strict=True)):
+            raise TaskError(f"the data's range, {low.min():g} to {high.max():g}, is too wide")
+        return scale
+
+    def normalise(self, values: Array) -> Array:
+        low, span = self._warped_range()
+        unit: Array = (self._warp(values) - low) / np.where(span, span, 1)
+        return unit.astype(np.float32)
+
+    def restore(self, unit: Array) -> Array:
+        low, span = self._warped_range()
+        warped: Array = unit * span + low
+        return warped if self.knee is None else np.sinh(warped) * self.knee
+
+    def _warp(self, values: Array) -> Array:
+        return values if self.knee is None else np.arcsinh(values / np.float64(self.knee))
+
+    def _warped_range(self) -> tuple[Array, Array]:
+        low, high = self._warp(np.array([self.low, self.high], np.float64))
+        return low, high - low
+
+
+@dataclass(frozen=True)
+class Domain:
+    """All that a checkpoint must know of its data to be rendered without it."""
+
+    kind: str
+    coordinates: Scale
+    values: Scale
+    dtype: str
+    suffix: str
+    size: tuple[int, ...] | None = None
+    """The pixels of an image or volume along x, y and z."""
+    icc_profile: bytes | None = None
+
+    @staticmethod
+    def of(data: Data, value_scale: str) -> Domain:
+        if isinstance(data, Raster):
+            values = _value_scale(data.values, value_scale, is_image=data.kind == "image")
+            coordinates, dtype = Scale.up_to(data.size), data.values.dtype.name
+            return Domain(
+                data.kind, coordinates, values, dtype, data.suffix, data.size, data.icc_profile
+            )
+        values = _value_scale(data.targets, value_scale, is_image=False)
+        dtype = "float32" if data.targets.dtype.name in ("float16", "float32") else "float64"
+        return Domain(data.kind, Scale.spanning(data.inputs), values, dtype, ".npy")
+
+    def restore(self, unit: Array) -> Array:
+        """Outputs of the field as values of the data's own type."""
+        values = self.values.restore(unit)
+        if np.dtype(self.dtype).kind != "f":
+            # The largest 64-bit integers round to floats beyond their type.
+            values = np.minimum(values.round(), np.nextafter(np.iinfo(self.dtype).max + 1.0, 0))
+        return values.astype(self.dtype)
+
+    def to_json(self) -> dict[str, Any]:
+        profile = self.icc_profile and base64.b64encode(self.icc_profile).decode()
+        return {**asdict(self), "icc_profile": profile or None}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> Domain:
+        coordinates, values = (
+            Scale(tuple(stored[key]["low"]), tuple(stored[key]["high"]), stored[key]["knee"])
+            for key in ("coordinates", "values")
+        )
+        size, profile = stored["size"], stored["icc_profile"]
+        return Domain(
+            stored["kind"],
+            coordinates,
+            values,
+            np.dtype(stored["dtype"]).name,
+            stored["suffix"],
+            size and tuple(size),
+            profile and base64.b64decode(profile),
+        )
+
+
+def default_value_scale(data: Data) -> str:
+    if isinstance(data, Raster) and data.is_radiance:
+        return "log"
+    is_picture = isinstance(data, Raster) and data.kind == "image" and has_levels(data.values)
+    return "levels" if is_picture else "range"
+
+
+def _value_scale(values: Array, name: str, is_image: bool) -> Scale:
+    n_channels = values.shape[-1]
+    if name == "levels":
+        if not has_levels(values):
+            raise TaskError(
+                f"data.values is 'levels', which needs uint8 or uint16, not {values.dtype.name};"
+                " use 'range' or 'log'"
+            )
+        return Scale.up_to((np.iinfo(values.dtype).max,) * n_channels)
+    scale = Scale.spanning(values)
+    low, high = list(scale.low), list(scale.high)
+    if is_image and n_channels in (3, 4):  # one range for red, green and blue keeps the colours
+        low[:3], high[:3] = [min(low[:3])] * 3, [max(high[:3])] * 3
+    return Scale(tuple(low), tuple(high), _knee(values) if name == "log" else None)
+
+
+def _knee(values: Array) -> float:
+    """A typical magnitude: the scale is linear below it and logarithmic above."""
+    chosen = np.random.default_rng(0).integers(values.size, size=_SAMPLES_FOR_KNEE)
+    magnitudes = np.abs(values[np.unravel_index(chosen, values.shape)].astype(np.float64))
+    return float(np.quantile(magnitudes[magnitudes > 0], 0.25)) if magnitudes.any() else 1.0

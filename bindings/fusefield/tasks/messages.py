@@ -1,0 +1,20 @@
+"""What a task tells its user."""
+
+import sys
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+
+def tell(message: str) -> None:
+    tqdm.write(f"fusefield: {message}", file=sys.stderr)  # steps around a progress bar
+
+
+def format_table(rows: Sequence[Sequence[str]], n_text_columns: int = 1) -> str:
+    """Text is aligned left and the numbers after it right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = [str.ljust] * n_text_columns + [str.rjust] * (len(widths) - n_text_columns)
+    return "\n".join(
+        "  ".join(align(*cell) for align, *cell in zip(aligns, row, widths, strict=True)).rstrip()
+        for row in rows
+    )

@@ -1,0 +1,192 @@
+"""The options of the `fusefield` command, and their help."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from fusefield.errors import ConfigError
+from fusefield.specs.network import MAX_WIDTH
+from fusefield.tasks import describing, experiment
+from fusefield.tasks.data import KINDS
+from fusefield.tasks.rendering import MAX_SIDE, Crop
+from fusefield.tasks.variants import Assignment, bundled_experiments, parse_assignment
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fusefield", description="Train small neural fields.")
+    commands = parser.add_subparsers(
+        title="commands", dest="command", metavar="COMMAND", required=True
+    )
+    for name, summary, add_options in (
+        ("fit", "fit a field to an image, a volume or scattered samples", _fit),
+        ("run", "run an experiment file, which may sweep over settings", _run),
+        ("render", "evaluate a saved field at any size or crop, or at points", _render),
+        ("info", "list the levels, layers and bytes of a configuration or checkpoint", _info),
+    ):
+        add_options(commands.add_parser(name, help=summary, description=f"{summary.capitalize()}."))
+    return parser
+
+
+def _fit(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data",
+        nargs="?",
+        type=Path,
+        metavar="FILE",
+        help="an image, a volume (.npy or multi-page TIFF), or a .npz with the arrays inputs and"
+        " targets (default: the bundled photograph)",
+    )
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="JSON with encoding, network, loss and optimizer (default: one that suits the data)",
+    )
+    parser.add_argument("--kind", choices=KINDS, help="how to read FILE (default: by its contents)")
+    parser.add_argument(
+        "--held-out",
+        type=float,
+        metavar="SHARE",
+        help="share of scattered samples that is scored and not trained on (default: 0.1)",
+    )
+    _training(parser, "default: fit; an earlier fit there moves to its subfolder previous-fit")
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "experiment",
+        type=Path,
+        metavar="EXPERIMENT",
+        help=f"a JSON file, or one of the bundled {', '.join(bundled_experiments())}",
+    )
+    _training(parser, "default: runs/ and the experiment's name")
+
+
+def _training(parser: argparse.ArgumentParser, default_folder: str) -> None:
+    by_device = "(default: {cuda} on a GPU, {cpu} on the CPU)"
+    parser.add_argument(
+        "--steps",
+        type=_count_up_to(experiment.MAX_STEPS),
+        metavar="N",
+        help=f"training steps {by_device.format_map(experiment.DEFAULT_STEPS)}",
+    )
+    parser.add_argument(
+        "--batch",
+        type=_count_up_to(experiment.MAX_BATCH),
+        metavar="N",
+        help=f"samples per step {by_device.format_map(experiment.DEFAULT_BATCH)}",
+    )
+    _overrides(parser)
+    _device(parser)
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help=f"results' folder ({default_folder})"
+    )
+    earlier = parser.add_mutually_exclusive_group()
+    earlier.add_argument("--resume", action="store_true", help="carry on with the run in DIR")
+    earlier.add_argument("--overwrite", action="store_true", help="replace the run in DIR")
+
+
+def _render(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint, or a run's folder"
+    )
+    parser.add_argument(
+        "--size",
+        type=_size,
+        metavar="WxH[xD]",
+        help="pixels along each axis, or one number for the longest side (default: the data's)",
+    )
+    parser.add_argument(
+        "--crop",
+        type=_crop,
+        metavar="X0:X1,Y0:Y1[,Z0:Z1]",
+        help="a box in the data's pixels or coordinates; write --crop=-1:1,... if it starts with"
+        " a minus (default: everything)",
+    )
+    parser.add_argument(
+        "--points",
+        type=Path,
+        metavar="FILE",
+        help="evaluate at the rows of a .npy file, or at the inputs of a .npz file",
+    )
+    _device(parser)
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="a .png, .tif, .exr or .npy file (default: render, in a format that suits the data)",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
+
+
+def _info(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="a configuration, an experiment, a checkpoint or a run's folder",
+    )
+    for name, default in (
+        ("inputs", describing.DEFAULT_INPUTS),
+        ("outputs", describing.DEFAULT_OUTPUTS),
+    ):
+        parser.add_argument(
+            f"--{name}",
+            type=_count_up_to(MAX_WIDTH),
+            metavar="N",
+            help=f"a configuration's number of {name} (default: its data's, or {default})",
+        )
+    _overrides(parser)
+
+
+def _overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        type=_assignment,
+        dest="overrides",
+        metavar="KEY=VALUE",
+        help="change one setting, as in optimizer.learning_rate=0.003; may be repeated",
+    )
+
+
+def _device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)"
+    )
+
+
+def _count_up_to(maximum: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not (text.isdecimal() and 1 <= int(text) <= maximum):
+            raise argparse.ArgumentTypeError(f"{text!r} is not an integer from 1 to {maximum}")
+        return int(text)
+
+    return count
+
+
+def _assignment(text: str) -> Assignment:
+    try:
+        return parse_assignment(text)
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _size(text: str) -> tuple[int, ...]:
+    sides = re.split("[xX,\N{MULTIPLICATION SIGN}]", text)
+    return tuple(_count_up_to(MAX_SIDE)(side.strip()) for side in sides)
+
+
+def _crop(text: str) -> Crop:
+    try:
+        ends = [
+            [float(end) if end.strip() else None for end in p.split(":")] for p in text.split(",")
+        ]
+        if all(end is None or math.isfinite(end) for pair in ends for end in pair):
+            return [(start, end) for start, end in ends]
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not ranges such as 100:300,50:250")

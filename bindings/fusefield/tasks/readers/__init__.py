@@ -1,0 +1,85 @@
+"""Data files, recognised by their contents, whatever their names."""
+
+import io
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from fusefield.tasks.data import Array, Data, slabs
+from fusefield.tasks.errors import TaskError, counted
+from fusefield.tasks.readers import arrays, pictures, radiance, tiff
+
+_NPY, _ZIP = b"\x93NUMPY", b"PK"
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_EXR, _RGBE = b"v/1\x01", b"#?"
+
+
+def read_data(path: Path, kind: str | None = None) -> Data:
+    """`kind` settles what a file leaves open, such as whether a stack is a volume."""
+    with _opened(path) as (file, start):
+        data: Data
+        if start.startswith(_NPY):
+            data = arrays.read_raster(file, path, kind)
+        elif start.startswith(_ZIP):
+            data = arrays.read_samples(file)
+        elif start.startswith(_TIFF):
+            data = tiff.read_tiff(file, path, kind)
+        elif start.startswith(_EXR):
+            data = radiance.read_exr(file, path)
+        elif start.startswith(_RGBE):
+            data = radiance.read_rgbe(file)
+        else:
+            data = pictures.read_picture(file, path)
+        if kind not in (None, data.kind):
+            raise ValueError(f"the kind is given as {kind}, but it holds {data}")
+        for name, array in data.arrays.items():
+            _check_finite(name, array)
+        return data
+
+
+def read_points(path: Path) -> Array:
+    """Rows of coordinates, from a .npy file or the `inputs` of a .npz file."""
+    with _opened(path) as (file, start):
+        if not start.startswith((_NPY, _ZIP)):
+            raise ValueError("points must be in a .npy or .npz file")
+        points = arrays.read_points(file, path, zipped=start.startswith(_ZIP))
+        _check_finite("points", points)
+        return points
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[BinaryIO, bytes]]:
+    """The file and its first bytes. Whatever goes wrong with it becomes a TaskError."""
+    try:
+        with path.open("rb") as stream:
+            file = stream if stream.seekable() else io.BytesIO(stream.read())
+            start = file.read(16)
+            if not start:
+                raise ValueError("it is empty")
+            file.seek(0)
+            yield file, start
+    except MemoryError:
+        raise TaskError(f"cannot read {path}: it does not fit in memory") from None
+    except Exception as error:  # decoders raise many kinds of error on a damaged file
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split()) or repr(error)
+        if isinstance(error, zipfile.BadZipFile | EOFError):
+            reason = f"it is damaged or cut short ({reason})"
+        raise TaskError(f"cannot read {path}: {reason}") from error
+
+
+def _check_finite(name: str, array: Array) -> None:
+    if array.dtype.kind != "f":
+        return
+    n_nan = n_infinite = 0
+    for slab in slabs(array):
+        n_nan += int(np.count_nonzero(np.isnan(slab)))
+        n_infinite += int(np.count_nonzero(np.isinf(slab)))
+    counts = ((n_nan, "NaN"), (n_infinite, "infinite value"))
+    if found := " and ".join(counted(n, noun) for n, noun in counts if n):
+        raise ValueError(
+            f"it has {found} among its {array.size:,} {name}; remove or replace what is not finite"
+        )

@@ -1,0 +1,151 @@
+"""A saved field, evaluated at any size or crop, or at given points."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fusefield.tasks import lattice
+from fusefield.tasks.data import Array, format_size
+from fusefield.tasks.domain import Domain, Scale
+from fusefield.tasks.errors import TaskError, counted
+from fusefield.tasks.readers import read_points
+from fusefield.tasks.saved_runs import SavedRun, load_trainer
+from fusefield.tasks.writers import write_raster
+
+MAX_SIDE = 2**20
+_DEFAULT_SIDE = {1: 1024, 2: 512, 3: 128}
+
+Crop = Sequence[tuple[float | None, float | None]]
+
+
+class SavedField:
+    def __init__(self, checkpoint: Path, device: torch.device) -> None:
+        self.checkpoint, self.device = checkpoint, device
+        self._trainer = load_trainer(checkpoint, device)
+        model = self._trainer.model
+        self.n_inputs, self.n_outputs = model.n_input_dims, model.n_output_dims
+        saved = SavedRun.from_metadata(self._trainer.metadata, checkpoint)
+        cube, outputs = (Scale.up_to((1,) * n) for n in (self.n_inputs, self.n_outputs))
+        self.domain = saved.domain if saved else Domain("samples", cube, outputs, "float32", ".npy")
+
+    def render(self, out: Path, size: Sequence[int] | None, crop: Crop | None) -> str:
+        """Returns a description of what it wrote."""
+        if self.n_inputs not in _DEFAULT_SIDE:
+            raise TaskError(
+                f"{self.checkpoint} has {self.n_inputs} inputs, too many for a picture or a volume;"
+                " evaluate it at --points"
+            )
+        low, high = self._box(crop)
+        size = self._size(size, high - low)
+        corner, far_corner = (self._to_unit(each) for each in (low, high))
+        domain = self._domain_for(out.suffix.lower())
+        shape = (*size[::-1], self.n_outputs)
+        if self.n_inputs == 3 and out.suffix.lower() in (".png", ".exr") and 1 in size:
+            shape = shape[: shape.index(1)] + shape[shape.index(1) + 1 :]  # one slice is a picture
+
+        def points() -> Iterator[torch.Tensor]:
+            for cells in lattice.tiles(shape[-2::-1], self.device, "Rendering"):
+                yield (corner + lattice.centres(cells, size) * (far_corner - corner)).float()
+
+        is_bounded = domain.size is not None or domain.dtype != self.domain.dtype
+        tiles = self._values(points(), domain, lattice.clamped if is_bounded else lambda v: v)
+        write_raster(out, shape, domain.dtype, tiles, domain.icc_profile)
+        return f"{format_size(size)} with {counted(self.n_outputs, 'channel')} of {domain.dtype}"
+
+    def evaluate(self, out: Path, points_file: Path) -> str:
+        points = read_points(points_file)
+        if points.shape[1] != self.n_inputs:
+            raise TaskError(
+                f"{points_file} has points of {counted(points.shape[1], 'coordinate')},"
+                f" but the field takes {self.n_inputs}"
+            )
+        if out.suffix.lower() != ".npy":
+            raise TaskError(f"cannot write {out}: values at points need a .npy file")
+        step = lattice.POINTS_PER_TILE[self.device.type]
+        unit = (
+            torch.from_numpy(self.domain.coordinates.normalise(points[start : start + step]))
+            for start in range(0, len(points), step)
+        )
+        dtype = np.promote_types(self.domain.dtype, np.float32).name
+        limit = lattice.clamped if self.domain.size else lambda v: v
+        tiles = self._values(unit, replace(self.domain, dtype=dtype), limit)
+        write_raster(out, (len(points), self.n_outputs), dtype, tiles)
+        return f"{counted(len(points), 'point')} with {counted(self.n_outputs, 'value')} each"
+
+    def _values(
+        self,
+        points: Iterator[torch.Tensor],
+        domain: Domain,
+        limit: Callable[[torch.Tensor], torch.Tensor],
+    ) -> Iterator[Array]:
+        for tile in points:
+            unit = limit(self._trainer.predict(tile.to(self.device))).cpu().numpy()
+            if not np.isfinite(unit).all():
+                raise TaskError(f"the field in {self.checkpoint} gives values that are not finite")
+            yield domain.restore(unit)
+
+    def _box(self, crop: Crop | None) -> tuple[Array, Array]:
+        """In the data's own coordinates."""
+        whole = self.domain.coordinates
+        low, high = np.array(whole.low), np.array(whole.high)
+        if crop is None:
+            return low, high
+        if len(crop) != self.n_inputs:
+            raise TaskError(
+                f"--crop has {counted(len(crop), 'range')}, but the field has"
+                f" {counted(self.n_inputs, 'input')}"
+            )
+        for axis, (start, end) in enumerate(crop):
+            start, end = (
+                (low[axis] if start is None else start),
+                (high[axis] if end is None else end),
+            )
+            # A stored bound may be the float32 nearest to the number that the user knows.
+            slack = 1e-6 * (high[axis] - low[axis])
+            if not low[axis] - slack <= start <= end <= high[axis] + slack:
+                raise TaskError(
+                    f"--crop has {start:.10g}:{end:.10g} for {'xyz'[axis]}, but must rise within"
+                    f" {low[axis]:.10g}:{high[axis]:.10g}"
+                )
+            low[axis], high[axis] = start, end
+        return low, high
+
+    def _size(self, given: Sequence[int] | None, extent: Array) -> tuple[int, ...]:
+        if given and len(given) == self.n_inputs:
+            return tuple(given)
+        if given and len(given) != 1:
+            raise TaskError(
+                f"--size has {len(given)} numbers, but needs {self.n_inputs}, or one for the"
+                " longest side"
+            )
+        if self.domain.size is None:  # scattered inputs need not share a unit
+            extent = extent / np.maximum(self._whole_extent(), np.finfo(np.float64).tiny)
+            given = given or [_DEFAULT_SIDE[self.n_inputs]]
+        zoom = given[0] / extent.max() if given and extent.any() else 1
+        return tuple(max(1, round(length * zoom)) for length in extent)
+
+    def _whole_extent(self) -> Array:
+        return np.subtract(self.domain.coordinates.high, self.domain.coordinates.low)
+
+    def _to_unit(self, corner: Array) -> torch.Tensor:
+        extent = self._whole_extent()
+        unit = (corner - self.domain.coordinates.low) / np.where(extent, extent, math.inf)
+        return torch.from_numpy(unit).to(self.device)
+
+    def _domain_for(self, suffix: str) -> Domain:
+        """PNG has only levels, so it shows other values from the lowest to the highest."""
+        if suffix == ".png" and self.domain.dtype not in ("uint8", "uint16"):
+            return replace(self.domain, values=Scale.up_to((255,) * self.n_outputs), dtype="uint8")
+        return self.domain
+
+
+def check_free(out: Path, overwrite: bool, inputs: Sequence[Path]) -> None:
+    if out.resolve() in {path.resolve() for path in inputs}:
+        raise TaskError(f"the input {out} would be overwritten; choose another --out")
+    if os.path.lexists(out) and not overwrite:
+        raise TaskError(f"{out} exists; replace it with --overwrite, or choose another --out")

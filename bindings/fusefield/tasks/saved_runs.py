@@ -1,0 +1,109 @@
+"""What a run keeps in its checkpoint, beside the Trainer's own state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusefield import Trainer
+from fusefield.checkpoint import Header, read_header
+from fusefield.tasks import output_folder
+from fusefield.tasks.domain import Domain
+from fusefield.tasks.errors import TaskError
+from fusefield.tasks.experiment import Experiment
+from fusefield.tasks.training import Progress
+from fusefield.tasks.variants import Config
+
+_KEY = "fusefield.run"
+_FORMAT = 1
+# These change nothing that a run computes. The data is compared by its checksum instead.
+_FREE_KEYS = ("data.path", "schedule.report_every", "schedule.checkpoint_seconds")
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    experiment: Config
+    domain: Domain
+    checksum: int
+    progress: Progress
+
+    def to_metadata(self) -> dict[str, Any]:
+        stored = {
+            "format": _FORMAT,
+            "experiment": self.experiment,
+            "domain": self.domain.to_json(),
+            "checksum": self.checksum,
+            "progress": asdict(self.progress),
+        }
+        return {_KEY: stored}
+
+    @staticmethod
+    def from_metadata(metadata: dict[str, Any], path: Path) -> SavedRun | None:
+        """None for a checkpoint that a program saved by itself."""
+        if _KEY not in metadata:
+            return None
+        stored = metadata[_KEY]
+        try:
+            if stored["format"] != _FORMAT:
+                raise TaskError(f"{path} is from a newer Fusefield; upgrade to read it")
+            domain, progress = Domain.from_json(stored["domain"]), Progress(**stored["progress"])
+            return SavedRun(stored["experiment"], domain, stored["checksum"], progress)
+        except (KeyError, TypeError, ValueError) as error:
+            raise TaskError(f"{path} has a damaged description of its run: {error!r}") from error
+
+    @staticmethod
+    def read(path: Path) -> SavedRun:
+        saved = SavedRun.from_metadata(header_of(path).metadata, path)
+        if saved is None:
+            raise TaskError(f"{path} was not written by fusefield fit or run, and cannot resume")
+        return saved
+
+    def first_change(self, experiment: Experiment, checksum: int) -> str | None:
+        """How `experiment` would compute something else than this run."""
+        if checksum != self.checksum:
+            return f"{experiment.path} does not hold the data that it began with"
+        before, now = dict(_leaves(self.experiment)), dict(_leaves(experiment.to_json()))
+        for key in before | now:
+            if key not in _FREE_KEYS and before.get(key) != now.get(key):
+                was, is_now = (
+                    repr(each[key]) if key in each else "absent" for each in (before, now)
+                )
+                return f"{key} was {was}, and is now {is_now}"
+        return None
+
+
+def checkpoint_at(path: Path) -> Path:
+    """A run's folder stands for its checkpoint."""
+    with _reading(path):
+        return path / output_folder.CHECKPOINT if path.is_dir() else path
+
+
+def header_of(path: Path) -> Header:
+    with _reading(path):
+        return read_header(path)
+
+
+def load_trainer(path: Path, device: torch.device, process_group: Any = None) -> Trainer:
+    with _reading(path):
+        return Trainer.load(path, device, process_group)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TaskError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def _leaves(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

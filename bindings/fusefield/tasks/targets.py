@@ -1,0 +1,256 @@
+"""Data as something to train on: batches in unit coordinates and values, and scores."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from fusefield.tasks import lattice
+from fusefield.tasks.data import Array, Raster, Samples, slabs
+from fusefield.tasks.domain import Domain
+from fusefield.tasks.errors import TaskError, counted
+from fusefield.tasks.lattice import Predictor
+from fusefield.tasks.writers import write_raster, writing
+
+Batch = tuple[Tensor, Tensor]
+Scores = dict[str, float]
+
+MAX_PSNR = 120.0  # stands in for the infinity of an exact match
+PROBE_POINTS = 2**13
+# On a GPU one small torch operation costs the host a tenth of a training step, so many steps are
+# drawn at once. A CPU does best with what fits in its caches.
+_VALUES_PER_DRAW = {"cuda": 5 * 2**22, "cpu": 5 * 2**17}
+_MAX_STEPS_PER_DRAW = 256
+_MAX_CPU_COPY_BYTES = 2**28
+
+
+class Target(ABC):
+    """`probe` is a small, fixed batch whose error stands for that of the whole."""
+
+    probe: Batch
+    result_file: str
+
+    def __init__(self, domain: Domain, device: torch.device) -> None:
+        self.domain = domain
+        self.device = device
+
+    def batches(self, batch: int, seed: int, first_step: int = 0) -> Iterator[Batch]:
+        """Endless batches. That of a step depends on the seed alone, so a run can resume."""
+        width = len(self.domain.coordinates.low) + len(self.domain.values.low)
+        n_steps = _VALUES_PER_DRAW[self.device.type] // (batch * width)
+        n_steps = max(1, min(n_steps, _MAX_STEPS_PER_DRAW))
+        generator = torch.Generator(self.device)
+        first_draw, n_done = divmod(first_step, n_steps)
+        for draw in itertools.count(first_draw):
+            generator.manual_seed(mixed_seed(seed, draw))
+            points, values = self.draw(n_steps * batch, generator)
+            yield from itertools.islice(
+                zip(points.split(batch), values.split(batch), strict=True), n_done, None
+            )
+            n_done = 0
+
+    def probe_error(self, predict: Predictor) -> Tensor:
+        """The mean squared error on the probe, without waiting for the device."""
+        points, values = self.probe
+        return torch.nn.functional.mse_loss(self.limited(predict(points)), values)
+
+    def limited(self, outputs: Tensor) -> Tensor:
+        """Outputs as they are scored and written."""
+        return outputs
+
+    @abstractmethod
+    def draw(self, n: int, generator: torch.Generator) -> Batch: ...
+
+    @abstractmethod
+    def evaluate(self, predict: Predictor, path: Path) -> Scores:
+        """Writes the field's version of the data, and scores it. NaN if that is not finite."""
+
+
+class RasterTarget(Target):
+    """Values are interpolated linearly between pixel centres, and are flat beyond them."""
+
+    def __init__(self, raster: Raster, domain: Domain, device: torch.device) -> None:
+        super().__init__(domain, device)
+        self.raster = raster
+        self.result_file = f"reconstruction{raster.suffix}"
+        self._copy = self._unit_copy() if _has_room(4 * raster.values.size, device) else None
+        self._minus_one = torch.full((), -1.0, device=device)
+        generator = torch.Generator().manual_seed(0)
+        cells = torch.randint(math.prod(raster.size), (PROBE_POINTS,), generator=generator)
+        self.probe = self.at(cells.to(device))
+
+    def limited(self, outputs: Tensor) -> Tensor:
+        return lattice.clamped(outputs)
+
+    def draw(self, n: int, generator: torch.Generator) -> Batch:
+        points = torch.rand(n, self.raster.n_inputs, generator=generator, device=self.device)
+        return points, self.sample(points)
+
+    def sample(self, points: Tensor) -> Tensor:
+        if self._copy is None:
+            return torch.from_numpy(self._interpolate(points.cpu().numpy())).to(self.device)
+        n, n_dims = points.shape
+        grid = torch.add(self._minus_one, points, alpha=2).view(*[1] * n_dims, n, n_dims)
+        planes = self._copy.movedim(-1, 0)[None]
+        values = grid_sample(planes, grid, padding_mode="border", align_corners=False)
+        return values.view(-1, n).T.contiguous()
+
+    def at(self, cells: Tensor) -> Batch:
+        """The centres and values of cells that are counted with x fastest."""
+        points = lattice.centres(cells, self.raster.size).float()
+        if self._copy is not None:
+            return points, self._copy.view(-1, self.raster.n_outputs)[cells]
+        stored = self.raster.values
+        values = stored[np.unravel_index(cells.cpu().numpy(), stored.shape[:-1])]
+        return points, torch.from_numpy(self.domain.values.normalise(values)).to(self.device)
+
+    def evaluate(self, predict: Predictor, path: Path) -> Scores:
+        """The error is taken before rounding to the data's type."""
+        errors = Errors(self.domain)
+
+        def tiles() -> Iterator[Array]:
+            for cells in lattice.tiles(self.raster.size, self.device, "Evaluating"):
+                points, reference = self.at(cells)
+                fit = self.limited(predict(points))
+                errors.add(fit, reference)
+                yield self.domain.restore(fit.nan_to_num().cpu().numpy())
+
+        shape = self.raster.values.shape
+        write_raster(path, shape, self.domain.dtype, tiles(), self.domain.icc_profile)
+        return errors.scores()
+
+    def _unit_copy(self) -> Tensor:
+        values = self.raster.values
+        copy = torch.empty(values.shape, dtype=torch.float32, device=self.device)
+        rows, start = copy.view(-1, values.shape[-1]), 0
+        for slab in slabs(values):
+            rows[start : start + len(slab)] = torch.from_numpy(self.domain.values.normalise(slab))
+            start += len(slab)
+        return copy
+
+    def _interpolate(self, points: Array) -> Array:
+        """From the values as the file stores them, which takes no memory, but longer."""
+        values = self.raster.values
+        last = np.array(values.shape[:-1]) - 1
+        positions = np.clip(points[:, ::-1] * (last + 1) - 0.5, 0, last)
+        below = positions.astype(np.int64)
+        sides = (below.T, np.minimum(below + 1, last).T)
+        shares = (positions - below).astype(np.float32).T
+        total = np.zeros((len(points), values.shape[-1]), np.float32)
+        for corner in itertools.product((0, 1), repeat=len(last)):
+            index = tuple(sides[side][axis] for axis, side in enumerate(corner))
+            weights = [s if side else 1 - s for s, side in zip(shares, corner, strict=True)]
+            total += np.prod(weights, axis=0)[:, None] * self.domain.values.normalise(values[index])
+        return total
+
+
+class SampleTarget(Target):
+    """Trains on some of the samples, and is scored on the others."""
+
+    result_file = "predictions.npz"
+
+    def __init__(
+        self, samples: Samples, domain: Domain, device: torch.device, held_out: float
+    ) -> None:
+        super().__init__(domain, device)
+        self.samples = samples
+        n_samples = len(samples.inputs)
+        n_held_out = max(1, round(held_out * n_samples)) if held_out else 0
+        if n_held_out >= n_samples:
+            raise TaskError(
+                f"holding out {held_out:g} of {counted(n_samples, 'sample')} leaves none to"
+                " train on"
+            )
+        # The split ignores the run's seed, so that all runs on a file are scored alike.
+        order = np.random.default_rng(0).permutation(n_samples)
+        self._held_out_rows = order[:n_held_out]
+        self._training_rows = order[n_held_out:]
+        self.training = self._rows(self._training_rows)
+        self.held_out = self._rows(self._held_out_rows) if n_held_out else None
+        points, values = self.held_out or self.training
+        self.probe = points[:PROBE_POINTS], values[:PROBE_POINTS]
+
+    def draw(self, n: int, generator: torch.Generator) -> Batch:
+        points, values = self.training
+        rows = torch.randint(len(points), (n,), generator=generator, device=self.device)
+        return points.index_select(0, rows), values.index_select(0, rows)
+
+    def evaluate(self, predict: Predictor, path: Path) -> Scores:
+        predictions = np.empty(self.samples.targets.shape, self.domain.dtype)
+
+        def score(rows: Array, points: Tensor, values: Tensor) -> Scores:
+            errors, step = Errors(self.domain), lattice.POINTS_PER_TILE[self.device.type]
+            for start in range(0, len(rows), step):
+                tile = slice(start, start + step)
+                fit = predict(points[tile])
+                errors.add(fit, values[tile])
+                predictions[rows[tile]] = self.domain.restore(fit.cpu().numpy())
+            return errors.scores()
+
+        training = score(self._training_rows, *self.training)
+        scores = score(self._held_out_rows, *self.held_out) if self.held_out else training
+        is_held_out = np.zeros(len(predictions), bool)
+        is_held_out[self._held_out_rows] = True
+        with writing(path) as draft, draft.open("wb") as file:
+            np.savez(
+                file, inputs=self.samples.inputs, predictions=predictions, held_out=is_held_out
+            )
+        return {
+            **scores,
+            **{f"training_{name}": value for name, value in training.items()},
+            "held_out_samples": len(self._held_out_rows),
+        }
+
+    def _rows(self, rows: Array) -> Batch:
+        points = self.domain.coordinates.normalise(self.samples.inputs[rows])
+        values = self.domain.values.normalise(self.samples.targets[rows])
+        return torch.from_numpy(points).to(self.device), torch.from_numpy(values).to(self.device)
+
+
+class Errors:
+    """Sums squared errors in unit values, for the PSNR, and in the data's own, for the RMSE."""
+
+    def __init__(self, domain: Domain) -> None:
+        self._scale = domain.values
+        self._unit = self._own = 0.0
+        self._count = 0
+
+    def add(self, fit: Tensor, reference: Tensor) -> None:
+        by_channel = (fit - reference).square().sum(dim=0, dtype=torch.float64).cpu().numpy()
+        self._count += fit.numel()
+        self._unit += by_channel.sum()
+        if self._scale.knee is None:
+            self._own += by_channel @ np.subtract(self._scale.high, self._scale.low) ** 2
+        else:
+            ours, theirs = (self._scale.restore(each.cpu().numpy()) for each in (fit, reference))
+            self._own += np.square(ours - theirs).sum()
+
+    def scores(self) -> Scores:
+        return {"psnr": psnr(self._unit / self._count), "rmse": math.sqrt(self._own / self._count)}
+
+
+def psnr(mean_squared_error: float) -> float:
+    if not math.isfinite(mean_squared_error):
+        return math.nan
+    if mean_squared_error < 10 ** (-MAX_PSNR / 10):
+        return MAX_PSNR
+    return -10 * math.log10(mean_squared_error)
+
+
+def mixed_seed(*numbers: int) -> int:
+    return int(np.random.SeedSequence(numbers).generate_state(1, np.uint64)[0])
+
+
+def _has_room(n_bytes: int, device: torch.device) -> bool:
+    """By the device's size, not by what is free, so that a resumed run decides the same."""
+    if device.type == "cpu":
+        return n_bytes <= _MAX_CPU_COPY_BYTES
+    return bool(n_bytes <= torch.cuda.get_device_properties(device).total_memory // 4)

@@ -1,0 +1,70 @@
+"""Running the `fusefield` command in this process, on small files."""
+
+import json
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from fusefield import Trainer
+from fusefield.cli import main
+from fusefield.resources import DATA_DIR
+
+SMALL_CONFIG = {
+    "encoding": {"otype": "HashGrid", "n_levels": 2, "log2_hashmap_size": 10},
+    "network": {"otype": "FullyFusedMLP", "n_neurons": 16, "n_hidden_layers": 1},
+    "loss": {"otype": "L2"},
+    "optimizer": {"otype": "Adam", "learning_rate": 0.03},
+}
+
+
+@pytest.fixture(autouse=True)
+def workspace(request, tmp_path, monkeypatch):
+    """Enters an empty folder with photo.png, which is not square, and small.json.
+
+    Figures take most of a small run's time, so only a test marked `figures` gets them.
+    """
+    monkeypatch.chdir(tmp_path)
+    with Image.open(DATA_DIR / "astronaut.png") as photo:
+        photo.resize((32, 24), Image.Resampling.NEAREST, (0, 0, 512, 384)).save("photo.png")
+    Path("small.json").write_text(json.dumps(SMALL_CONFIG))
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr("fusefield.tasks.run._Run._draw", lambda *_: None)
+        monkeypatch.setattr("fusefield.tasks.sweep._plot", lambda *_: None)
+
+
+def fit(*options, data="photo.png"):
+    defaults = ["--config", "small.json", "--steps", "3", "--batch", "256", "--device", "cpu"]
+    return main(["fit", data, *defaults, *options])
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text(), parse_constant=pytest.fail)
+
+
+def read_metrics(folder="fit"):
+    return read_json(Path(folder, "metrics.json"))
+
+
+def snapshot(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+@contextmanager
+def signal_at_step(number, *signals):
+    """Sends real signals to this process during that call of `Trainer.step`, counted from 1."""
+    real_step, calls = Trainer.step, []
+
+    def step(*arguments):
+        calls.append(None)
+        for each in signals if len(calls) == number else ():
+            signal.raise_signal(each)
+        return real_step(*arguments)
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "step", step)
+        yield
+    signal.signal(signal.SIGINT, usual)

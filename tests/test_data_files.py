@@ -1,0 +1,329 @@
+import io
+import re
+import struct
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import ExifTags, Image, ImageOps
+
+from fusefield.resources import DATA_DIR
+from fusefield.tasks.errors import TaskError
+from fusefield.tasks.readers import pictures, read_data
+from fusefield.tasks.writers import write_raster
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+PALETTE = np.array([[255, 0, 0], [0, 200, 0], [10, 20, 30]], np.uint8)
+INDICES = np.array([[0, 1, 2], [2, 2, 1]], np.uint8)
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(pictures, "_PIXELS_PER_STRIP", 16)
+
+
+def read(name, kind=None):
+    return read_data(Path(name), kind).values
+
+
+def save_and_read(image, name="image.png", **options):
+    image.save(name, **options)
+    return read(name)
+
+
+def noise(*shape, dtype=np.uint8):
+    return np.random.default_rng(0).integers(np.iinfo(dtype).max + 1, size=shape, dtype=dtype)
+
+
+def palette_image():
+    image = Image.fromarray(INDICES)
+    image.putpalette(PALETTE.tobytes())
+    return image
+
+
+def assert_same(levels, expected):
+    np.testing.assert_array_equal(levels, np.atleast_3d(expected), strict=True)
+
+
+@pytest.mark.parametrize("name", ["image.png", "été 2020.TIF", "IMAGE.PNG"])
+@pytest.mark.parametrize("shape", [(5, 7), (5, 7, 2), (5, 7, 3), (5, 7, 4), (3, 1), (1, 4, 3)])
+def test_grey_and_colour_with_and_without_alpha(shape, name):
+    assert_same(save_and_read(Image.fromarray(noise(*shape)), name), noise(*shape))
+
+
+@pytest.mark.parametrize("name", ["image.png", "image.gif", "image.bmp", "image.tif"])
+def test_a_palette_gives_its_colours(name):
+    assert_same(save_and_read(palette_image(), name), PALETTE[INDICES])
+
+
+def test_a_transparent_colour_becomes_alpha():
+    alpha = np.where(INDICES == 1, 0, 255).astype(np.uint8)
+    rgba = np.dstack([PALETTE[INDICES], alpha])
+    assert_same(save_and_read(palette_image(), transparency=1), rgba)
+    assert_same(save_and_read(palette_image().convert("RGB"), transparency=(0, 200, 0)), rgba)
+    grey = Image.fromarray(INDICES)
+    assert_same(save_and_read(grey, transparency=1), np.dstack([INDICES, alpha]))
+
+
+def test_one_bit_is_black_and_white():
+    bits = noise(5, 7) > 127
+    assert_same(save_and_read(Image.fromarray(bits)), bits * np.uint8(255))
+
+
+@pytest.mark.parametrize("name", ["image.jpg", "image.tif"])
+def test_cmyk_is_not_taken_for_rgba(name):
+    cyan = save_and_read(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), name)
+    np.testing.assert_allclose(cyan, np.full((8, 8, 3), [0, 255, 255]), atol=2)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.png", "<u2"), ("a.tif", "<u2"), ("a.tif", ">u2")])
+def test_16_bit_grey_keeps_its_bits(name, dtype):
+    levels = noise(5, 7, dtype=np.uint16)
+    assert_same(save_and_read(Image.fromarray(levels.astype(dtype)), name), levels)
+
+
+def test_16_bit_tiff_where_white_is_zero():
+    levels = noise(5, 7, dtype=np.uint16)
+    tags = {ExifTags.Base.PhotometricInterpretation: 0}
+    assert_same(save_and_read(Image.fromarray(levels), "a.tif", tiffinfo=tags), 65535 - levels)
+
+
+def write_png_by_hand(size, colour_type, rows):
+    """Of 16 bits, which Pillow cannot write."""
+
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    Path("deep.png").write_bytes(
+        b"\x89PNG\r\n\x1a\n"
+        + chunk(b"IHDR" + struct.pack(">IIBBBBB", *size, 16, colour_type, 0, 0, 0))
+        + chunk(b"IDAT" + zlib.compress(b"".join(b"\0" + r.astype(">u2").tobytes() for r in rows)))
+        + chunk(b"IEND")
+    )
+
+
+@pytest.mark.parametrize(("n_channels", "colour_type"), [(2, 4), (3, 2), (4, 6)])
+def test_16_bit_colour_keeps_its_bits(n_channels, colour_type):
+    levels = noise(5, 7, n_channels, dtype=np.uint16)
+    write_png_by_hand((7, 5), colour_type, levels)
+    assert_same(read("deep.png"), levels)
+
+
+def test_a_header_that_promises_too_many_pixels():
+    write_png_by_hand((10**5, 10**5), 2, [])
+    with pytest.raises(TaskError, match="100000x100000 pixels, and the limit is"):
+        read("deep.png")
+
+
+def test_pillows_own_limit_is_lifted_and_put_back(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 4)
+    assert_same(save_and_read(Image.fromarray(noise(5, 7))), noise(5, 7))
+    assert Image.MAX_IMAGE_PIXELS == 4
+
+
+def test_webp():
+    assert_same(
+        save_and_read(Image.fromarray(noise(5, 7, 3)), "a.webp", lossless=True), noise(5, 7, 3)
+    )
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int16", "float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "lzw", "byteorder": ">"}, {"tile": (16, 16)}]
+)
+def test_deep_colour_tiff(dtype, options):
+    values = noise(5, 7, 3, dtype=np.uint16).astype(dtype)
+    tifffile.imwrite("a.tif", values, photometric="rgb", **options)
+    assert_same(read("a.tif"), values)
+
+
+def test_deep_tiff_in_planes_and_turned():
+    values = noise(5, 7, 3, dtype=np.uint16)
+    options = {"planarconfig": "separate", "extratags": [(274, "H", 1, 6)]}
+    tifffile.imwrite("a.tif", values.transpose(2, 0, 1), photometric="rgb", **options)
+    assert_same(read("a.tif"), np.rot90(values, -1))
+
+
+def test_deep_cmyk_and_premultiplied_tiff():
+    pixel = np.array([[[65535, 0, 0, 0], [0, 0, 0, 16384]]], np.uint16)
+    tifffile.imwrite("a.tif", pixel, photometric="separated")
+    assert read("a.tif").tolist() == [[[0, 65535, 65535], [49151] * 3]]
+    pixel = np.array([[[0, 5000, 13107, 13107]]], np.uint16)
+    tifffile.imwrite("a.tif", pixel, photometric="rgb", extrasamples=["assocalpha"])
+    assert read("a.tif").tolist() == [[[0, 25000, 65535, 13107]]]
+
+
+def write_pages_with_pillow(volume):
+    first, *others = map(Image.fromarray, volume)
+    first.save("a.tif", save_all=True, append_images=others)
+
+
+def write_pages_one_by_one(volume):
+    for page in volume:
+        tifffile.imwrite("a.tif", page, append=True)
+
+
+@pytest.mark.parametrize("write", [write_pages_with_pillow, write_pages_one_by_one])
+@pytest.mark.parametrize("volume", [noise(3, 5, 7, dtype=np.uint16), noise(2, 5, 7, 3)])
+def test_pages_are_a_volume_unless_an_image_is_asked_for(write, volume):
+    write(volume)
+    assert_same(read("a.tif"), volume.reshape(len(volume), 5, 7, -1))
+    with pytest.warns(UserWarning, match="only the first is read"):
+        assert_same(read("a.tif", "image"), volume[0])
+
+
+def test_a_microscopes_channels_and_time_series():
+    stack = noise(6, 2, 5, 7)
+    tifffile.imwrite("a.tif", stack, imagej=True, metadata={"axes": "ZCYX"})
+    assert_same(read("a.tif"), stack.transpose(0, 2, 3, 1))
+    tifffile.imwrite("a.tif", stack, imagej=True, metadata={"axes": "TZYX"})
+    with pytest.raises(TaskError, match="axes TZYX"):
+        read("a.tif")
+
+
+def test_a_thumbnail_is_not_a_slice_and_another_page_is_pointed_out():
+    tifffile.imwrite("a.tif", noise(5, 7))
+    tifffile.imwrite("a.tif", noise(2, 2), append=True, subfiletype=1)
+    assert_same(read("a.tif"), noise(5, 7))
+    tifffile.imwrite("a.tif", noise(6, 9), append=True)
+    with pytest.warns(UserWarning, match="pages of several sizes"):
+        assert_same(read("a.tif"), noise(5, 7))
+
+
+@pytest.mark.parametrize("kept", [0.3, 0.5, 0.7])
+@pytest.mark.parametrize("imagej", [False, True])
+def test_a_stack_that_breaks_off_is_refused(kept, imagej):
+    volume = noise(6, 30, 30)
+    tifffile.imwrite("a.tif", volume, imagej=True) if imagej else write_pages_with_pillow(volume)
+    whole = Path("a.tif").read_bytes()
+    Path("a.tif").write_bytes(whole[: int(len(whole) * kept)])
+    with pytest.raises(TaskError, match="cannot read a.tif"):
+        read("a.tif")
+
+
+def test_exr_channels_are_put_in_order_and_others_are_pointed_out():
+    exr = pytest.importorskip("OpenEXR")
+    planes = noise(5, 3, 7).astype(np.float16) * 16
+    names = ["View.Combined.R", "View.Combined.G", "View.Combined.B", "View.Combined.A", "Depth.Z"]
+    exr.File({}, dict(zip(names, planes, strict=True))).write("a.exr")
+    with pytest.warns(UserWarning, match="holds more"):
+        assert_same(read("a.exr"), planes[:4].transpose(1, 2, 0))
+
+
+def test_exr_without_its_package_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "OpenEXR", None)
+    Path("a.exr").write_bytes(b"v/1\x01")
+    with pytest.raises(TaskError, match="pip install OpenEXR"):
+        read("a.exr")
+
+
+def test_radiance_hdr():
+    header = b"#?RADIANCE\nFORMAT=32-bit_rle_rgbe\n\n-Y 1 +X 2\n"
+    Path("a.HDR").write_bytes(header + bytes([128, 64, 32, 129, 128, 0, 0, 139]))
+    np.testing.assert_allclose(read("a.HDR"), [[[1, 0.5, 0.25], [1024, 0, 0]]], rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind", "expected"),
+    [
+        ((5, 7), None, (5, 7, 1)),
+        ((5, 7, 3), None, (5, 7, 3)),
+        ((5, 7, 3), "volume", (5, 7, 3, 1)),
+        ((5, 7, 6), None, (5, 7, 6, 1)),
+        ((5, 7, 6), "image", (5, 7, 6)),
+        ((5, 7, 6, 2), None, (5, 7, 6, 2)),
+    ],
+)
+def test_an_arrays_shape_chooses_its_kind(shape, kind, expected):
+    np.save("a.npy", np.asfortranarray(noise(*shape).astype(">f4")))
+    np.testing.assert_array_equal(read("a.npy", kind), noise(*shape).reshape(expected))
+
+
+def test_samples_may_be_single_columns():
+    np.savez_compressed("a.npz", inputs=[1, 2, 3], targets=[True, False, True], notes=[{}])
+    samples = read_data(Path("a.npz"))
+    assert (samples.inputs.tolist(), samples.targets.tolist()) == ([[1], [2], [3]], [[1], [0], [1]])
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (np.array([[{}, 1]]), "pickled Python objects"),
+        (np.array([[np.nan, 1], [np.nan, np.inf]]), "2 NaNs and 1 infinite value among its 4"),
+        (np.zeros((2, 2), complex), "complex128, but must be real numbers"),
+        (np.zeros((0, 4)), "nothing in its array"),
+        (np.zeros(4), "shape (4,), but must be"),
+        (np.zeros((1, 2, 2, 70)), "last axis counts channels"),
+        ({"x": [1], "y": [2]}, "the arrays inputs and targets, but holds x, y"),
+        ({"inputs": [{}], "targets": [2]}, "pickled Python objects"),
+        ({"inputs": [1, 2], "targets": [2, np.nan]}, "1 NaN among its 2 targets"),
+        ({"inputs": np.zeros((2, 5)), "targets": np.zeros(5)}, "one row for each sample"),
+        ({"inputs": ["a"], "targets": [2]}, "the type of its inputs is <U1"),
+    ],
+)
+def test_bad_arrays_name_the_cause(contents, message):
+    with Path("a").open("wb") as file:
+        np.savez(file, **contents) if isinstance(contents, dict) else np.save(file, contents)
+    with pytest.raises(TaskError, match=re.escape(message)):
+        read("a")
+
+
+@pytest.mark.parametrize("orientation", range(9))
+@pytest.mark.parametrize("name", ["image.jpg", "image.png", "image.tif"])
+def test_exif_orientation_is_applied_once(name, orientation):
+    image = Image.fromarray(noise(5, 7, 3)) if name == "image.jpg" else palette_image()
+    unturned = Image.fromarray(save_and_read(image, name))
+    exif = unturned.getexif()
+    exif[ExifTags.Base.Orientation] = orientation
+    expected = np.asarray(ImageOps.exif_transpose(unturned))
+    assert_same(save_and_read(image, name, exif=exif), expected)
+
+
+@pytest.mark.parametrize("name", ["frames.gif", "frames.png"])
+def test_further_frames_are_left_out_with_a_warning(name):
+    first, second = (Image.new("RGB", (4, 4), colour) for colour in ("red", "blue"))
+    with pytest.warns(UserWarning, match="has 2 frames"):
+        levels = save_and_read(first, name, save_all=True, append_images=[second])
+    assert_same(levels, np.asarray(first))
+
+
+@pytest.mark.parametrize("image_format", ["PNG", "JPEG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("kept", [0, 0.001, 0.5])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_truncated_file_is_refused(image_format, kept):
+    whole = io.BytesIO()
+    Image.fromarray(noise(64, 64, 3)).save(whole, image_format)
+    Path("cut").write_bytes(whole.getvalue()[: int(whole.tell() * kept)])
+    with pytest.raises(TaskError, match=r"^cannot read cut: \w[^\n]+$"):
+        read("cut")
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        *(("a.png", noise(3, 4, n, dtype=t)) for n in (1, 2, 3, 4) for t in (np.uint8, np.uint16)),
+        ("a.png", noise(3, 1, 1)),
+        *(("a.TIF", noise(3, 4, n).astype(np.float32)) for n in (1, 2, 3, 4, 6)),
+        *(("a.tif", noise(4, 5, 3, n).astype(np.int16)) for n in (1, 2, 3)),
+        ("a.npy", noise(4, 3, 5, 2).astype(np.float64)),
+        *(("a.exr", noise(3, 4, n).astype(np.float32)) for n in (1, 2, 3, 4)),
+    ],
+)
+def test_what_is_written_in_tiles_reads_back(name, values):
+    if name == "a.exr":
+        pytest.importorskip("OpenEXR")
+    tiles = (part.reshape(-1, values.shape[-1]) for part in (values[:2], values[2:]))
+    write_raster(Path(name), values.shape, values.dtype.name, tiles)
+    assert_same(read(name), values)
+
+
+def test_the_colour_profile_is_kept():
+    profile = read_data(DATA_DIR / "astronaut.png").icc_profile
+    write_raster(Path("a.png"), (1, 1, 3), "uint8", [noise(1, 3)], profile)
+    with Image.open("a.png") as copy, Image.open(DATA_DIR / "astronaut.png") as original:
+        assert copy.info["icc_profile"] == original.info["icc_profile"]

@@ -1,0 +1,139 @@
+import math
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+from fusefield.tasks import lattice, targets
+from fusefield.tasks.data import Raster, Samples
+from fusefield.tasks.domain import Domain, default_value_scale
+from fusefield.tasks.errors import TaskError
+from fusefield.tasks.targets import MAX_PSNR, RasterTarget, SampleTarget, psnr
+
+CPU = torch.device("cpu")
+RANDOM = np.random.default_rng(0)
+NOISE = RANDOM.integers(256, size=(130, 150, 3), dtype=np.uint8)
+
+
+@pytest.fixture(params=["copied", "as stored"])
+def _either_way(request, monkeypatch):
+    monkeypatch.setattr(targets, "_has_room", lambda *_: request.param == "copied")
+    monkeypatch.setitem(lattice.POINTS_PER_TILE, "cpu", 7000)
+
+
+either_way = pytest.mark.usefixtures("_either_way")
+
+
+def target_of(values, scale=None):
+    raster = Raster(values, ".npy")
+    return RasterTarget(raster, Domain.of(raster, scale or default_value_scale(raster)), CPU)
+
+
+def evaluate(target, predict, folder):
+    scores = target.evaluate(predict, folder / "a.npy")
+    return np.load(folder / "a.npy").reshape(target.raster.values.shape), scores["psnr"]
+
+
+@either_way
+def test_samples_are_bilinear_between_pixel_centres_and_flat_beyond_them():
+    target = target_of(np.array([[0, 40, 80, 120], [100, 140, 180, 255]], np.uint8)[..., None])
+    expected = {
+        (3 / 8, 1 / 4): 40,
+        (1 / 8, 3 / 4): 100,
+        (3 / 16, 1 / 4): 10,
+        (1 / 4, 1 / 2): 70,
+        (0, 0): 0,
+        (1, 1): 255,
+    }
+    values = target.sample(torch.tensor(list(expected))) * 255
+    assert values[:, 0].tolist() == pytest.approx(list(expected.values()), abs=1e-4)
+
+
+@either_way
+def test_a_volume_is_trilinear_with_x_along_its_last_axis():
+    z, y, x = np.indices((2, 4, 8))
+    target = target_of((100 * z + 10 * y + x)[..., None])
+    point = torch.tensor([[(2.5 + 0.5) / 8, (1.25 + 0.5) / 4, (0.75 + 0.5) / 2]])
+    assert target.sample(point).item() * 137 == pytest.approx(75 + 12.5 + 2.5)
+
+
+@pytest.mark.parametrize("batch", [1, 50_001, 2**17 + 1])
+def test_batches_pair_fresh_points_with_their_values_from_any_step_on(batch):
+    target = target_of(NOISE)
+    batches = list(islice(target.batches(batch, seed=1), 5))
+    for points, values in batches[2:]:
+        assert points.shape == (batch, 2)
+        torch.testing.assert_close(values, target.sample(points))
+    assert len({points[0, 0].item() for points, _ in batches}) == 5
+    for resumed, unbroken in zip(target.batches(batch, 1, first_step=3), batches[3:], strict=False):
+        assert torch.equal(resumed[0], unbroken[0])
+
+
+def test_points_are_uniform_and_follow_the_seed():
+    target = target_of(NOISE)
+    first, again, other = (next(target.batches(2**16, seed))[0] for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    counts = torch.histogramdd(first, bins=4, range=[0, 1, 0, 1]).hist
+    assert counts.flatten().tolist() == pytest.approx([2**12] * 16, rel=0.06)
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("values", "scale"),
+    [
+        (NOISE, None),
+        (NOISE[:9, :5, :1].astype(np.uint16) * 251, None),
+        (RANDOM.integers(-1000, 3000, (4, 5, 6, 2)).astype(np.int16), None),
+        (RANDOM.random((4, 5, 6, 2)) * [1e-3, 0] + [5e6, 7], None),
+        (np.exp(RANDOM.normal(0, 2, (8, 8, 3))).astype(np.float32), "log"),
+    ],
+)
+def test_the_data_is_its_own_exact_reconstruction(values, scale, tmp_path):
+    target = target_of(values, scale)
+    reconstruction, score = evaluate(target, target.sample, tmp_path)
+    tolerance = {"rtol": 1e-4} if scale else {"rtol": 0, "atol": 1e-8}
+    np.testing.assert_allclose(reconstruction, values, **tolerance)
+    assert reconstruction.dtype == values.dtype
+    assert score > 90
+
+
+def test_a_logarithmic_scale_leaves_room_for_what_is_dark():
+    values = np.linspace(0.01, 1, 100).reshape(10, 10, 1)
+    values[0, 0] = 1e4
+    assert np.median(target_of(values, "log").probe[1]) > 0.1
+
+
+@pytest.mark.parametrize(("prediction", "clamped"), [(0.3, 0.3), (7.0, 1), (-2.0, 0)])
+def test_psnr_is_taken_after_clamping(prediction, clamped, tmp_path):
+    def predict(points):
+        return torch.full((len(points), 3), prediction)
+
+    target = target_of(NOISE)
+    expected = -10 * np.log10(np.mean((NOISE / 255 - clamped) ** 2))
+    assert evaluate(target, predict, tmp_path)[1] == pytest.approx(expected, abs=1e-4)
+    assert psnr(target.probe_error(predict).item()) == pytest.approx(expected, abs=0.2)
+
+
+def test_an_exact_match_has_a_finite_psnr(tmp_path):
+    target = target_of(np.zeros((2, 2, 2), np.uint8))
+    assert evaluate(target, torch.zeros_like, tmp_path)[1] == MAX_PSNR
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_predictions_that_are_not_finite_give_nan(value, tmp_path):
+    levels, score = evaluate(target_of(NOISE), lambda x: torch.full((len(x), 3), value), tmp_path)
+    assert math.isnan(score)
+    assert not levels.any()
+
+
+def test_held_out_samples_are_never_trained_on():
+    samples = Samples(np.arange(50)[:, None], np.arange(50)[:, None])
+    domain = Domain.of(samples, "range")
+    target = SampleTarget(samples, domain, CPU, held_out=0.2)
+    drawn = set(next(target.batches(5000, seed=0))[0].flatten().tolist())
+    scored = set(target.probe[0].flatten().tolist())
+    assert (len(drawn), len(scored), drawn & scored) == (40, 10, set())
+    with pytest.raises(TaskError, match="leaves none to train on"):
+        SampleTarget(samples, domain, CPU, held_out=0.995)
