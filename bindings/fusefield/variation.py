@@ -28,7 +28,7 @@ class TotalVariation:
         self._grids = [_GridVariation(grid, n_samples, device) for grid in spec.grids]
 
     def __call__(self, params: Tensor, generator: torch.Generator | None) -> Tensor:
-        network, *tables = params.split(self._sizes)
+        network, *tables = torch.split(params, self._sizes)
         terms = [grid(table, generator) for grid, table in zip(self._grids, tables, strict=True)]
         if not terms:
             return network[:0].sum(dtype=_sum_dtype(params))
@@ -61,7 +61,7 @@ class _GridVariation:
         rows = torch.cat((self._small_rows, *drawn), dim=1) if drawn else self._small_rows
         values = params.view(-1, self._n_features).index_select(0, rows.flatten())
         values = values.to(_sum_dtype(params)).view(*rows.shape, self._n_features)
-        own, neighbours = values.split([1, len(rows) - 1])
+        own, neighbours = torch.split(values, [1, len(rows) - 1])
         return ((neighbours - own).square().sum(0) * self._weights).sum()
 
 

@@ -63,7 +63,7 @@ class _ShadowableLevelCount:
         if module._is_foreign_subclass():
             vars(module)["active_levels"] = value
         else:
-            core.Module.active_levels.__set__(module, value)
+            core.Module.active_levels.__set__(module, value)  # type: ignore[attr-defined]
 
     def __delete__(self, module: Module) -> None:
         if "active_levels" not in vars(module):
@@ -115,7 +115,7 @@ class Module(core.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "native_tcnn_module" not in state:
             state = self._rebuild_from(state)
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
 
     def _rebuild_from(self, state: dict[str, Any]) -> dict[str, Any]:
         """tiny-cuda-nn pickles only the plain attributes. Returns those that still apply."""
