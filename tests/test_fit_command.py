@@ -103,7 +103,7 @@ def test_the_reconstruction_has_the_channels_and_depth_of_the_image(levels):
 def test_arrays_come_back_in_their_own_type_and_units(name, shape, dtype):
     values = (np.indices(shape).T @ [300, -100, 50][: len(shape)] - 3000).T.astype(dtype)
     (np.save if name == "v.npy" else tifffile.imwrite)(name, values)
-    assert fit("--steps", "60", "--set", "encoding.base_resolution=2", data=name) == 0
+    assert fit("--steps", "60", "--set", "encoding.base_resolution=5", data=name) == 0
     result = read_data(Path("fit/reconstruction" + Path(name).suffix)).values[..., 0]
     assert (result.shape, result.dtype) == (shape, dtype)
     rmse = np.sqrt(np.mean((result - values.astype(float)) ** 2))

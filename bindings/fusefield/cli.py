@@ -28,7 +28,7 @@ EXIT_SIGNALLED = 128  # plus the signal's number, as shells report it
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A failure with a known cause is one line."""
     arguments = build_parser().parse_args(argv)
-    command = {"fit": _fit, "run": _run, "render": _render, "info": _info}[arguments.command]
+    commands = {"fit": _fit, "run": _run, "render": _render, "info": _info, "doctor": _doctor}
     told = set[str]()
 
     def warn_once(message: object, *_: object, **__: object) -> None:
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = warn_once
-            return command(arguments)
+            return commands[arguments.command](arguments)
     except KeyboardInterrupt:
         tell("interrupted")
         return EXIT_SIGNALLED + signal.SIGINT
@@ -133,6 +133,12 @@ def _info(arguments: Namespace) -> int:
         )
     )
     return 0
+
+
+def _doctor(_: Namespace) -> int:
+    from fusefield import doctor
+
+    return doctor.main()
 
 
 def _overrides(arguments: Namespace) -> list[Assignment]:

@@ -24,8 +24,12 @@ def build_parser() -> argparse.ArgumentParser:
         ("run", "run an experiment file, which may sweep over settings", _run),
         ("render", "evaluate a saved field at any size or crop, or at points", _render),
         ("info", "list the levels, layers and bytes of a configuration or checkpoint", _info),
+        ("doctor", "show what Fusefield finds on this machine, and check one kernel", None),
     ):
-        add_options(commands.add_parser(name, help=summary, description=f"{summary.capitalize()}."))
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description)
+        if add_options:
+            add_options(command)
     return parser
 
 
