@@ -1,21 +1,31 @@
 """Wide networks against the same in PyTorch on cuBLAS, and our float32 product against SGEMM.
 
-Prints microseconds for 4 hidden layers and a batch of 2^18.
+Prints microseconds for 4 hidden layers and a batch of 2^18. Rows that say "against" compare with
+our own plain network instead of PyTorch's.
 """
 
 import argparse
+import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import fusefield
 from fusefield.cuda.device import device_for
-from fusefield.cuda.gemm import Epilogue, Gemm
-from fusefield.cuda.launch import NULL, Launch, Slot
-from timing import N_BATCHES, microseconds, module_calls
+from fusefield.cuda.gemm import Gemm
+from fusefield.cuda.launch import Launch, Slot
+from fusefield.cuda.layers import plain_activation, unscale
+from timing import N_BATCHES, Call, microseconds, module_calls
 
 BATCH = 2**18
 N_INPUTS, N_OUTPUTS, N_HIDDEN_LAYERS = 32, 16, 4
+DISTANCE_FIELD = {
+    "activation": "Softplus",
+    "softplus_beta": 100,
+    "bias": True,
+    "skip_connections": [2],
+}
 PRECISIONS = {
     "float16": torch.float16,
     "bfloat16": torch.bfloat16,
@@ -24,18 +34,45 @@ PRECISIONS = {
 }
 
 
-def plain_network(width: int, dtype: torch.dtype) -> torch.nn.Module:
+class PlainNetwork(torch.nn.Module):
     """Its weights and inputs are in `dtype` already, so it has nothing to convert."""
-    layers: list[torch.nn.Module] = []
-    for n_inputs in [N_INPUTS] + [width] * (N_HIDDEN_LAYERS - 1):
-        layers += [torch.nn.Linear(n_inputs, width, bias=False), torch.nn.ReLU(inplace=True)]
-    layers.append(torch.nn.Linear(width, N_OUTPUTS, bias=False))
-    return torch.nn.Sequential(*layers).to("cuda", dtype)
+
+    def __init__(self, width: int, dtype: torch.dtype, **keys: Any) -> None:
+        super().__init__()
+        self.skips = keys.get("skip_connections", [])
+        self.activation = (
+            torch.nn.Softplus(keys["softplus_beta"])
+            if "softplus_beta" in keys
+            else torch.nn.ReLU(inplace=True)
+        )
+        widths = [N_INPUTS, *[width] * N_HIDDEN_LAYERS, N_OUTPUTS]
+        self.layers = torch.nn.ModuleList(
+            torch.nn.Linear(n + N_INPUTS * (i in self.skips), m, bias=keys.get("bias", False))
+            for i, (n, m) in enumerate(itertools.pairwise(widths))
+        ).to("cuda", dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        values = x
+        for i, layer in enumerate(self.layers):
+            values = self.activation(values) if i else values
+            values = layer(torch.cat((values, x), dim=1) if i in self.skips else values)
+        return values
 
 
-def our_network(width: int, dtype: torch.dtype) -> torch.nn.Module:
-    config = {"otype": "CutlassMLP", "n_neurons": width, "n_hidden_layers": N_HIDDEN_LAYERS}
+def our_network(width: int, dtype: torch.dtype, **keys: Any) -> torch.nn.Module:
+    config = {"otype": "CutlassMLP", "n_neurons": width, "n_hidden_layers": N_HIDDEN_LAYERS, **keys}
     return fusefield.Network(N_INPUTS, N_OUTPUTS, config, dtype=dtype)
+
+
+def eikonal_call(model: torch.nn.Module, x: Tensor) -> Call:
+    def call(i: int) -> None:
+        points = x[i].detach().requires_grad_()
+        distances = model(points)[:, 0].float()
+        (normals,) = torch.autograd.grad(distances.sum(), points, create_graph=True)
+        loss = distances.abs().mean() + (normals.float().norm(dim=1) - 1).square().mean()
+        torch.autograd.grad(loss, list(model.parameters()))
+
+    return call
 
 
 def compare_networks(width: int, precision: str) -> None:
@@ -44,9 +81,23 @@ def compare_networks(width: int, precision: str) -> None:
     x = torch.rand(N_BATCHES, BATCH, N_INPUTS, device="cuda")
     targets = torch.rand(1, BATCH, N_OUTPUTS, device="cuda")
     ours = module_calls(our_network(width, dtype), x, targets)
-    theirs = module_calls(plain_network(width, dtype), x.to(dtype), targets)
+    theirs = module_calls(PlainNetwork(width, dtype), x.to(dtype), targets)
     for name in ours:
         report(width, precision, name, microseconds(ours[name]), microseconds(theirs[name]))
+    biased = module_calls(our_network(width, dtype, bias=True), x, targets)
+    for name, label in zip(ours, ("inference", "training"), strict=True):
+        times = microseconds(biased[name]), microseconds(ours[name])
+        report(width, precision, f"biased_{label}_against", *times)
+
+
+def compare_eikonal_steps(width: int, precision: str) -> None:
+    """The gradient of a loss on one output and on its input gradient."""
+    dtype = PRECISIONS[precision]
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+    x = torch.rand(N_BATCHES, BATCH, N_INPUTS, device="cuda")
+    ours = eikonal_call(our_network(width, dtype, **DISTANCE_FIELD), x)
+    theirs = eikonal_call(PlainNetwork(width, dtype, **DISTANCE_FIELD), x.to(dtype))
+    report(width, precision, "eikonal_step", microseconds(ours), microseconds(theirs))
 
 
 def compare_eight_bits(width: int) -> None:
@@ -72,8 +123,7 @@ def compare_float32_products(width: int) -> None:
     assert gpu
     a, b, c, n_samples, unit = map(Slot, range(5))
     gemm = Gemm(torch.float32, False, gpu.limits, n_samples, BATCH)
-    relu = Epilogue("Activate<float, ReLUActivation, false>", (NULL,), torch.float32)
-    unscale = Epilogue("Unscale", (unit,), torch.float32)
+    relu = plain_activation(torch.float32, "ReLUActivation")
 
     def compare(name: str, launch: Launch, left: Tensor, right: Tensor, transposed: bool) -> None:
         plan = gpu.plan([launch])
@@ -83,12 +133,12 @@ def compare_float32_products(width: int) -> None:
         report(width, "float32", name, ours, theirs)
 
     compare("gemm_by_weights", gemm.by_weights(a, b, c, width, width, relu), rows, weights, False)
-    launch = gemm.over_samples(a, b, c, width, width, unscale)
+    launch = gemm.over_samples(a, b, c, width, width, unscale(unit))
     compare("gemm_over_samples", launch, deltas, rows, True)
 
 
 def report(width: int, precision: str, name: str, ours: float, theirs: float) -> None:
-    print(f"{width:5} {precision:9} {name:24} {ours:9.0f} {theirs:9.0f} {theirs / ours:8.2f}")
+    print(f"{width:5} {precision:9} {name:26} {ours:9.0f} {theirs:9.0f} {theirs / ours:8.2f}")
 
 
 def main() -> None:
@@ -97,10 +147,11 @@ def main() -> None:
     parser.add_argument("--precisions", choices=PRECISIONS, nargs="+", default=list(PRECISIONS))
     arguments = parser.parse_args()
     print(torch.cuda.get_device_name())
-    print(f"{'width':5} {'precision':9} {'':24} {'Fusefield':>9} {'PyTorch':>9} {'speed-up':>8}")
+    print(f"{'width':5} {'precision':9} {'':26} {'Fusefield':>9} {'PyTorch':>9} {'speed-up':>8}")
     for width in arguments.widths:
         for precision in arguments.precisions:
             compare_networks(width, precision)
+            compare_eikonal_steps(width, precision)
         if "float16" in arguments.precisions:
             compare_eight_bits(width)
         if "float32" in arguments.precisions:

@@ -6,7 +6,8 @@ import torch
 from comparing import assert_close, random
 from fusefield.cuda.device import Device
 from fusefield.cuda.gemm import WIDTHS, Epilogue, Gemm, _tile_width, padded
-from fusefield.cuda.launch import CUDA_TYPES, NULL, Slot, template
+from fusefield.cuda.launch import NULL, Slot
+from fusefield.cuda.layers import plain_activation, unscale
 from fusefield.cuda.schedule import capacity_for
 from precisions import PRECISIONS, every_precision
 
@@ -49,15 +50,14 @@ def by_weights(gpu, precision, rows, weights):
     gemm = gemm_for(gpu, precision, n_samples)
     if gemm.transposes_weights:
         weights = torch.nn.functional.pad(weights.T, (0, padded(n) - n)).contiguous()
-    plain = template("Activate", CUDA_TYPES[dtype], "NoneActivation", False)
-    launch = gemm.by_weights(A, B, C, n, k, Epilogue(plain, (NULL,), dtype))
+    launch = gemm.by_weights(A, B, C, n, k, plain_activation(dtype, "NoneActivation"))
     return run(gpu, launch, rows, weights, (n_samples, n), dtype, n_samples)
 
 
 def over_samples(gpu, precision, left, right):
     (n_samples, m), n = left.shape, right.shape[1]
     gemm = gemm_for(gpu, precision, n_samples)
-    launch = gemm.over_samples(A, B, C, m, n, Epilogue("Unscale", (SCALE,), torch.float32))
+    launch = gemm.over_samples(A, B, C, m, n, unscale(SCALE))
     shares = run(gpu, launch, left, right, (gemm.n_splits(m, n) * m, n), torch.float32, n_samples)
     return 4 * shares.view(-1, m, n).double().sum(0)
 
@@ -108,7 +108,9 @@ def test_eight_bits(real_gpu, dtype, n):
         weights = random(real_gpu, n, k, seed=1, low=-120, high=127).to(dtype)
         factors = random(real_gpu, n + 256, 2, seed=2, low=0.5)
         results = torch.empty((n_samples, n), device=real_gpu.device)
-        epilogue = Epilogue("Requantize<float, NoneActivation>", (SCALE,), torch.float32)
+        epilogue = Epilogue(
+            "Requantize<float, NoneActivation, false>", (SCALE, NULL), torch.float32
+        )
         gemm = Gemm(dtype, False, runtime.limits, N_SAMPLES, capacity_for(n_samples))
         plan = runtime.plan([gemm.by_weights(A, B, C, n, k, epilogue)])
         pointers = rows.data_ptr(), weights.data_ptr(), results.data_ptr()

@@ -7,17 +7,26 @@ from comparing import grid, mlp
 from compiling import ARCHITECTURES, assert_compiles
 from fusefield.cuda import cutlass, headers, nvrtc, nvrtc_library, quantized_model
 from fusefield.cuda.architectures import limits_of, require_fit
+from fusefield.cuda.layer_tangents import Request, second_order
 from fusefield.cuda.layers import Layers
 from fusefield.cuda.workspace import Workspace
 from fusefield.errors import KernelError
 from fusefield.specs.model import parse_network_model
 from precisions import PRECISIONS
 
+KEYS = {"bias": True, "skip_connections": [0]}
+
 
 def both_passes(limits, precision, network, n_outputs=3):
     spec = parse_network_model(5, n_outputs, {"otype": "Identity"}, network)
     layers = Layers(Workspace(spec, precision.dtype, limits, 4096), precision.tf32)
     return layers.forward(precision.dtype, True) + layers.backward(precision.dtype, (True, True))
+
+
+def second_order_pass(limits, precision, network, n_outputs=3):
+    spec = parse_network_model(5, n_outputs, {"otype": "Identity"}, network)
+    layers = Layers(Workspace(spec, precision.dtype, limits, 4096), precision.tf32)
+    return second_order(layers, Request(precision.dtype, True, False, True, True, True))
 
 
 def precisions_of(arch):
@@ -35,17 +44,17 @@ def test_compiles(arch):
     def launches(limits):
         chosen = []
         for i, precision in enumerate(precisions_of(arch)):
-            network = mlp(512, 2, ("ReLU", "Sine")[i % 2], "Sigmoid")
+            network = mlp(512, 2, ("ReLU", "Sine")[i % 2], "Sigmoid", bias=arch in (80, 120))
             # Forward, over the samples and backward. Those that share sm_80's code take turns.
             products = (0, 3, 4) if arch in (75, 80, 90) else ((0, 3, 4)[(arch + i) % 3],)
             chosen += some_products(both_passes(limits, precision, network), *products)
-        spec = parse_network_model(3, 3, grid(), mlp(512, 2))
+        spec = parse_network_model(3, 3, grid(), mlp(512, 2, bias=True, skip_connections=[2]))
         for dtype in (torch.int8, torch.float8_e4m3fn):
             if quantized_model.has_kernels(spec, dtype, limits):
-                between_hidden = quantized_model.layer_launches(Workspace(spec, dtype, limits, 64))[
-                    1
-                ]
+                work = Workspace(spec, dtype, limits, 64)
+                _, between_hidden, of_skip, _ = quantized_model.layer_launches(work)
                 chosen += [between_hidden, quantized_model.table_launch(spec, dtype)]
+                chosen += [of_skip] * (arch == 90)
         return chosen
 
     assert_compiles(launches, arch)
@@ -57,14 +66,26 @@ def test_every_shape_gets_a_plan_that_fits(arch):
     for precision in precisions_of(arch):
         for width in (1, 64, 100, 192, 256, 1000, 2**14):
             for n_layers, n_outputs in ((0, 1), (1, 200), (3, 2**16)):
-                for launch in both_passes(limits, precision, mlp(width, n_layers), n_outputs):
+                plain, with_keys = mlp(width, n_layers), mlp(width, n_layers, "Tanh", **KEYS)
+                launches = both_passes(limits, precision, plain, n_outputs)
+                for launch in launches + second_order_pass(limits, precision, with_keys, n_outputs):
                     require_fit(launch, limits)
                     assert min(launch.blocks) > 0
 
 
-def test_hoppers_wgmma_runs_unserialised_and_without_spills():
-    launches = both_passes(limits_of(90, 132), PRECISIONS["float16"], mlp(512, 2))
-    launch = next(each for each in launches if "Differentiate" in each.kernel)
+@pytest.mark.parametrize("arch", [75, 90])
+def test_second_derivatives_compile(arch):
+    def launches(limits):
+        planned = second_order_pass(limits, PRECISIONS["float16"], mlp(64, 2, "Tanh", **KEYS))
+        return [each for each in planned if "Twice" in each.kernel or "gemm" not in each.file]
+
+    assert_compiles(launches, arch)
+
+
+@pytest.mark.parametrize("epilogue", ["Activate", "Differentiate"])
+def test_hoppers_wgmma_runs_unserialised_and_without_spills(epilogue):
+    launches = both_passes(limits_of(90, 132), PRECISIONS["float16"], mlp(512, 2, bias=True))
+    launch = next(each for each in launches if epilogue in each.kernel)
     report = nvrtc.ptxas_report(launch.source, 90, 90)
     assert " 0 bytes spill stores" in report
     assert "serialized" not in report

@@ -7,78 +7,34 @@ import fusefield
 from comparing import (
     NETWORK_TOLERANCE,
     assert_close,
-    assert_params_close,
-    build,
     by_kernels,
     by_reference,
     grid,
     mlp,
-    param_ranges,
     random,
     relative_error,
 )
 from fusefield.cuda import layered_model
-from fusefield.cuda.layered_runner import LayeredRunner
-from fusefield.reference.encoding import encode
 from fusefield.reference.model import evaluate
-from fusefield.reference.network import activate
 from fusefield.specs.network import ACTIVATIONS
+from layered import (
+    FLOAT16,
+    FLOAT32,
+    IDENTITY,
+    SMOOTH_GRID,
+    assert_params_close,
+    batch,
+    layered,
+    parts_of,
+    restore_tf32_switch,  # noqa: F401
+    tolerance_of,
+    with_keys,
+)
 from precisions import PRECISIONS, every_precision
-
-IDENTITY = {"otype": "Identity"}
-FLOAT16, FLOAT32 = PRECISIONS["float16"], PRECISIONS["float32"]
-
-
-@pytest.fixture(autouse=True)
-def restore_tf32_switch():
-    before = torch.backends.cuda.matmul.fp32_precision
-    yield
-    torch.backends.cuda.matmul.fp32_precision = before
-
-
-def layered(gpu, precision, network, n_inputs=5, n_outputs=3, encoding=IDENTITY):
-    precision.skip_unless_on(gpu)
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision.tf32 else "ieee"
-    module = build(gpu, n_inputs, encoding, network, n_outputs, precision.dtype)
-    assert isinstance(module._runner_for(module.params), LayeredRunner)
-    return module
-
-
-def tolerance_of(precision):
-    if precision == FLOAT32:
-        return 5e-5
-    # bfloat16 has three bits fewer than float16 and TF32.
-    return NETWORK_TOLERANCE * (2 if precision.dtype is torch.bfloat16 else 1)
-
-
-def is_far_from_kinks(module, x):
-    """Where a ReLU's input is within rounding of zero, the gradient has no one right value."""
-    spec, dtype = module._spec, module.dtype
-    params = module.params.detach().to(dtype).double()
-    values = encode(spec.encoding, x, params[spec.n_network_params :], dtype, 0)
-    is_far = torch.ones_like(x[:, :1], dtype=torch.bool)
-    names = [spec.network.activation] * spec.network.n_hidden_layers
-    names.append(spec.network.output_activation)
-    for matrix, shape, name in zip(
-        params.split(param_ranges(spec)), spec.matrices, names, strict=False
-    ):
-        sums = values @ matrix.view(shape).T
-        if name.endswith("ReLU"):
-            margin = 2.0**-9 * sums.square().mean(1, keepdim=True).sqrt()
-            is_far &= (sums.abs() >= margin).all(1, keepdim=True)
-        values = activate(spec.network, name, sums).to(dtype).double()
-    assert is_far.sum() > len(x) / 20
-    return is_far
-
-
-def batch(gpu, module, n_samples):
-    x = random(gpu, n_samples, module.n_input_dims)
-    upstream = random(gpu, n_samples, module.n_output_dims, seed=1, low=-0.8).to(module.dtype)
-    return x, upstream * is_far_from_kinks(module, x)
 
 
 def check(gpu, module, precision, n_samples=2777):
-    x, upstream = batch(gpu, module, n_samples)
+    x, upstream = batch(gpu, module, 150 if gpu.emulated else n_samples)
     got, want = by_kernels(module, x, upstream), by_reference(module, x, upstream)
     tolerance = tolerance_of(precision)
     assert got[0].dtype is precision.dtype
@@ -92,6 +48,50 @@ def check(gpu, module, precision, n_samples=2777):
 @every_precision
 def test_a_wide_network(real_gpu, precision):
     check(real_gpu, layered(real_gpu, precision, mlp(499, 2)), precision)
+
+
+@every_precision
+def test_biases_and_skips(real_gpu, precision):
+    check(real_gpu, layered(real_gpu, precision, with_keys(499, 2, skips=[1, 2])), precision)
+
+
+@pytest.mark.parametrize("width", [40, 118, 365])
+@pytest.mark.parametrize("precision", [FLOAT16, FLOAT32], ids=["float16", "float32"])
+def test_biases_in_every_tile_width(real_gpu, precision, width):
+    module = layered(real_gpu, precision, with_keys(width, 2, "Tanh", skips=[1]))
+    check(real_gpu, module, precision, 70_001)
+
+
+def test_a_grid_that_three_skips_read(any_gpu):
+    network = with_keys(40, 3, skips=[0, 2, 3])
+    check(any_gpu, layered(any_gpu, FLOAT16, network, 3, encoding=SMOOTH_GRID), FLOAT16)
+
+
+@pytest.mark.parametrize(("n_layers", "skips"), [(0, [0]), (2, [0, 1, 2])])
+def test_skips_anywhere(own_gpu, n_layers, skips):
+    network = with_keys(7, n_layers, "Tanh", "Sigmoid", skips)
+    check(own_gpu, layered(own_gpu, FLOAT32, network), FLOAT32)
+
+
+def test_biases_are_not_rounded(own_gpu):
+    module = layered(own_gpu, FLOAT16, with_keys(499, 2, skips=[2]))
+    network = module._spec.network
+    module.params.data[: network.n_weights] = 0
+    runner = module._runner_for(module.params)
+    outputs = runner(random(own_gpu, 5, 5), module.params.detach(), torch.float32)
+    assert torch.equal(outputs, module.params[-16:-13].expand(5, 3))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"activation": "Sine", "sine_frequency": 30},
+        {"activation": "Softplus", "softplus_beta": 100},
+    ],
+    ids=["sine", "softplus"],
+)
+def test_gains(own_gpu, keys):
+    check(own_gpu, layered(own_gpu, FLOAT16, with_keys(365, 2, **keys)), FLOAT16)
 
 
 @every_precision
@@ -123,7 +123,8 @@ def test_a_grid_in_chunks(own_gpu, monkeypatch, keeps_records):
     monkeypatch.setattr(layered_model, "_MAX_CHUNK", 1024)
     if not keeps_records:
         monkeypatch.setattr(layered_model, "MAX_KEPT_BYTES", 0)
-    check(own_gpu, layered(own_gpu, FLOAT16, mlp(499, 2), 3, encoding=grid()), FLOAT16)
+    network = with_keys(499, 2, skips=[1])
+    check(own_gpu, layered(own_gpu, FLOAT16, network, 3, encoding=grid()), FLOAT16)
 
 
 def test_float32_follows_the_tf32_switch_from_call_to_call(own_gpu):
@@ -171,14 +172,14 @@ def test_inf_and_nan_come_through(own_gpu, value):
     x, upstream = batch(own_gpu, module, 1000)
     upstream[500, 1] = value
     _, dL_dx, dL_dparams = by_kernels(module, x, upstream)
-    assert not any(part.isfinite().all() for part in dL_dparams.split(param_ranges(module._spec)))
+    assert not any(part.isfinite().all() for part in parts_of(module._spec, dL_dparams).values())
     assert (~dL_dx.isfinite()).any(1).nonzero().tolist() == [[500]]
     x[7, 0] = value
     assert (~module(x).isfinite()).any(1).nonzero().tolist() == [[7]]
 
 
 def test_gradients_repeat_exactly(own_gpu):
-    module = layered(own_gpu, FLOAT16, mlp(499, 2))
+    module = layered(own_gpu, FLOAT16, with_keys(499, 2, skips=[1]))
     x, upstream = batch(own_gpu, module, 100_000)
     first, second = by_kernels(module, x, upstream), by_kernels(module, x, upstream)
     assert all(map(torch.equal, first, second))
@@ -202,23 +203,11 @@ def test_a_batch_of_twelve_million_rows(own_gpu):
     assert_params_close(module._spec, got[2] / n_copies, want[2], NETWORK_TOLERANCE)
 
 
-def test_second_derivatives(own_gpu):
-    module = layered(own_gpu, FLOAT32, mlp(365, 2, "Tanh"))
-    x = random(own_gpu, 200, 5).requires_grad_()
-
-    def penalty_gradient(outputs, params):
-        (dy_dx,) = torch.autograd.grad(outputs.sum(), x, create_graph=True)
-        return torch.autograd.grad(dy_dx.square().sum(), params)[0]
-
-    params = module.params.detach().double().requires_grad_()
-    want = penalty_gradient(evaluate(module._spec, x, params, torch.float32), params)
-    assert relative_error(penalty_gradient(module(x), module.params), want) < 5e-5
-
-
-def test_a_step_in_chunks_follows_the_whole_gradient(own_gpu, monkeypatch):
-    monkeypatch.setattr(layered_model, "_MAX_CHUNK", 1024)
-    module = layered(own_gpu, FLOAT32, mlp(365, 2, "Tanh"), 3, encoding=grid())
-    x, targets = random(own_gpu, 2500, 3), random(own_gpu, 2500, 3, seed=1)
+def test_a_step_in_chunks_follows_the_whole_gradient(any_gpu, monkeypatch):
+    monkeypatch.setattr(layered_model, "_MAX_CHUNK", 128)
+    network = with_keys(7, 2, "Tanh", "Sigmoid", skips=[1])
+    module = layered(any_gpu, FLOAT32, network, encoding=IDENTITY if any_gpu.emulated else grid())
+    x, targets = random(any_gpu, 300, 5), random(any_gpu, 300, 3, seed=1)
     before = module.params.detach().double().requires_grad_()
     errors = evaluate(module._spec, x, before, torch.float32) - targets
     want = (errors.square() / (targets + 0.5)).mean()

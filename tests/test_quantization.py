@@ -8,17 +8,30 @@ import torch
 import fusefield
 from comparing import assert_close, grid, mlp, random, relative_error
 from fusefield import QuantizedModel, quantize
+from fusefield.reference import quantized as reference
+from layered import with_keys
 
 INT8, FLOAT8 = torch.int8, torch.float8_e4m3fn
 both_types = pytest.mark.parametrize("dtype", [INT8, FLOAT8], ids=["int8", "float8"])
 
 
-def field(network, n_outputs=3):
+WITH_KEYS = {
+    "skips": with_keys(37, 3, "Softplus", skips=[0, 2, 3], softplus_beta=30),
+    "sine": with_keys(64, 1, "Sine", sine_frequency=3),
+    "linear_skip": with_keys(64, 0, skips=[0]),
+}
+
+
+def field(network, n_outputs=3, **of_grid):
     if network:
-        model = fusefield.NetworkWithInputEncoding(3, n_outputs, grid(), network)
+        model = fusefield.NetworkWithInputEncoding(3, n_outputs, grid(**of_grid), network)
     else:
         model = fusefield.Encoding(3, grid())
-    model.cpu().params.data[model._spec.n_network_params :] *= 1e4
+    spec = model.cpu()._spec
+    model.params.data[spec.n_network_params :] *= 1e4
+    if network:
+        biases = model.params.data[spec.network.n_weights : spec.n_network_params]
+        biases.copy_(torch.linspace(0, 100, len(biases)).sin() / 4)
     return model
 
 
@@ -32,8 +45,8 @@ def stored_bytes(module):
 
 @pytest.mark.parametrize(
     "network",
-    [None, mlp(64, 0), mlp(64, 2), mlp(37, 3, "Tanh", "Sigmoid")],
-    ids=["encoding", "linear", "relu", "ragged"],
+    [None, mlp(64, 0), mlp(64, 2), mlp(37, 3, "Tanh", "Sigmoid"), *WITH_KEYS.values()],
+    ids=["encoding", "linear", "relu", "ragged", *WITH_KEYS],
 )
 @pytest.mark.parametrize(("dtype", "bound"), [(INT8, 0.02), (FLOAT8, 0.07)], ids=["int8", "float8"])
 def test_outputs_stay_near_the_models(network, dtype, bound):
@@ -84,10 +97,40 @@ def test_it_is_stored_in_a_quarter_and_loads_again(dtype):
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), loaded(x))
 
 
+def test_a_model_without_biases_and_skips_stores_what_it_always_has():
+    state = QuantizedModel(field(mlp(37, 2)), INT8).state_dict()
+    assert {name: tuple(tensor.shape) for name, tensor in state.items()} == {
+        "int8_weights": (48 * 16 + 48 * 48 + 16 * 48,),
+        "int8_factors": (48 + 48 + 16 + 256, 8),
+        "int8_tables": (2 * (64 + 1000 + 1024 + 1024),),
+        "int8_level_scales": (16,),
+    }
+
+
+@pytest.mark.parametrize("network", [WITH_KEYS["skips"], {**mlp(), "skip_connections": [1]}])
+def test_the_state_holds_biases_skips_and_active_levels(network):
+    bounds, x = [[-1, 0, 0], [1, 2, 4]], points(600)
+    model, other = field(network, bounds=bounds), field(network, bounds=bounds)
+    model.active_levels, other.active_levels = 2, 1
+    quantized, loaded = quantize(model, x, INT8), QuantizedModel(other, INT8)
+    loaded.load_state_dict(quantized.state_dict())
+    assert torch.equal(loaded(x), quantized(x))
+    assert relative_error(loaded(x).detach(), model(x).detach()) < 0.02
+
+
 def test_shapes_follow_the_input():
     quantized = quantize(field(mlp(16, 1), n_outputs=5), points(100).view(4, 25, 3), INT8)
     for shape in ((), (0,), (2, 7)):
         assert quantized(torch.rand(*shape, 3).double()).shape == (*shape, 5)
+
+
+def test_an_export_follows_the_reference(own_gpu):
+    quantized = quantize(field(WITH_KEYS["skips"]), points(100), INT8).to(own_gpu.device)
+    x = random(own_gpu, 9, 3)
+    with torch.no_grad():
+        traced = torch.export.export(quantized, (torch.zeros_like(x),), strict=False).module()
+        want = reference.evaluate(quantized._spec, x, quantized._tensors())
+    assert_close(traced(x), want.double(), 3e-3, "outputs", outliers=0.05)
 
 
 def test_mistakes_name_the_alternative():
@@ -106,11 +149,13 @@ def test_mistakes_name_the_alternative():
             quantize(model, inputs, INT8)
 
 
-def check_kernels(gpu, network, dtype, n_outputs=3):
-    quantized = quantize(field(network, n_outputs), points(1000), dtype)
-    x = random(gpu, 2777, 3, seed=1)
+def check_kernels(gpu, model, dtype):
+    quantized = quantize(model, points(1000), dtype)
+    x = random(gpu, 300 if gpu.emulated else 2777, 3, seed=1)
     with torch.no_grad():
-        want = quantized(x.cpu()).to(gpu.device).double()
+        want = (
+            reference.evaluate(model._spec, x.cpu(), quantized._tensors()).to(gpu.device).double()
+        )
         got = quantized.to(gpu.device)(x)
         assert quantized(x[:0]).shape == want[:0].shape
     has_cores = dtype is INT8 or gpu.runtime.limits.arch >= 89
@@ -121,7 +166,18 @@ def check_kernels(gpu, network, dtype, n_outputs=3):
 
 @both_types
 def test_kernels_follow_the_reference(real_gpu, dtype):
-    check_kernels(real_gpu, mlp(499, 2), dtype)
+    check_kernels(real_gpu, field(mlp(499, 2)), dtype)
+    check_kernels(real_gpu, field(with_keys(499, 2, skips=[1])), dtype)
+
+
+def test_kernels_with_biases_and_skips(any_gpu):
+    model = field(WITH_KEYS["skips"])
+    model.active_levels = 3
+    check_kernels(any_gpu, model, INT8)
+
+
+def test_kernels_with_bounds(own_gpu):
+    check_kernels(own_gpu, field(mlp(64, 0), bounds=[[-1, 0, 0], [1, 2, 4]]), INT8)
 
 
 @pytest.mark.parametrize(
@@ -130,4 +186,4 @@ def test_kernels_follow_the_reference(real_gpu, dtype):
     ids=["encoding", "linear", "ragged"],
 )
 def test_kernels_of_other_shapes(own_gpu, network):
-    check_kernels(own_gpu, network, INT8, n_outputs=4)
+    check_kernels(own_gpu, field(network, n_outputs=4), INT8)

@@ -14,6 +14,7 @@ from fusefield.modules import Module
 from fusefield.reference import quantized as reference
 from fusefield.reference.quantized import Quantized
 from fusefield.tensors import as_dense, as_rows
+from fusefield.tracing import is_dynamo_compiling, needs_plain_operations
 
 CANNOT_TRAIN = (
     "a quantised model has no gradients: train the model that it was made from, and quantize that"
@@ -52,7 +53,8 @@ class QuantizedModel(torch.nn.Module):
             raise TypeError(f"model must be one Fusefield module, not {type(model).__name__}")
         if dtype not in reference.LARGEST_CODE:
             raise ValueError(f"dtype is {dtype!r}, but must be torch.int8 or torch.float8_e4m3fn")
-        self._spec = model._spec
+        # Levels that are not active get tables of zeros, so that the state alone says what counts.
+        self._spec = model._spec.with_active_levels(model._spec.n_levels)
         self.dtype = dtype
         self.n_input_dims, self.n_output_dims = model.n_input_dims, model.n_output_dims
         self._kernels: dict[object, QuantizedKernels | None] = {}
@@ -60,11 +62,11 @@ class QuantizedModel(torch.nn.Module):
         # checkpoints cannot be confused.
         prefix = str(dtype).removeprefix("torch.")
         self._layout = {}
-        for name, tensor in (
-            reference.allocate(self._spec, dtype, model.params.device)._asdict().items()
-        ):
-            self._layout[f"{prefix}_{name}"] = tensor.dtype
-            self.register_buffer(f"{prefix}_{name}", tensor.view(torch.uint8))
+        tensors = reference.allocate(self._spec, dtype, model.params.device)
+        for name, tensor in tensors._asdict().items():
+            if tensor is not None:
+                self._layout[f"{prefix}_{name}"] = tensor.dtype
+                self.register_buffer(f"{prefix}_{name}", tensor.view(torch.uint8))
 
     @property
     def backend(self) -> str:
@@ -72,15 +74,13 @@ class QuantizedModel(torch.nn.Module):
         return "cuda" if self._kernels_for(self._tensors().weights.device) else "reference"
 
     def forward(self, x: Tensor) -> Tensor:
-        spec, tensors = self._spec, self._tensors()
-        device = tensors.weights.device
-        rows = as_dense(as_rows(x, spec.n_inputs, device, "the input").detach())
-        if kernels := self._kernels_for(device):
-            outputs = kernels.infer(rows, tensors)
+        device = self._tensors().weights.device
+        rows = as_rows(x, self.n_input_dims, device, "the input").detach()
+        if is_dynamo_compiling():  # a break in the graph keeps the kernels
+            outputs: Tensor = torch.compiler.disable(self._infer)(rows)  # type: ignore[no-untyped-call]
         else:
-            with torch.autocast(device.type, enabled=False):
-                outputs = reference.evaluate(spec, rows, tensors)
-        outputs = outputs.reshape(*x.shape[:-1], spec.n_outputs)
+            outputs = self._infer(rows)
+        outputs = outputs.reshape(*x.shape[:-1], self.n_output_dims)
         if torch.is_grad_enabled():
             outputs = _RefuseGradient.apply(outputs.requires_grad_())  # type: ignore[no-untyped-call]
         return outputs
@@ -92,8 +92,18 @@ class QuantizedModel(torch.nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_kernels": {}}  # loaded kernels belong to this process
 
+    def _infer(self, rows: Tensor) -> Tensor:
+        kernels = None if needs_plain_operations() else self._kernels_for(rows.device)
+        if kernels:
+            return kernels.infer(as_dense(rows), self._tensors())
+        with torch.autocast(rows.device.type, enabled=False):
+            return reference.evaluate(self._spec, rows.float(), self._tensors())
+
     def _tensors(self) -> Quantized:
-        return Quantized(*(getattr(self, name).view(dtype) for name, dtype in self._layout.items()))
+        start = len(str(self.dtype).removeprefix("torch.")) + 1
+        return Quantized(
+            **{name[start:]: getattr(self, name).view(kind) for name, kind in self._layout.items()}
+        )
 
     def _kernels_for(self, device: torch.device) -> QuantizedKernels | None:
         key = device, forced_backend()

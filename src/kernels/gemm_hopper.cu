@@ -33,6 +33,7 @@ template <typename T, typename Atom, int Width, bool Transposed, int Stages, Sto
           typename Epilogue>
 struct HopperGemm {
   using Output = typename Epilogue::Output;
+  using Fragment = HopperFragment<Width>;
   using Full = cutlass::arch::ClusterTransactionBarrier;
   using Empty = cutlass::arch::ClusterBarrier;
 
@@ -69,15 +70,7 @@ struct HopperGemm {
     }
   };
 
-  struct Fragment {
-    static constexpr int run = 2;
-    DEVICE static int first_row() { return 16 * consumer_warp() + lane_index() / 4; }
-    DEVICE static int first_column() { return 2 * (lane_index() % 4); }
-    DEVICE static int row(int i) { return i / 2 % 2 * 8; }
-    DEVICE static int column(int i) { return i / 4 * 8 + i % 2; }
-  };
-
-  DEVICE static int consumer_warp() { return threadIdx.x / 32 - 4; }
+  DEVICE static int consumer_warp() { return Fragment::group(); }
 
   DEVICE static void run(const Args& args) {
     char* const start = shared_memory<char>();
@@ -135,7 +128,7 @@ struct HopperGemm {
     u32 n_boxes_stored = 0;
     for (int index = blockIdx.x; index < args.problem.n_tiles(Width); index += gridDim.x) {
       const Tile tile = args.problem.tile(index, Width, depth);
-      const Place place{index, tile.column, int(threadIdx.x) - 128, n_consumers};
+      const Place place{args.problem, tile, int(threadIdx.x) - 128, n_consumers};
       const typename Epilogue::template Pass<n_sums, Fragment> epilogue(args.epilogue, place);
       SumOf<T> sums[n_sums] = {};
       multiply(sums, shared, cursor, half_of_tile, tile.n_steps);

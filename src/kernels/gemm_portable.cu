@@ -35,14 +35,16 @@ struct PortableGemm {
     const auto load = [&](int step) {
       Stage& stage = stages[u32(step) % Stages];
       const int l = (tile.first_step + step) * depth;
-      stage.a.template load<Product::n_threads>(args.a, problem.m, problem.k, tile.row, l);
-      stage.b.template load<Product::n_threads>(args.b, problem.n, problem.k, tile.column, l);
+      stage.a.template load<Product::n_threads>(args.a, problem.a_stride, problem.m, problem.k,
+                                                tile.row, l);
+      stage.b.template load<Product::n_threads>(args.b, problem.b_stride, problem.n, problem.k,
+                                                tile.column, l);
       commit_copies();
     };
 
 #pragma unroll
     for (int step = 0; step < Stages - 1; ++step) load(step);
-    const Place place{tile.index, tile.column, int(threadIdx.x), Product::n_threads};
+    const Place place{problem, tile, int(threadIdx.x), Product::n_threads};
     const typename Epilogue::template Pass<n_sums, Product> epilogue(args.epilogue, place);
     SumOf<T> sums[n_sums] = {};
 #pragma unroll 1

@@ -1,4 +1,5 @@
-// From upstream gradients to the last layer's deltas, scaled and padded.
+// From upstream gradients to the last layer's deltas, scaled and padded. Without an activation it
+// does that to any matrix.
 //
 // It runs twice on the same grid: the first run finds each block's largest delta, and the second
 // stores them all at the scale that follows from those.
@@ -17,9 +18,9 @@ struct LayerHead {
     const float* sums;  // the output activation's inputs, if there is one
     T* deltas;
     u32* largest_of_block;
-    DeltaScale* scales;  // of all layers
+    Scale* scales;  // that of the deltas, and then some to clear
     i64 n_samples;
-    u32 n_outputs, n_padded_outputs, n_layers, stores;
+    u32 n_outputs, n_padded_outputs, n_scales, stores;
   };
 
   DEVICE static void run(const Args& args) {
@@ -51,9 +52,8 @@ struct LayerHead {
     const u32 largest = block_max(threadIdx.x < gridDim.x ? args.largest_of_block[threadIdx.x] : 0);
     const int shift = shift_for(largest);
     const float factor = power_of_two(shift);
-    const DeltaScale last{power_of_two(-shift), magnitude_bits(__uint_as_float(largest) * factor)};
-    for (u32 i = threadIdx.x; blockIdx.x == 0 && i < args.n_layers; i += blockDim.x) {
-      args.scales[i] = i == args.n_layers - 1 ? last : DeltaScale{};
+    for (u32 i = threadIdx.x; blockIdx.x == 0 && i < args.n_scales; i += blockDim.x) {
+      args.scales[i] = i ? Scale{} : Scale::shifted(largest, shift);
     }
 
     const u32 n_deltas = args.n_samples * args.n_padded_outputs;

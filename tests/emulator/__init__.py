@@ -3,6 +3,9 @@
 A kernel is compiled by g++, with include/prelude.h for CUDA's built-ins and a twin of each header
 in include/fusefield/ptx. The runtime is as unforgiving as the hardware is allowed to be: see the
 top of each file in runtime/. It does not check that global accesses stay within their tensor.
+
+Of the matrix products, that in float32 runs as it is, on include/cute.h. Hopper's is replaced by
+plain loops, for up to 64 columns in float16 and int8.
 """
 
 from emulator.device import EmulatedDevice

@@ -3,11 +3,12 @@
 import ctypes
 import functools
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
 
-from fusefield.cuda import cache
+from fusefield.cuda import cache, cutlass
 from fusefield.cuda.headers import SEARCH_PATH, headers_of
 from fusefield.errors import KernelError
 
@@ -38,6 +39,9 @@ def runtime():
 @functools.cache
 def kernel(source, name, arch):
     """The entry point `name` of `source`, taking a pointer to its arguments. Needs `runtime()`."""
+    search_path = [INCLUDE_DIR, *SEARCH_PATH]
+    if cutlass.is_used_by(headers_of(source, search_path).values()):
+        source = f'#include "cute.h"\n{source}'
     source = (
         f'#include "prelude.h"\n{source}'
         'extern "C" __attribute__((visibility("default")))\n'
@@ -46,7 +50,7 @@ def kernel(source, name, arch):
     flags = [*KERNEL_FLAGS, f"-DFUSEFIELD_ARCH={arch}"]
     if int(_compiler_version().split(".")[0]) >= 12:
         flags.append("-ftrivial-auto-var-init=pattern")  # an unset float is -1.7e38, not luck
-    return _load(source, [INCLUDE_DIR, *SEARCH_PATH], flags, ctypes.RTLD_LOCAL).emulated_entry
+    return _load(source, search_path, flags, ctypes.RTLD_LOCAL).emulated_entry
 
 
 def _load(source, search_path, flags, mode):
@@ -61,8 +65,10 @@ def _load(source, search_path, flags, mode):
 
 def _compile(source, headers, flags):
     # Compiling copies keeps a header that is edited meanwhile from entering the cache unnoticed.
+    # CuTe's headers are empty, as include/cute.h stands in for them.
+    of_cute = dict.fromkeys(re.findall(r"#include <(cute/.*)>", "".join(headers.values())), "")
     with tempfile.TemporaryDirectory() as directory:
-        for name, text in {**headers, "entry.cpp": source}.items():
+        for name, text in {**headers, **of_cute, "entry.cpp": source}.items():
             Path(directory, name).parent.mkdir(parents=True, exist_ok=True)
             Path(directory, name).write_text(text, encoding="utf-8")
         _gxx(*flags, "-I.", "-c", "entry.cpp", cwd=directory)

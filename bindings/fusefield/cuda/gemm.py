@@ -1,6 +1,6 @@
 """Launches of the matrix products in src/kernels/gemm_*.cu.
 
-Operands are dense, and their widths are multiples of `PADDING`.
+The widths and strides of operands are multiples of `PADDING`. A bare `Slot` is a dense matrix.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ WIDTHS: dict[Unit, tuple[int, ...]] = {
     "mma": (64, 128),
     "fma": (64, 128, 192, 256),
 }
+_ROW_GROUPS: dict[Unit, int] = {"wgmma": 8, "mma": 2, "fma": 4}  # the `n_groups` of fragments
 _TILE_OVERHEAD = 48  # what a tile costs beyond its width, in columns
 _MIN_SAMPLES_PER_SPLIT = 256
 _MAX_STAGES = 8
@@ -61,10 +62,17 @@ class Epilogue(NamedTuple):
     dtype: torch.dtype
 
 
+class Rows(NamedTuple):
+    """A matrix whose rows start `stride` elements apart."""
+
+    address: Slot
+    stride: int
+
+
 class _Problem(NamedTuple):
-    a: Slot
-    b: Slot
-    c: Slot
+    a: Rows
+    b: Rows
+    c: Rows
     m: Slot | Int64
     k: Slot | Int64
     n: int
@@ -73,6 +81,10 @@ class _Problem(NamedTuple):
     row_lengths: tuple[int, int]  # of a and b
     transposed: bool
     epilogue: Epilogue
+
+
+def as_rows(matrix: Slot | Rows, width: int) -> Rows:
+    return matrix if isinstance(matrix, Rows) else Rows(matrix, width)
 
 
 def padded(width: int) -> int:
@@ -93,22 +105,36 @@ class Gemm:
     def transposes_weights(self) -> bool:
         return self._unit(transposed=False) == "fma"
 
+    @property
+    def column_sums_per_tile(self) -> int:
+        """The number of rows that an epilogue of `by_weights` sums a tile's rows into."""
+        return _ROW_GROUPS[self._unit(transposed=False)]
+
     def by_weights(
-        self, rows: Slot, weights: Slot, results: Slot, n: int, k: int, epilogue: Epilogue
+        self,
+        rows: Slot | Rows,
+        weights: Slot,
+        results: Slot | Rows,
+        n: int,
+        k: int,
+        epilogue: Epilogue,
     ) -> Launch:
         """results [samples, n] = rows [samples, k] times the transpose of weights [n, k].
 
         `n` may be any number. If `transposes_weights`, weights is [k, padded(n)] instead.
         """
+        b = Rows(weights, padded(n) if self.transposes_weights else k)
         sizes = self.n_samples, Int64(k), n, 1, self.capacity, (k, k)
-        return self._launch(_Problem(rows, weights, results, *sizes, False, epilogue))
+        matrices = as_rows(rows, k), b, as_rows(results, n)
+        return self._launch(_Problem(*matrices, *sizes, False, epilogue))
 
     def over_samples(
-        self, left: Slot, right: Slot, shares: Slot, m: int, n: int, epilogue: Epilogue
+        self, left: Slot, right: Slot | Rows, shares: Slot, m: int, n: int, epilogue: Epilogue
     ) -> Launch:
         """shares [n_splits, m, n] sum to left [samples, m] transposed by right [samples, n]."""
         sizes = Int64(m), self.n_samples, n, self.n_splits(m, n), m, (m, n)
-        return self._launch(_Problem(left, right, shares, *sizes, True, epilogue))
+        matrices = Rows(left, m), as_rows(right, n), Rows(shares, n)
+        return self._launch(_Problem(*matrices, *sizes, True, epilogue))
 
     def n_splits(self, m: int, n: int) -> int:
         """As many as keep the GPU busy in one wave."""
@@ -154,8 +180,8 @@ class Gemm:
         else:
             shapes = [(problem.m, TILE_HEIGHT), (Int64(problem.n), width)]
         maps = [
-            tensor_map(address, self.dtype, n_rows, n_columns, box_rows, rounds_to_tf32=True)
-            for address, n_columns, (n_rows, box_rows) in zip(
+            tensor_map(*matrix, self.dtype, n_rows, n_columns, box_rows, rounds_to_tf32=True)
+            for matrix, n_columns, (n_rows, box_rows) in zip(
                 (problem.a, problem.b), problem.row_lengths, shapes, strict=True
             )
         ]
@@ -163,7 +189,7 @@ class Gemm:
         row_bytes, tile_bytes = (n * epilogue.dtype.itemsize for n in (problem.n, width))
         if not (problem.transposed or row_bytes % 16 or tile_bytes % ROW_BYTES):
             store = "boxes"
-            maps.append(tensor_map(problem.c, epilogue.dtype, problem.m, problem.n, 16))
+            maps.append(tensor_map(*problem.c, epilogue.dtype, problem.m, problem.n, 16))
 
         stage_bytes = (TILE_HEIGHT + width) * ROW_BYTES + 16
         other_bytes = 1024 + _BOXES * TILE_HEIGHT * ROW_BYTES
@@ -201,7 +227,7 @@ class Gemm:
             template("PortableGemm", product, stages, problem.n % run == 0, problem.epilogue.type),
             (n_tiles, 1),
             threads,
-            (problem.a, problem.b, *_common_arguments(problem)),
+            (problem.a.address, problem.b.address, *_common_arguments(problem)),
             stages * stage_bytes,
             (f"gemm/{header}.cuh",),
         )
@@ -224,4 +250,5 @@ def _operand_bytes(extent: int, transposed: bool) -> int:
 
 def _common_arguments(problem: _Problem) -> tuple[Argument, ...]:
     sizes = problem.m, problem.k, problem.n, problem.n_splits
-    return problem.c, sizes, problem.epilogue.arguments
+    strides = problem.a.stride, problem.b.stride, problem.c.stride
+    return problem.c.address, (*sizes, *strides), problem.epilogue.arguments

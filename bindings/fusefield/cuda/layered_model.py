@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fusefield.cuda.device import Device
 from fusefield.cuda.launch import Launch, ceil_div
+from fusefield.cuda.layer_tangents import Request, has_curvatures, second_order
 from fusefield.cuda.layers import Layers
-from fusefield.cuda.model import ModelKernels
+from fusefield.cuda.model import ModelKernels, chunk_seed
 from fusefield.cuda.schedule import Schedule, capacity_for
 from fusefield.cuda.workspace import Workspace
-from fusefield.kernels import Kernels
+from fusefield.kernels import Kernels, SecondOrder
 from fusefield.specs.model import ModelSpec
 from fusefield.tensors import as_dense
 
 # Beyond this a backward pass makes each chunk's record anew, which takes a third more time.
 MAX_KEPT_BYTES = 4 * 2**30
 MAX_CHUNK_BYTES = 850 * 2**20
+MAX_TANGENT_BYTES = 256 * 2**20  # of the encoding, in a second derivative
 _MAX_CHUNK = 2**18
 _MIN_CHUNK = 128
 
@@ -28,7 +31,7 @@ class LayeredKernels(Kernels):
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device, tf32: bool) -> None:
         self.spec = spec
         self.dtype = dtype
-        self._gpu, self._tf32 = gpu, tf32
+        self.gpu, self._tf32 = gpu, tf32
         self._encoding = ModelKernels(ModelSpec(spec.n_inputs, spec.encoding, None), dtype, gpu)
         self._schedules: dict[object, Schedule] = {}
         self._record_sizes: dict[int, int] = {}
@@ -41,7 +44,7 @@ class LayeredKernels(Kernels):
         row_bytes = (4 + self.dtype.itemsize) * spec.encoding.width + 8 * spec.n_outputs
         row_bytes += self.dtype.itemsize * spec.n_grid_features
         while n > _MIN_CHUNK:
-            work = Workspace(spec, self.dtype, self._gpu.limits, n)
+            work = Workspace(spec, self.dtype, self.gpu.limits, n)
             layers = Layers(work, self._tf32)
             layers.backward(torch.float32, (True, True))
             if work.scratch_bytes + layers.record_bytes + n * row_bytes <= n_bytes:
@@ -102,16 +105,86 @@ class LayeredKernels(Kernels):
             dL_dparams[self.spec.n_network_params :] = dL_dtables
         return dL_dx, dL_dparams
 
+    def second_order(
+        self,
+        x: Tensor,
+        params: Tensor,
+        scalar: SecondOrder,
+        kept: Sequence[Tensor],
+        wanted: tuple[bool, bool, bool],
+        seed: int,
+    ) -> tuple[Tensor | None, ...]:
+        """The float32 gradients of `x`, `params` and `scalar.upstream`, each if `wanted`."""
+        network, n_samples = self.spec.network, x.shape[0]
+        assert network
+        dL_dx = torch.empty_like(x) if wanted[0] else None
+        dL_dparams = torch.zeros_like(params) if wanted[1] else None
+        dL_dupstream = x.new_empty(scalar.upstream.shape) if wanted[2] else None
+        if not n_samples:
+            return dL_dx, dL_dparams, dL_dupstream
+        n_records = self._n_kept_records(x)
+        encoded, records, features = kept[0], kept[1 : 1 + n_records], kept[1 + n_records :]
+        of_encoding = wanted[0], wanted[1] and bool(self.spec.grids), False
+        request = Request(
+            scalar.upstream.dtype,
+            has_value_upstream=scalar.value_upstream is not None,
+            has_record=bool(records) and not has_curvatures(network),
+            wants_encoded=any(of_encoding),
+            wants_params=wanted[1],
+            wants_upstream=wanted[2],
+        )
+        schedule = self._schedule(
+            request, partial(second_order, request=request), self.chunk if request.has_record else 0
+        )
+        chunk, tables = min(schedule.chunk, _MAX_CHUNK), self._tables(params)
+        has_value_gradient = request.wants_encoded and request.reaches_values(network)
+
+        # The encoding takes many chunks at once, since each call pays for all of its tables.
+        n_rows = max(MAX_TANGENT_BYTES // (12 * network.n_inputs) // chunk, 1) * chunk
+        for first in range(0, n_samples, n_rows):
+            rows = slice(first, first + n_rows)
+            if n_samples > n_rows:
+                features = self._encoding.forward(x[rows], tables, self.dtype, True)[1]
+            differentiate = partial(
+                self._encoding.second_order, x[rows], tables, seed=chunk_seed(seed, first)
+            )
+            dual = SecondOrder(x.new_empty(encoded[rows].shape), scalar.directions[rows])
+            tangents = differentiate(dual, features, (False, False, True))[2]
+            assert tangents is not None
+            tangents = as_dense(tangents)
+            if has_value_gradient:
+                dual = dual._replace(value_upstream=torch.empty_like(dual.upstream))
+            for row in range(first, min(first + n_rows, n_samples), chunk):
+                self._run(
+                    schedule,
+                    encoded[row : row + chunk],
+                    params.data_ptr(),
+                    _address(scalar.upstream, row),
+                    _address(records[row // chunk] if request.has_record else None),
+                    _address(dual.upstream, row - first),
+                    _address(dL_dparams),
+                    1,
+                    _address(tangents, row - first),
+                    _address(scalar.value_upstream, row),
+                    _address(dual.value_upstream, row - first),
+                    _address(dL_dupstream, row),
+                )
+            if request.wants_encoded:
+                dL_drows, dL_dtables, _ = differentiate(dual, features, of_encoding)
+                if dL_dx is not None and dL_drows is not None:
+                    dL_dx[rows] = dL_drows
+                if dL_dparams is not None and dL_dtables is not None:
+                    dL_dparams[self.spec.n_network_params :] += dL_dtables
+        return dL_dx, dL_dparams, dL_dupstream
+
     def _forward(
         self, encoded: Tensor, params: Tensor, outputs: Tensor | None, record: Tensor | None
     ) -> None:
         dtype, records = None if outputs is None else outputs.dtype, record is not None
-        self._run(
-            (dtype, records),
-            lambda layers: layers.forward(dtype, records),
-            encoded,
-            *map(_address, (params, outputs, record)),
+        schedule = self._schedule(
+            (dtype, records), lambda layers: layers.forward(dtype, records), self.chunk
         )
+        self._run(schedule, encoded, *map(_address, (params, outputs, record)))
 
     def _backward(
         self,
@@ -127,31 +200,27 @@ class LayeredKernels(Kernels):
             record = self._new_record(encoded)
             self._forward(encoded, params, None, record)
         dtype, wanted = upstream.dtype, (dL_dencoded is not None, dL_dparams is not None)
-        self._run(
-            (dtype, wanted),
-            lambda layers: layers.backward(dtype, wanted),
-            encoded,
-            *map(_address, (params, upstream, record, None, dL_dencoded)),
-            *(0, 0, 0),  # what a loss would need
-            _address(dL_dparams),
-            chunk_index,
+        schedule = self._schedule(
+            (dtype, wanted), lambda layers: layers.backward(dtype, wanted), self.chunk
         )
+        tensors = params, upstream, record, dL_dencoded, dL_dparams
+        self._run(schedule, encoded, *map(_address, tensors), chunk_index)
 
-    def _run(
-        self, key: object, planner: Callable[[Layers], list[Launch]], encoded: Tensor, *values: int
-    ) -> None:
+    def _schedule(
+        self, key: object, planner: Callable[[Layers], list[Launch]], chunk: int
+    ) -> Schedule:
+        """Without a `chunk`, it takes the largest that fits."""
         if key not in self._schedules:
             tf32 = self._tf32
             self._schedules[key] = Schedule(
-                self.spec,
-                self.dtype,
-                self._gpu,
-                lambda work: planner(Layers(work, tf32)),
-                self.chunk,
+                self.spec, self.dtype, self.gpu, lambda work: planner(Layers(work, tf32)), chunk
             )
+        return self._schedules[key]
+
+    def _run(self, schedule: Schedule, encoded: Tensor, *values: int) -> None:
         n = encoded.shape[0]
-        ready = self._schedules[key][n]
-        self._gpu.run_with_scratch(ready.plan, ready.scratch_bytes, encoded.data_ptr(), n, *values)
+        ready = schedule[n]
+        self.gpu.run_with_scratch(ready.plan, ready.scratch_bytes, encoded.data_ptr(), n, *values)
 
     def _tables(self, params: Tensor) -> Tensor:
         return as_dense(params.detach()[self.spec.n_network_params :])
@@ -169,10 +238,10 @@ class LayeredKernels(Kernels):
     def _record_bytes(self, n_samples: int) -> int:
         capacity = capacity_for(n_samples)
         if capacity not in self._record_sizes:
-            work = Workspace(self.spec, self.dtype, self._gpu.limits, capacity)
+            work = Workspace(self.spec, self.dtype, self.gpu.limits, capacity)
             self._record_sizes[capacity] = Layers(work, self._tf32).record_bytes
         return self._record_sizes[capacity]
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _address(tensor: Tensor | None, row: int = 0) -> int:
+    return 0 if tensor is None else tensor.data_ptr() + row * tensor.stride(0) * tensor.itemsize

@@ -1,44 +1,74 @@
 """A network of any shape as launches, one matrix product after another.
 
-`X` holds the encoded inputs. A forward pass may leave a record of every hidden layer in `FEATURES`,
-which the backward pass reads.
+`X` holds the encoded inputs. A forward pass may leave a record of every layer, which later passes
+read.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from fusefield.cuda import layer_launches as between
 from fusefield.cuda.activation import activation_type
-from fusefield.cuda.gemm import Epilogue, Gemm, padded
-from fusefield.cuda.launch import CUDA_TYPES, NULL, Launch, Slot, ceil_div, template
-from fusefield.cuda.workspace import (
-    FEATURES,
-    FIRST_SINK_SLOT,
-    INPUT_GRADIENT,
-    N_SAMPLES,
-    PARAMS,
-    ROWS,
-    Workspace,
-    X,
+from fusefield.cuda.gemm import TILE_HEIGHT, Epilogue, Gemm, Rows, padded
+from fusefield.cuda.launch import (
+    CUDA_TYPES,
+    NULL,
+    Argument,
+    Int64,
+    Launch,
+    Slot,
+    ceil_div,
+    template,
 )
+from fusefield.cuda.layer_launches import Block, Layer, Scaled
+from fusefield.cuda.workspace import N_SAMPLES, ROWS, Workspace, X
 
-_GRADIENT, _ADDS_TO_GRADIENT = Slot(FIRST_SINK_SLOT), Slot(FIRST_SINK_SLOT + 1)
-_THREADS = 256
-_HEAD_THREADS = 1024
-_SCALE_BYTES = 8
+RECORD, ENCODED_GRADIENT, GRADIENT, ADDS_TO_GRADIENT = (Slot(ROWS.index + i) for i in range(1, 5))
+
 _SLOPE_BITS = {"None": 0, "ReLU": 1, "LeakyReLU": 1}  # the others take a whole value
+_LINE_BYTES = 128
+
+# The epilogue for a hidden layer's index, and for the members of `ChainRuleArgs` after `slopes`.
+ChainRule = Callable[[int, Argument], Epilogue]
 
 
-class _Matrix(NamedTuple):
-    offset: int  # in bytes, within the parameters
-    n_rows: int
-    n_columns: int
+class Record(NamedTuple):
+    inputs: list[Rows]  # of every layer
+    slopes: list[Slot]  # of the hidden ones, or none at all
 
-    @property
-    def padded_shape(self) -> tuple[int, int]:
-        return padded(self.n_rows), padded(self.n_columns)
+
+class Curvatures(NamedTuple):
+    """Of one hidden layer, in the order of its slopes and times `factor`."""
+
+    values: Slot
+    scale: Slot
+    factor: float
+
+
+class Gradients(NamedTuple):
+    """What a walk back through the layers computes, in float32."""
+
+    of_encoded: Slot | None
+    of_weights: bool
+    of_biases: bool
+    adds: Slot | Int64  # whether those of the parameters are added to `GRADIENT`
+
+
+def is_curved(activation: str) -> bool:
+    return activation not in _SLOPE_BITS
+
+
+def plain_activation(dtype: torch.dtype, activation: str, biases: Slot | Int64 = NULL) -> Epilogue:
+    kind = template("Activate", CUDA_TYPES[dtype], activation, 0)
+    return Epilogue(kind, (biases, NULL, NULL, NULL, 0.0), dtype)
+
+
+def unscale(left: Slot | Int64, right: Slot | Int64 = NULL) -> Epilogue:
+    return Epilogue("Unscale", (left, right), torch.float32)
 
 
 class Layers:
@@ -46,149 +76,199 @@ class Layers:
 
     def __init__(self, work: Workspace, tf32: bool) -> None:
         assert work.spec.network
-        self._work, self._network = work, work.spec.network
-        self._gemm = Gemm(work.dtype, tf32, work.limits, N_SAMPLES, work.capacity)
-        self._matrices = []
-        offset = 0
-        for n_rows, n_columns in self._network.matrices:
-            self._matrices.append(_Matrix(offset, n_rows, n_columns))
-            offset += 4 * n_rows * n_columns
-        self._largest_matrix = max(padded(r) * padded(c) for r, c in self._network.matrices)
-        self._activation = activation_type(self._network, self._network.activation)
+        self.work, self.network = work, work.spec.network
+        self.gemm = Gemm(work.dtype, tf32, work.limits, N_SAMPLES, work.capacity)
+        self.layers = between.layers_of(self.network)
+        self.width = padded(self.network.n_neurons) if self.network.n_hidden_layers else 0
+        self._activation = activation_type(self.network, self.network.activation)
+        slope_bits = _SLOPE_BITS.get(self.network.activation, 8 * work.dtype.itemsize)
+        self.slope_bytes = self.gemm.n_tile_elements(self.width) * slope_bits // 8
 
-        width = padded(self._network.n_neurons) if self._network.n_hidden_layers else 0
-        slope_bits = _SLOPE_BITS.get(self._network.activation, 8 * work.dtype.itemsize)
-        self._values_bytes = work.capacity * width * work.dtype.itemsize
-        self._layer_bytes = self._values_bytes + self._gemm.n_tile_elements(width) * slope_bits // 8
-        self.record_bytes = self._network.n_hidden_layers * self._layer_bytes
+        shapes = [layer.padded_shape for layer in self.layers]
+        self._weights = work.allocate(max(m * n for m, n in shapes) * work.dtype.itemsize)
+        n_biases = max(m for m, _ in shapes) + between.SPARE_BIASES
+        self._biases = work.allocate(4 * n_biases) if self.network.bias else NULL
+        self.record_bytes = 0
+        self.record = self.new_record(self._extend_record)
+
+    def new_record(self, allocate: Callable[[int], Slot]) -> Record:
+        strides = [self.stride_of(layer) for layer in self.layers]
+        inputs = [
+            Rows(allocate(self.row_bytes(stride)) if i or layer.skip else X, stride)
+            for i, (layer, stride) in enumerate(zip(self.layers, strides, strict=True))
+        ]
+        return Record(inputs, [allocate(self.slope_bytes) for _ in self.layers[1:]])
+
+    def stride_of(self, layer: Layer) -> int:
+        """Of a layer's inputs. Those that a skip connection lengthens fill whole cache lines."""
+        n_columns, line = layer.padded_shape[1], _LINE_BYTES // self.work.dtype.itemsize
+        return ceil_div(n_columns, line) * line if layer.skip else n_columns
+
+    def row_bytes(self, stride: int) -> int:
+        return self.work.capacity * stride * self.work.dtype.itemsize
 
     def forward(self, output_dtype: torch.dtype | None, records: bool) -> list[Launch]:
         """Without `output_dtype` it only makes the record."""
-        work = self._work
-        weights = work.allocate(self._largest_matrix * work.dtype.itemsize)
-        turns = [] if records else [work.allocate(self._values_bytes) for _ in range(2)]
-        launches, inputs = [], X
-        for i, matrix in enumerate(self._matrices[:-1]):
-            values = self._values(i) if records else turns[i % 2]
-            activate = template("Activate", work.storage_type, self._activation, records)
-            epilogue = Epilogue(activate, (self._slopes(i) if records else NULL,), work.dtype)
-            launches += [
-                self._pad(matrix, weights, backward=False),
-                self._gemm.by_weights(inputs, weights, values, *matrix.padded_shape, epilogue),
-            ]
-            inputs = values
+        record = self.record if records else self._passing_record()
+        launches = self.fill(record)
         if output_dtype:
-            activation = self._network.output_activation
-            launches += self._last_layer(inputs, weights, ROWS, output_dtype, activation)
+            activation = activation_type(self.network, self.network.output_activation)
+            launches += self._last_layer(record, ROWS, output_dtype, activation)
         return launches
 
     def backward(self, upstream_dtype: torch.dtype, wanted: tuple[bool, bool]) -> list[Launch]:
-        """To the float32 gradients of the encoded inputs and of the weights, each if `wanted`."""
-        work, gemm = self._work, self._gemm
-        wants_inputs, wants_weights = wanted
-        shapes = [matrix.padded_shape for matrix in self._matrices]
-        weights = work.allocate(self._largest_matrix * work.dtype.itemsize)
-        shares = work.allocate(4 * max(gemm.n_splits(m, n) * m * n for m, n in shapes))
-        scales = work.allocate(_SCALE_BYTES * len(shapes))
-        turns = [work.allocate(self._values_bytes) for _ in range(2)]
-        deltas = work.allocate(work.capacity * shapes[-1][0] * work.dtype.itemsize)
+        """To the float32 gradients of the encoded inputs and of the parameters, if `wanted`."""
+        of_encoded = ENCODED_GRADIENT if wanted[0] else None
+        gradients = Gradients(of_encoded, wanted[1], wanted[1], ADDS_TO_GRADIENT)
+        launches, sums = self.output_sums(self.record)
+        head, deltas, scales = self.head(upstream_dtype, sums)
+        inputs, rule = self.own_inputs(self.record), self.by_slopes(self.record)
+        return launches + head + self.walk_back(deltas, scales, inputs, rule, gradients)
 
-        launches = self._head(upstream_dtype, weights, deltas, scales)
-        for i, matrix in reversed(list(enumerate(self._matrices))):
-            m, n = shapes[i]
-            scale = scales + _SCALE_BYTES * i
-            unscale = Epilogue("Unscale", (scale,), torch.float32)
-            if wants_weights:
-                launches += [
-                    gemm.over_samples(deltas, self._inputs(i), shares, m, n, unscale),
-                    _add_splits(matrix, shares, gemm.n_splits(m, n)),
-                ]
-            if i:
-                differentiate = template("Differentiate", work.storage_type, self._activation)
-                arguments = self._slopes(i - 1), scale, scale + -_SCALE_BYTES
-                results, epilogue = turns[i % 2], Epilogue(differentiate, arguments, work.dtype)
-            elif wants_inputs:
-                results, epilogue = INPUT_GRADIENT, unscale
-            else:
-                break
-            launches += [
-                self._pad(matrix, weights, backward=True),
-                gemm.by_weights(deltas, weights, results, n, m, epilogue),
-            ]
-            deltas = results
+    def fill(self, record: Record, curvatures: Sequence[Curvatures] = ()) -> list[Launch]:
+        """Runs all but the last layer."""
+        work, launches = self.work, []
+        order = 2 if curvatures else 1 if record.slopes else 0
+        activate = template("Activate", work.storage_type, self._activation, order)
+        encoded = Scaled(Rows(X, self.network.n_inputs))
+        for i, (layer, inputs) in enumerate(zip(self.layers, record.inputs, strict=True)):
+            if layer.skip:
+                starts = (0, layer.own.padded_shape[1]) if i == 0 else (self.width,)
+                for start in starts:
+                    target = Scaled(self.from_column(inputs, start))
+                    launches.append(between.copy_rows(work, encoded, self.network.n_inputs, target))
+            if i < self.network.n_hidden_layers:
+                slopes = record.slopes[i] if record.slopes else NULL
+                others = curvatures[i] if curvatures else (NULL, NULL, 0.0)
+                epilogue = Epilogue(activate, (self._biases, slopes, *others), work.dtype)
+                launches += self.through(layer, inputs, record.inputs[i + 1], epilogue)
         return launches
 
-    def _values(self, layer: int) -> Slot:
-        return FEATURES + layer * self._layer_bytes
+    def through(
+        self, layer: Layer, inputs: Rows, results: Slot | Rows, epilogue: Epilogue, n: int = 0
+    ) -> list[Launch]:
+        """The layer's first `n` sums, or all its padded ones."""
+        m, k = layer.padded_shape
+        transposes = self.gemm.transposes_weights
+        return [
+            between.pad_weights(self.work, layer, self._weights, self._biases, transposes),
+            self.gemm.by_weights(inputs, self._weights, results, n or m, k, epilogue),
+        ]
 
-    def _slopes(self, layer: int) -> Slot:
-        return self._values(layer) + self._values_bytes
+    def from_column(self, rows: Rows, column: int) -> Rows:
+        return Rows(rows.address + column * self.work.dtype.itemsize, rows.stride)
 
-    def _inputs(self, layer: int) -> Slot:
-        return self._values(layer - 1) if layer else X
+    def output_sums(self, record: Record) -> tuple[list[Launch], Slot | Int64]:
+        """The output activation's inputs, if there is one."""
+        if self.network.output_activation == "None":
+            return [], NULL
+        sums = self.work.allocate_planes(self.network.n_outputs)
+        return self._last_layer(record, sums, torch.float32, "NoneActivation"), sums
+
+    def head(
+        self, upstream_dtype: torch.dtype, sums: Slot | Int64
+    ) -> tuple[list[Launch], Scaled, Iterator[Slot]]:
+        """The last layer's deltas, and a scale for those of each other layer."""
+        activation = activation_type(self.network, self.network.output_activation)
+        sizes = self.network.n_outputs, self.network.n_hidden_layers
+        return between.to_scaled(self.work, ROWS, upstream_dtype, *sizes, activation, sums)
+
+    def by_slopes(self, record: Record) -> ChainRule:
+        work = self.work
+        kind = template("Differentiate", work.storage_type, self._activation, self.network.bias)
+        return lambda i, arguments: Epilogue(kind, (record.slopes[i], arguments), work.dtype)
+
+    def walk_back(
+        self,
+        deltas: Scaled,
+        scales: Iterator[Slot],
+        inputs: Sequence[Scaled],
+        rule: ChainRule,
+        wanted: Gradients,
+    ) -> list[Launch]:
+        """From the last layer's `deltas`. `inputs` are each layer's, without those of skips."""
+        work, gemm = self.work, self.gemm
+        blocks = [block for layer in self.layers for block in (layer.own, layer.skip) if block]
+        shapes = [block.padded_shape for block in blocks]
+        n_shares = max(
+            max(gemm.n_splits(m, n) * n, between.MAX_COLUMN_SHARES) * m for m, n in shapes
+        )
+        shares = work.allocate(4 * n_shares)
+        turns = [work.allocate(self.row_bytes(self.width)) for _ in range(2)]
+        n_summed_rows = ceil_div(work.capacity, TILE_HEIGHT) * gemm.column_sums_per_tile
+        sums_columns = wanted.of_biases and self.network.bias
+        column_sums = work.allocate(4 * n_summed_rows * self.width * sums_columns)
+        n_encoded = self.network.n_inputs
+        addend = work.allocate_planes(n_encoded * bool(self.network.skip_connections))
+
+        launches: list[Launch] = []
+        has_encoded_gradient = False
+        for i, layer in reversed(list(enumerate(self.layers))):
+            if wanted.of_biases and layer.biases:
+                summed = (
+                    Scaled(Rows(column_sums, self.width), deltas.scale),
+                    gemm.column_sums_per_tile,
+                )
+                source = (deltas, None) if layer is self.layers[-1] else summed
+                sink = shares, GRADIENT, wanted.adds, layer.biases
+                launches += between.sum_columns(work, *source, *sink)
+            for block, operand in ((layer.own, inputs[i]), (layer.skip, inputs[0])):
+                if block and wanted.of_weights:
+                    launches += self._weight_gradient(block, deltas, operand, shares, wanted.adds)
+                if block and wanted.of_encoded and operand is inputs[0]:
+                    results = addend if has_encoded_gradient else wanted.of_encoded
+                    launches += self._back_through(block, deltas, results, unscale(deltas.scale))
+                    if has_encoded_gradient:
+                        launches.append(
+                            between.add_rows(work, addend, wanted.of_encoded, n_encoded)
+                        )
+                    has_encoded_gradient = True
+            if i:
+                earlier = Scaled(Rows(turns[i % 2], self.width), next(scales))
+                arguments = deltas.scale, earlier.scale, column_sums if sums_columns else NULL
+                epilogue = rule(i - 1, arguments)
+                launches += self._back_through(layer.own, deltas, earlier.rows.address, epilogue)
+                deltas = earlier
+        return launches
+
+    def own_inputs(self, record: Record) -> list[Scaled]:
+        return [Scaled(rows) for rows in (Rows(X, self.network.n_inputs), *record.inputs[1:])]
+
+    def _extend_record(self, n_bytes: int) -> Slot:
+        self.record_bytes += n_bytes
+        return RECORD + (self.record_bytes - n_bytes)
+
+    def _passing_record(self) -> Record:
+        """Layers take turns in two buffers."""
+        inputs = self.record.inputs
+        strides = [0 if rows.address is X else rows.stride for rows in inputs]
+        turns = [self.work.allocate(self.row_bytes(max(strides[i::2], default=0))) for i in (0, 1)]
+        return Record(
+            [Rows(turns[i % 2], n) if n else inputs[i] for i, n in enumerate(strides)], slopes=[]
+        )
 
     def _last_layer(
-        self, inputs: Slot, weights: Slot, outputs: Slot, dtype: torch.dtype, activation: str
+        self, record: Record, outputs: Slot, dtype: torch.dtype, activation: str
     ) -> list[Launch]:
-        matrix = self._matrices[-1]
-        activate = template(
-            "Activate", CUDA_TYPES[dtype], activation_type(self._network, activation), False
-        )
-        n, k = self._network.n_outputs, matrix.padded_shape[1]
+        epilogue = plain_activation(dtype, activation, self._biases)
+        n_outputs = self.network.n_outputs
+        return self.through(self.layers[-1], record.inputs[-1], outputs, epilogue, n_outputs)
+
+    def _weight_gradient(
+        self, block: Block, deltas: Scaled, inputs: Scaled, shares: Slot, adds: Slot | Int64
+    ) -> list[Launch]:
+        (m, n), epilogue = block.padded_shape, unscale(deltas.scale, inputs.scale)
         return [
-            self._pad(matrix, weights, backward=False),
-            self._gemm.by_weights(
-                inputs, weights, outputs, n, k, Epilogue(activate, (NULL,), dtype)
-            ),
+            self.gemm.over_samples(deltas.rows.address, inputs.rows, shares, m, n, epilogue),
+            between.add_splits(shares, self.gemm.n_splits(m, n), GRADIENT, adds, block),
         ]
 
-    def _head(
-        self, upstream_dtype: torch.dtype, weights: Slot, deltas: Slot, scales: Slot
+    def _back_through(
+        self, block: Block, deltas: Scaled, results: Slot, epilogue: Epilogue
     ) -> list[Launch]:
-        work, network = self._work, self._network
-        launches, sums = [], None
-        if network.output_activation != "None":
-            sums = work.allocate_planes(network.n_outputs)
-            inputs = self._inputs(network.n_hidden_layers)
-            launches = self._last_layer(inputs, weights, sums, torch.float32, "None")
-        n_threads = work.capacity * network.n_padded_outputs // 8
-        n_blocks = min(ceil_div(n_threads, _HEAD_THREADS), 2 * work.limits.n_multiprocessors)
-        activation = activation_type(network, network.output_activation)
-        kernel = template("LayerHead", work.storage_type, CUDA_TYPES[upstream_dtype], activation)
-        arguments = (ROWS, sums or NULL, deltas, work.allocate(4 * n_blocks), scales, N_SAMPLES)
-        sizes = network.n_outputs, network.n_padded_outputs, len(self._matrices)
-        return launches + [
-            Launch(
-                "layer_head",
-                kernel,
-                (n_blocks, 1),
-                _HEAD_THREADS,
-                (*arguments, *sizes, stores),
-                4 * _HEAD_THREADS // 32,
-            )
-            for stores in (0, 1)
+        (m, n), transposes = block.padded_shape, not self.gemm.transposes_weights
+        alone = Layer(block, None, None)
+        return [
+            between.pad_weights(self.work, alone, self._weights, NULL, transposes),
+            self.gemm.by_weights(deltas.rows, self._weights, results, n, m, epilogue),
         ]
-
-    def _pad(self, matrix: _Matrix, to: Slot, backward: bool) -> Launch:
-        shape, strides = (matrix.n_rows, matrix.n_columns), (matrix.n_columns, 1)
-        if backward != self._gemm.transposes_weights:
-            shape, strides = shape[::-1], strides[::-1]
-        n_rows, n_columns = map(padded, shape)
-        return Launch(
-            "layer_weights",
-            template("PadWeights", self._work.storage_type),
-            (ceil_div(n_rows * n_columns, 4 * _THREADS), 1),
-            _THREADS,
-            (PARAMS + matrix.offset, to, *shape, *strides, n_rows, n_columns),
-        )
-
-
-def _add_splits(matrix: _Matrix, shares: Slot, n_splits: int) -> Launch:
-    sizes = matrix.n_rows, matrix.n_columns, *matrix.padded_shape, n_splits
-    return Launch(
-        "layer_weights",
-        "AddSplits",
-        (ceil_div(matrix.n_rows * matrix.n_columns, _THREADS), 1),
-        _THREADS,
-        (shares, _GRADIENT + matrix.offset, _ADDS_TO_GRADIENT, *sizes),
-    )

@@ -15,14 +15,15 @@ _TF32 = 11
 
 def tensor_map(
     address: Slot,
+    stride: int,
     dtype: torch.dtype,
     n_rows: Slot | Int64,
     n_columns: int,
     box_rows: int,
     rounds_to_tf32: bool = False,
 ) -> Argument:
-    """A `MatrixBoxes` of src/native/tensor_map.h, for dense rows that start on 16 bytes."""
+    """A `MatrixBoxes` of src/native/tensor_map.h, for rows that start on 16 bytes."""
     size = dtype.itemsize
     kind = _TF32 if rounds_to_tf32 and dtype is torch.float32 else _PLAIN_TYPES[size]
-    shape = Int64(n_columns), n_rows, Int64(n_columns * size)
+    shape = Int64(n_columns), n_rows, Int64(stride * size)
     return (address, *shape, ROW_BYTES // size, box_rows, kind, *[NULL] * 10)

@@ -10,7 +10,10 @@ SPARE_FACTORS = 256
 
 
 class QuantizedLayer(NamedTuple):
-    """Both sizes are padded. Each row has two factors: one for its sum, one for its activation."""
+    """Both sizes are padded. Each row has two factors: one for its sum, one for its activation.
+
+    With `skips`, the last columns read the encoded inputs in 8 bits.
+    """
 
     n_rows: int
     n_columns: int
@@ -18,6 +21,7 @@ class QuantizedLayer(NamedTuple):
     first_row: int
     activation: str
     network: NetworkSpec
+    skips: bool
 
     @property
     def weights(self) -> slice:
@@ -33,11 +37,13 @@ def quantized_layers(spec: ModelSpec) -> list[QuantizedLayer]:
         return []
     activations = [network.activation] * network.n_hidden_layers + [network.output_activation]
     layers, first_weight, first_row = [], 0, 0
-    for shape, activation in zip(network.matrices, activations, strict=True):
-        n_rows, n_columns = (size + -size % PADDING for size in shape)
-        layers.append(
-            QuantizedLayer(n_rows, n_columns, first_weight, first_row, activation, network)
-        )
+    n_own = network.n_inputs
+    for i, ((n_rows, _), activation) in enumerate(zip(network.matrices, activations, strict=True)):
+        # A first layer that reads the encoded inputs twice adds the two halves of its weights.
+        skips = i > 0 and i in network.skip_connections
+        shape = n_rows + -n_rows % PADDING, n_own + network.n_inputs * skips
+        layers.append(QuantizedLayer(*shape, first_weight, first_row, activation, network, skips))
+        n_own = shape[0]
         first_weight, first_row = layers[-1].weights.stop, layers[-1].rows.stop
     return layers
 

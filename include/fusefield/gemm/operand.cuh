@@ -21,10 +21,10 @@ struct Operand {
 
   // Starts copying from (first, l) on, of a matrix with `extent` by `k` values. Zeros lie beyond.
   template <int Threads>
-  DEVICE void load(const T* matrix, int extent, int k, int first, int l) {
-    const int stride = Transposed ? ceil_div(extent, 16) * 16 : k;
+  DEVICE void load(const T* matrix, int stride, int extent, int k, int first, int l) {
     const int top = Transposed ? l : first, left = Transposed ? first : l;
-    const int rows_left = (Transposed ? k : extent) - top, columns_left = stride - left;
+    const int rows_left = (Transposed ? k : extent) - top;
+    const int columns_left = (Transposed ? extent : k) - left;
     const T* const corner = matrix + i64(top) * stride + left;
     constexpr int across = n_columns / per_copy;
     static_assert(n_rows * across % Threads == 0);

@@ -13,10 +13,10 @@ struct Tile {
 };
 
 // An operand is stored with l as its column or, if transposed, as its row. Rows of operands start
-// on 16 bytes. c is dense, and holds an m x n matrix for each split of the summed axis.
+// on 16 bytes. c holds an m x n matrix for each split of the summed axis.
 struct Problem {
   i64 m, k;
-  int n, n_splits;
+  int n, n_splits, a_stride, b_stride, c_stride;
 
   DEVICE int n_tiles(int width) const {
     return ceil_div(int(m), tile_height) * ceil_div(n, width) * n_splits;
@@ -32,22 +32,36 @@ struct Problem {
   }
 };
 
-// Writes a thread's values straight from its registers. `Fragment` says where in the tile each
-// lies, and that they come in runs of adjacent columns. `Aligned` means that n is whole runs.
+// A `Fragment` says where in the tile a thread's sums lie: sum i in row first_row() + row(i), and
+// in column first_column() + column(i). Its `n_columns` come in runs of `run`, every `run_step`
+// columns. The same columns belong to `n_lanes` lanes that are `lane_step` apart, in each of
+// `n_groups` warps. This one is of Hopper's 8 warps that follow the producer's 4.
+template <int Width>
+struct HopperFragment {
+  static constexpr int n_columns = Width / 4, run = 2, run_step = 8;
+  static constexpr int n_lanes = 8, lane_step = 4, n_groups = 8;
+  DEVICE static int group() { return threadIdx.x / 32 - 4; }
+  DEVICE static int first_row() { return 16 * group() + lane_index() / 4; }
+  DEVICE static int first_column() { return 2 * (lane_index() % 4); }
+  DEVICE static int row(int i) { return i / 2 % 2 * 8; }
+  DEVICE static int column(int i) { return i / 4 * 8 + i % 2; }
+};
+
+// Writes a thread's values straight from its registers. `Aligned` means that n is whole runs.
 template <typename Fragment, bool Aligned, typename Output, int N>
 DEVICE void store_fragment(Output* c, const Problem& problem, const Tile& tile,
                            const float (&values)[N]) {
   constexpr int run = Aligned ? Fragment::run : 1;
   const int row = tile.row + Fragment::first_row(), column = tile.column + Fragment::first_column();
   const int rows_left = int(problem.m) - row, columns_left = problem.n - column;
-  c += (tile.split * problem.m + row) * problem.n + column;
+  c += (tile.split * problem.m + row) * problem.c_stride + column;
 #pragma unroll
   for (int i = 0; i < N; i += run) {
     if (Fragment::row(i) < rows_left && Fragment::column(i) < columns_left) {
       Vector<float, run> adjacent;
 #pragma unroll
       for (int j = 0; j < run; ++j) adjacent[j] = values[i + j];
-      store_vector(c + Fragment::row(i) * problem.n + Fragment::column(i),
+      store_vector(c + Fragment::row(i) * problem.c_stride + Fragment::column(i),
                    to_elements<Output>(adjacent));
     }
   }

@@ -19,12 +19,12 @@ struct TurnedOperand {
   DEVICE const float* at(int i, int l) const { return &values[l][i]; }
 
   template <int Threads>
-  DEVICE void load(const float* matrix, int extent, int k, int first, int l) {
+  DEVICE void load(const float* matrix, int stride, int extent, int k, int first, int l) {
     const int top = threadIdx.x / 8, left = threadIdx.x % 8;
     const int rows_left = l < k ? extent - first - top : 0;
-    const float* from = matrix + i64(first + top) * k + l + left;
+    const float* from = matrix + i64(first + top) * stride + l + left;
 #pragma unroll
-    for (int row = 0; row < tile_height; row += Threads / 8, from += Threads / 8 * k) {
+    for (int row = 0; row < tile_height; row += Threads / 8, from += Threads / 8 * stride) {
 #pragma unroll
       for (int column = 0; column < depth; column += 8) {
         float& to = values[left + column][top + row];
@@ -50,8 +50,10 @@ struct ThreadProduct {
   static constexpr int down = 8, across = Width / 16;
   static constexpr int n_sums = down * across;
 
-  static constexpr int run = 4;
-  DEVICE static int first_row() { return 4 * (threadIdx.x / 64 * 4 + lane_index() / 2 % 4); }
+  static constexpr int n_columns = across, run = 4, run_step = 64;
+  static constexpr int n_lanes = 4, lane_step = 2, n_groups = 4;
+  DEVICE static int group() { return threadIdx.x / 64; }
+  DEVICE static int first_row() { return 4 * (group() * 4 + lane_index() / 2 % 4); }
   DEVICE static int first_column() {
     return 4 * (threadIdx.x / 32 % 2 * 8 + lane_index() / 8 * 2 + lane_index() % 2);
   }

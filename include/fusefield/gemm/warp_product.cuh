@@ -24,7 +24,9 @@ struct WarpProduct {
   static constexpr int n_sums = tile_height * Width / n_threads;
   static constexpr int down = tile_height / 2 / 16, across = Width / 2 / 8;  // atoms of a warp
 
-  static constexpr int run = 2;
+  static constexpr int n_columns = 2 * across, run = 2, run_step = 8;
+  static constexpr int n_lanes = 8, lane_step = 4, n_groups = 2;
+  DEVICE static int group() { return threadIdx.x / 64; }
   DEVICE static int first_row() { return warp_row() + lane_index() / 4; }
   DEVICE static int first_column() { return warp_column() + 2 * (lane_index() % 4); }
   DEVICE static int row(int i) { return i / (4 * across) * 16 + i / 2 % 2 * 8; }
@@ -49,7 +51,7 @@ struct WarpProduct {
   }
 
  private:
-  DEVICE static int warp_row() { return threadIdx.x / 64 * (tile_height / 2); }
+  DEVICE static int warp_row() { return group() * (tile_height / 2); }
   DEVICE static int warp_column() { return threadIdx.x / 32 % 2 * (Width / 2); }
 
   // Four blocks of 8 by 16 bytes, in the order in which mma.sync takes its left or right operand.
