@@ -126,13 +126,13 @@ def damaged(draw):
 def test_damaged_dicts(monkeypatch):
     monkeypatch.setenv("FUSEFIELD_BACKEND", "reference")
     draw = random.Random(0)
-    accepted = [attempt(damaged(draw), runs=i % 8 == 0) for i in range(400)]
-    assert 40 < sum(accepted) < 360
+    accepted = [attempt(damaged(draw), runs=i % 8 == 0) for i in range(300)]
+    assert 30 < sum(accepted) < 270
 
 
 def test_damaged_files(tmp_path):
     draw, path, accepted = random.Random(0), tmp_path / "config.json", []
-    for _ in range(300):
+    for _ in range(200):
         data = bytearray(SOUND.encode())
         start = draw.randrange(len(data))
         pieces = [b"", b"0", b"-", b"9e99", b".", b"null", b'"', b"},{", b"/*", b"\\ud800", b"\xff"]

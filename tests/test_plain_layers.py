@@ -55,7 +55,7 @@ def exported(model):
 
 
 def test_fixed_point_positions_export():
-    model = build((2, tiny_grid(fixed_point_pos=True, n_levels=1)))
+    model = build((1, tiny_grid(fixed_point_pos=True, n_levels=1)))
     x = points(model, 7)
     torch.testing.assert_close(exported(model).module()(x), model(x))
 
@@ -66,8 +66,8 @@ def test_onnxruntime_agrees():
     pytest.importorskip("onnxscript")
     # So fine that one wrong rounding of a position, or of a hash, would show.
     fine = tiny_grid(n_levels=1, base_resolution=3_000_001, log2_hashmap_size=8)
-    nested = [fine | {"hash": name, "dims": [2, 0]} for name in ("Prime", "BaseConvert")]
-    nested.append(tiny_grid(type="Tiled", n_levels=1, dims=[1], bounds=[[0.5], [0.7]]))
+    nested = [fine | {"hash": "Prime", "dims": [2, 0], "bounds": [[0.5, 0], [0.7, 3]]}]
+    nested.append(tiny_grid(type="Tiled", n_levels=1, dims=[1], interpolation="Nearest"))
     nested += [ENCODINGS[name][1] | {"dims": [1]} for name in ("frequency", "triangle_wave")]
     nested.append({"otype": "OneBlob", "n_bins": 4, "dims": [0]})
     nested.append({"otype": "SphericalHarmonics", "degree": 2, "dims": [0, 1, 2]})

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from fusefield.cuda.device_function import device_function
 from fusefield.plain.to_torch import to_torch
 from fusefield.runners import Runner
 from fusefield.specs.model import ModelSpec
@@ -92,6 +93,10 @@ class FieldMembers(torch.nn.Module):
         """A copy in ordinary PyTorch layers, which exports through `torch.export` and ONNX."""
         with torch.inference_mode(False):
             return to_torch(self._spec, self._checked_params()).train(self.training)
+
+    def device_function(self, name: str) -> str:
+        """CUDA source of `__device__ void name(const float* params, const float*, float*)`."""
+        return device_function(self._spec, name)
 
     def _change_spec(self, spec: ModelSpec) -> None:
         self._spec = spec
