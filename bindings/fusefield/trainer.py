@@ -62,8 +62,8 @@ class Trainer:
         self._loss = parse_loss(loss_config)
         self._loss.check_width(spec.n_outputs)
         optimizer = parse_optimizer(optimizer_config)
-        self._loss_config = plain_copy(loss_config)
-        self._optimizer_config = plain_copy(optimizer_config)
+        self._loss_config = plain_copy(loss_config, "loss")
+        self._optimizer_config = plain_copy(optimizer_config, "optimizer")
         self._ranks = None if process_group is None else Ranks(process_group)
         self._seed_counter = digest(model.seed % 2**64, n_bytes=7)
         if self._ranks:
