@@ -133,6 +133,13 @@ def test_an_export_follows_the_reference(own_gpu):
     assert_close(traced(x), want.double(), 3e-3, "outputs", outliers=0.05)
 
 
+def test_a_forced_cpu_back_end_does_not_fall_back(monkeypatch):
+    quantized = quantize(field(None), points(1), INT8)
+    monkeypatch.setenv("FUSEFIELD_BACKEND", "cpu")
+    with pytest.raises(fusefield.ConfigError, match="no kernels for the CPU"):
+        quantized(points(1))
+
+
 def test_mistakes_name_the_alternative():
     model, x = field(mlp(16, 1)), points(100)
     quantized = quantize(model, x, INT8)

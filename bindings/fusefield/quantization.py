@@ -77,7 +77,7 @@ class QuantizedModel(torch.nn.Module):
         device = self._tensors().weights.device
         rows = as_rows(x, self.n_input_dims, device, "the input").detach()
         if is_dynamo_compiling():  # a break in the graph keeps the kernels
-            outputs: Tensor = torch.compiler.disable(self._infer)(rows)  # type: ignore[no-untyped-call]
+            outputs: Tensor = torch.compiler.disable(self._infer)(rows)
         else:
             outputs = self._infer(rows)
         outputs = outputs.reshape(*x.shape[:-1], self.n_output_dims)
@@ -115,6 +115,11 @@ class QuantizedModel(torch.nn.Module):
                 raise ConfigError(
                     f"FUSEFIELD_BACKEND is cuda, but {device} has no kernels for this model in"
                     f" {self.dtype}. float8 needs compute capability 8.9; torch.int8 runs on all"
+                )
+            elif forced_backend() == "cpu":
+                raise ConfigError(
+                    "FUSEFIELD_BACKEND is cpu, but quantised models have no kernels for the CPU:"
+                    " unset it, and they run on the reference"
                 )
             self._kernels[key] = kernels
         return self._kernels[key]

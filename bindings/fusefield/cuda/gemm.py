@@ -83,7 +83,7 @@ class _Problem(NamedTuple):
     epilogue: Epilogue
 
 
-def as_rows(matrix: Slot | Rows, width: int) -> Rows:
+def _with_stride(matrix: Slot | Rows, width: int) -> Rows:
     return matrix if isinstance(matrix, Rows) else Rows(matrix, width)
 
 
@@ -125,16 +125,16 @@ class Gemm:
         """
         b = Rows(weights, padded(n) if self.transposes_weights else k)
         sizes = self.n_samples, Int64(k), n, 1, self.capacity, (k, k)
-        matrices = as_rows(rows, k), b, as_rows(results, n)
-        return self._launch(_Problem(*matrices, *sizes, False, epilogue))
+        a, c = _with_stride(rows, k), _with_stride(results, n)
+        return self._launch(_Problem(a, b, c, *sizes, False, epilogue))
 
     def over_samples(
         self, left: Slot, right: Slot | Rows, shares: Slot, m: int, n: int, epilogue: Epilogue
     ) -> Launch:
         """shares [n_splits, m, n] sum to left [samples, m] transposed by right [samples, n]."""
         sizes = Int64(m), self.n_samples, n, self.n_splits(m, n), m, (m, n)
-        matrices = Rows(left, m), as_rows(right, n), Rows(shares, n)
-        return self._launch(_Problem(*matrices, *sizes, True, epilogue))
+        a, b, c = Rows(left, m), _with_stride(right, n), Rows(shares, n)
+        return self._launch(_Problem(a, b, c, *sizes, True, epilogue))
 
     def n_splits(self, m: int, n: int) -> int:
         """As many as keep the GPU busy in one wave."""

@@ -12,7 +12,7 @@ from fusefield.cuda.device import Device
 from fusefield.cuda.launch import Launch, ceil_div
 from fusefield.cuda.layer_tangents import Request, has_curvatures, second_order
 from fusefield.cuda.layers import Layers
-from fusefield.cuda.model import ModelKernels, chunk_seed
+from fusefield.cuda.model import ModelKernels, address_of, chunk_seed
 from fusefield.cuda.schedule import Schedule, capacity_for
 from fusefield.cuda.workspace import Workspace
 from fusefield.kernels import Kernels, SecondOrder
@@ -159,15 +159,15 @@ class LayeredKernels(Kernels):
                     schedule,
                     encoded[row : row + chunk],
                     params.data_ptr(),
-                    _address(scalar.upstream, row),
-                    _address(records[row // chunk] if request.has_record else None),
-                    _address(dual.upstream, row - first),
-                    _address(dL_dparams),
+                    _row_address(scalar.upstream, row),
+                    address_of(records[row // chunk] if request.has_record else None),
+                    _row_address(dual.upstream, row - first),
+                    address_of(dL_dparams),
                     1,
-                    _address(tangents, row - first),
-                    _address(scalar.value_upstream, row),
-                    _address(dual.value_upstream, row - first),
-                    _address(dL_dupstream, row),
+                    _row_address(tangents, row - first),
+                    _row_address(scalar.value_upstream, row),
+                    _row_address(dual.value_upstream, row - first),
+                    _row_address(dL_dupstream, row),
                 )
             if request.wants_encoded:
                 dL_drows, dL_dtables, _ = differentiate(dual, features, of_encoding)
@@ -184,7 +184,7 @@ class LayeredKernels(Kernels):
         schedule = self._schedule(
             (dtype, records), lambda layers: layers.forward(dtype, records), self.chunk
         )
-        self._run(schedule, encoded, *map(_address, (params, outputs, record)))
+        self._run(schedule, encoded, *map(address_of, (params, outputs, record)))
 
     def _backward(
         self,
@@ -204,7 +204,7 @@ class LayeredKernels(Kernels):
             (dtype, wanted), lambda layers: layers.backward(dtype, wanted), self.chunk
         )
         tensors = params, upstream, record, dL_dencoded, dL_dparams
-        self._run(schedule, encoded, *map(_address, tensors), chunk_index)
+        self._run(schedule, encoded, *map(address_of, tensors), chunk_index)
 
     def _schedule(
         self, key: object, planner: Callable[[Layers], list[Launch]], chunk: int
@@ -243,5 +243,5 @@ class LayeredKernels(Kernels):
         return self._record_sizes[capacity]
 
 
-def _address(tensor: Tensor | None, row: int = 0) -> int:
-    return 0 if tensor is None else tensor.data_ptr() + row * tensor.stride(0) * tensor.itemsize
+def _row_address(tensor: Tensor | None, row: int) -> int:
+    return 0 if tensor is None else tensor[row].data_ptr()

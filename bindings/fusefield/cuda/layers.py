@@ -188,51 +188,49 @@ class Layers:
     ) -> list[Launch]:
         """From the last layer's `deltas`. `inputs` are each layer's, without those of skips."""
         work, gemm = self.work, self.gemm
-        blocks = [block for layer in self.layers for block in (layer.own, layer.skip) if block]
-        shapes = [block.padded_shape for block in blocks]
-        n_shares = max(
-            max(gemm.n_splits(m, n) * n, between.MAX_COLUMN_SHARES) * m for m, n in shapes
-        )
-        shares = work.allocate(4 * n_shares)
+        shares = work.allocate(4 * self._n_share_floats())
         turns = [work.allocate(self.row_bytes(self.width)) for _ in range(2)]
-        n_summed_rows = ceil_div(work.capacity, TILE_HEIGHT) * gemm.column_sums_per_tile
         sums_columns = wanted.of_biases and self.network.bias
+        n_summed_rows = ceil_div(work.capacity, TILE_HEIGHT) * gemm.column_sums_per_tile
         column_sums = work.allocate(4 * n_summed_rows * self.width * sums_columns)
-        n_encoded = self.network.n_inputs
-        addend = work.allocate_planes(n_encoded * bool(self.network.skip_connections))
+        skips, n_encoded = self.network.skip_connections, self.network.n_inputs
+        addend = work.allocate_planes(n_encoded if skips else 0)
 
         launches: list[Launch] = []
-        has_encoded_gradient = False
+        of_encoded = wanted.of_encoded  # the first block that reads them writes, and others add
+        to_sum, rows_per_tile = deltas, None
         for i, layer in reversed(list(enumerate(self.layers))):
             if wanted.of_biases and layer.biases:
-                summed = (
-                    Scaled(Rows(column_sums, self.width), deltas.scale),
-                    gemm.column_sums_per_tile,
-                )
-                source = (deltas, None) if layer is self.layers[-1] else summed
-                sink = shares, GRADIENT, wanted.adds, layer.biases
-                launches += between.sum_columns(work, *source, *sink)
-            for block, operand in ((layer.own, inputs[i]), (layer.skip, inputs[0])):
+                sink = GRADIENT, wanted.adds, layer.biases
+                launches += between.sum_columns(work, to_sum, rows_per_tile, shares, *sink)
+            for block, source in ((layer.own, i), (layer.skip, 0)):
                 if block and wanted.of_weights:
-                    launches += self._weight_gradient(block, deltas, operand, shares, wanted.adds)
-                if block and wanted.of_encoded and operand is inputs[0]:
-                    results = addend if has_encoded_gradient else wanted.of_encoded
-                    launches += self._back_through(block, deltas, results, unscale(deltas.scale))
-                    if has_encoded_gradient:
-                        launches.append(
-                            between.add_rows(work, addend, wanted.of_encoded, n_encoded)
-                        )
-                    has_encoded_gradient = True
+                    operands = deltas, inputs[source]
+                    launches += self._weight_gradient(block, *operands, shares, wanted.adds)
+                if block and source == 0 and of_encoded and wanted.of_encoded:
+                    launches += self._back_through(block, deltas, of_encoded, unscale(deltas.scale))
+                    if of_encoded is addend:
+                        launches += [between.add_rows(work, addend, wanted.of_encoded, n_encoded)]
+                    of_encoded = addend
             if i:
                 earlier = Scaled(Rows(turns[i % 2], self.width), next(scales))
                 arguments = deltas.scale, earlier.scale, column_sums if sums_columns else NULL
                 epilogue = rule(i - 1, arguments)
                 launches += self._back_through(layer.own, deltas, earlier.rows.address, epilogue)
-                deltas = earlier
+                deltas, to_sum = earlier, Scaled(Rows(column_sums, self.width), earlier.scale)
+                rows_per_tile = gemm.column_sums_per_tile
         return launches
 
     def own_inputs(self, record: Record) -> list[Scaled]:
         return [Scaled(rows) for rows in (Rows(X, self.network.n_inputs), *record.inputs[1:])]
+
+    def _n_share_floats(self) -> int:
+        """For the partial sums of any one block's gradient, or any layer's biases'."""
+        blocks = [block for layer in self.layers for block in (layer.own, layer.skip) if block]
+        return max(
+            m * max(self.gemm.n_splits(m, n) * n, between.MAX_COLUMN_SHARES)
+            for m, n in (block.padded_shape for block in blocks)
+        )
 
     def _extend_record(self, n_bytes: int) -> Slot:
         self.record_bytes += n_bytes

@@ -49,6 +49,7 @@ def evaluate(spec: ModelSpec, x: Tensor, model: Quantized) -> Tensor:
     values = features = _features(spec, x, model)
     for i, layer in enumerate(quantized_layers(spec)):
         if layer.skips:
+            assert model.feature_factors is not None
             values = torch.cat((values, features * model.feature_factors), dim=1)
         values = _codes(values, model.weights.dtype) if i else values
         values = model.factors[layer.rows, 1] * _activations(layer, values, model)
