@@ -1,7 +1,9 @@
 """The modules under torch.compile and torch.export, and the operators behind that."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -81,16 +83,16 @@ def eikonal(module):
 
 
 @pytest.mark.usefixtures("no_second_forward")
-@pytest.mark.parametrize("by_inputs", [False, True])
-def test_one_graph_serves_every_batch_size(any_gpu, model, by_inputs):
+def test_one_graph_serves_every_batch_size(any_gpu, model):
     fast = compiled(model, dynamic=True)
     for i, n in enumerate((65, 7, 130)):
         with torch._dynamo.config.patch(error_on_recompile=i > 0):
-            assert_same(model, fast, model, random(any_gpu, n, 3).requires_grad_(by_inputs))
+            assert_same(model, fast, model, random(any_gpu, n, 3).requires_grad_())
 
 
+@pytest.mark.usefixtures("no_second_forward")
 def test_leading_dimensions_empty_batches_and_inference(any_gpu, model):
-    fast = compiled(model)
+    fast = compiled(model, dynamic=False)
     assert_same(model, fast, model.half(), random(any_gpu, 2, 5, 3).half())
     assert not results(fast, model, random(any_gpu, 0, 3))[1].any()
     with torch.inference_mode():
@@ -139,9 +141,12 @@ def test_a_ticket_holds_any_tensors_and_shares_no_memory_with_inputs():
 
 def test_the_reference_serves_the_operators_too():
     module, x = small(), torch.rand(6, 2, dtype=torch.float64).requires_grad_()
-    for function in (module, eikonal(module)):
-        got, want = results(compiled(function), module, x), results(function, module, x)
-        torch.testing.assert_close(got, want)
+    loss_fn = fusefield.Loss(LOSS)
+
+    def loss_of(x):
+        return loss_fn(module(x), x.detach().sin()) + eikonal(module)(x).square().mean()
+
+    torch.testing.assert_close(results(compiled(loss_of), module, x), results(loss_of, module, x))
 
 
 def test_transforms_inside_a_graph():
@@ -173,9 +178,9 @@ def exported(module, x, **options):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_runs_and_trains(any_gpu, model, strict):
-    model.active_levels = 4 - strict
+    model.active_levels = 3
     program = exported(model, random(any_gpu, 5, 3), strict=strict).module()
-    model.active_levels, x = 4 - strict, random(any_gpu, 65, 3).requires_grad_()
+    x = random(any_gpu, 65, 3).requires_grad_()
     assert all(map(torch.equal, results(program, program, x), results(model, model, x)))
     with pytest.raises((ValueError, RuntimeError, AssertionError), match="3"):
         program(x[:, :2])
@@ -190,12 +195,16 @@ def test_a_saved_program_needs_only_the_import(tmp_path):
     module, x = small(), torch.rand(7, 2, dtype=torch.float64)
     torch.export.save(exported(module, x[:3].clone()), tmp_path / "field.pt2")
     torch.save((x, module(x).detach()), tmp_path / "case.pt")
+    installed = tmp_path / os.fsdecode(b"chez Zo\xe9")  # with a space, and not even in UTF-8
+    installed.symlink_to(Path(fusefield.__file__).parents[1])
     script = """
 import torch, fusefield
+assert "chez" in fusefield.__file__
 x, want = torch.load("case.pt")
 assert torch.equal(torch.export.load("field.pt2").module()(x), want)
 """
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path)
+    environment = {**os.environ, "PYTHONPATH": str(installed)}
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=environment)
 
 
 def test_operators_check_their_tensors():

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fusefield
 import tinycudann as tcnn
-from comparing import NETWORK_TOLERANCE, assert_close, build, grid, mlp, random
+from comparing import NETWORK_TOLERANCE, assert_close, build, grid, mlp, random, skip_if_emulated
 
 ENCODING = grid(log2_hashmap_size=16)
 
@@ -212,6 +212,8 @@ class Evaluations(Dataset):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_workers_use_and_build_modules(any_gpu, monkeypatch, start):
+    if start == "spawn":
+        skip_if_emulated(any_gpu)
     monkeypatch.undo()  # workers get the CPU's own back end
     data = Evaluations()
     want = data[0], data[1]  # whatever threads and locks there are, they are in use before the fork

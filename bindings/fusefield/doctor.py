@@ -38,6 +38,7 @@ def main() -> int:
         except Exception as error:  # whatever it is, the other findings are still wanted
             finding = f"BROKEN: {type(error).__name__}: {error}"
             broken.append(subject)
+        finding = finding.encode(errors="backslashreplace").decode()  # a path need not be UTF-8
         print(f"{subject:<13} {finding}", flush=True)
     print(f"\nBroken: {', '.join(broken)}" if broken else "\nNothing is broken.")
     return int(bool(broken))

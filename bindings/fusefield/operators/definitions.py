@@ -16,7 +16,6 @@ from fusefield.reference.derivatives import differentiate_gradients
 from fusefield.reference.model import draw_seed
 
 _Gradients = tuple[Tensor | None, ...]
-_library = torch.library.Library("fusefield", "DEF")
 _ops = torch.ops.fusefield
 
 
@@ -107,42 +106,48 @@ def _only(gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> _Gradie
 
 
 def _define(
+    name: str,
     schema: str,
     shapes: Callable[..., Any],
     save: Callable[..., None] | None = None,
     differentiate: Callable[..., _Gradients] | None = None,
 ) -> None:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, getattr(passes, name), "CompositeExplicitAutograd")
+    # No `Library` of our own: it would record this file's path, and refuse one that is not UTF-8.
     qualified = f"fusefield::{name}"
-    torch.library.register_fake(qualified, shapes, lib=_library)
+    torch.library.define(qualified, schema, tags=(torch.Tag.pt2_compliant_tag,))
+    torch.library.impl(qualified, "default", getattr(passes, name))
+    torch.library.register_fake(qualified, shapes)
     if differentiate:
-        torch.library.register_autograd(qualified, differentiate, setup_context=save, lib=_library)
+        torch.library.register_autograd(qualified, differentiate, setup_context=save)
 
 
 _define(
-    "evaluate(Tensor x, Tensor params, str model, SymInt active_levels, ScalarType dtype,"
+    "evaluate",
+    "(Tensor x, Tensor params, str model, SymInt active_levels, ScalarType dtype,"
     " str kept_for) -> (Tensor, Tensor)",
     _evaluate_shapes,
     _save_of_evaluate,
     _differentiate_evaluate,
 )
 _define(
-    "value_and_gradient(Tensor x, Tensor params, Tensor upstream, str model, SymInt active_levels,"
+    "value_and_gradient",
+    "(Tensor x, Tensor params, Tensor upstream, str model, SymInt active_levels,"
     " str kept_for) -> (Tensor, Tensor, Tensor)",
     _value_and_gradient_shapes,
     _save_of_value_and_gradient,
     _differentiate_value_and_gradient,
 )
 _define(
-    "backward(Tensor x, Tensor params, Tensor upstream, Tensor ticket, str model,"
+    "backward",
+    "(Tensor x, Tensor params, Tensor upstream, Tensor ticket, str model,"
     " SymInt active_levels, str kept_for, bool[2] wanted) -> (Tensor, Tensor)",
     _gradient_shapes,
     _save_of_backward,
     _differentiate_backward,
 )
 _define(
-    "second_order(Tensor x, Tensor params, Tensor upstream, Tensor directions,"
+    "second_order",
+    "(Tensor x, Tensor params, Tensor upstream, Tensor directions,"
     " Tensor? value_upstream, Tensor ticket, str model, SymInt active_levels, str kept_for,"
     " bool[3] wanted) -> (Tensor, Tensor, Tensor)",
     _gradient_shapes,
