@@ -34,7 +34,9 @@ void Plan::run(Handle stream, const uint64_t* values) const {
   const CurrentContext current(*gpu_);
   LaunchAttribute overlap{programmatic_stream_serialization, {1}};
   alignas(64) char arguments[max_argument_bytes];
-  void* parameters[] = {arguments};
+  // Our kernels take one struct. A user's takes up to 64 parameters, in 8 bytes each.
+  void* parameters[64];
+  for (size_t i = 0; i < std::size(parameters); ++i) parameters[i] = arguments + 8 * i;
   for (const Launch& launch : launches_) {
     std::memcpy(arguments, launch.arguments.data(), launch.arguments.size());
     for (const auto& [position, index] : launch.slots) {
