@@ -84,11 +84,14 @@ def test_an_nvrtc_too_old_for_the_kernels_says_what_to_install(monkeypatch):
 def test_cutlass_is_found_under_any_path(tmp_path, monkeypatch, name):
     (tmp_path / name).symlink_to(cutlass.THIRD_PARTY_DIR)
     monkeypatch.setattr(cutlass, "THIRD_PARTY_DIR", tmp_path / name)
-    source = '#include "uses.cuh"\nCUTLASS_DEVICE void nothing() {}'
-    monkeypatch.setattr(
-        nvrtc, "headers_of", lambda _: {"uses.cuh": "#include <cutlass/detail/helper_macros.hpp>"}
-    )
+    source = "#include <cutlass/detail/helper_macros.hpp>\nCUTLASS_DEVICE void nothing() {}"
     assert nvrtc.compile_cubin(source, 80, 80).startswith(b"\x7fELF")
+
+
+def test_cudas_own_headers_need_no_cutlass(tmp_path, monkeypatch):
+    monkeypatch.setattr(cutlass, "THIRD_PARTY_DIR", tmp_path)
+    source = "#include <cuda_fp16.h>\n__global__ void square(__half* x) { *x = __hmul(*x, *x); }"
+    assert b"square" in nvrtc.compile_cubin(source, 80, 80)
 
 
 def test_a_thread_that_outlives_the_main_one_can_compile(include_dir, monkeypatch):

@@ -8,6 +8,7 @@ from fusefield.optimizer import Optimizer
 from fusefield.quantization import QuantizedModel, quantize
 from fusefield.snapshots import load_snapshot, save_snapshot
 from fusefield.trainer import Trainer
+from fusefield.user_kernel import compile_kernel
 
 __all__ = [
     "CheckpointError",
@@ -20,6 +21,7 @@ __all__ = [
     "Optimizer",
     "QuantizedModel",
     "Trainer",
+    "compile_kernel",
     "load_config",
     "load_snapshot",
     "quantize",

@@ -6,8 +6,10 @@ source may use, which can be lower.
 
 import ctypes
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 from fusefield.cuda import cache, cutlass, nvrtc_library
@@ -16,6 +18,7 @@ from fusefield.errors import KernelError
 
 # By compute capability, for the GPUs that came after the oldest NVRTC that serves.
 _FIRST_RELEASE = {100: "12.8", 103: "12.9", 110: "13.0", 120: "12.8", 121: "12.9"}
+_CUDA_HEADER = re.compile(r"#\s*include\s*<cuda_")
 
 
 class _Compiled(NamedTuple):
@@ -31,7 +34,7 @@ def cached_cubin(source: str, sm: int, arch: int) -> bytes:
     """`compile_cubin` through the disk cache. A hit does not even load NVRTC."""
     headers, options = headers_of(source), _options(arch)
     libraries = [nvrtc_library.fingerprint()]
-    if cutlass.is_used_by(headers.values()):
+    if cutlass.is_used_by([source, *headers.values()]):
         libraries.append(cutlass.fingerprint())
     key = cache.key_of([source, headers, sm, options, *libraries])
     return cache.fetch(key, lambda: _compile(source, headers, sm, options).cubin)
@@ -62,8 +65,7 @@ def _compile(source: str, headers: dict[str, str], sm: int, options: list[str]) 
     _require_support(nvrtc, sm)
     target = "sm_90a" if sm == 90 else f"sm_{sm}"  # wgmma needs the suffix
     options = [*options, f"--gpu-architecture={target}"]
-    if cutlass.is_used_by(headers.values()):
-        options += [f"--include-path={directory}" for directory in cutlass.include_directories()]
+    options += [f"--include-path={each}" for each in _include_path([source, *headers.values()])]
     if nvrtc_library.version_of(nvrtc) >= (12, 9):
         options.append("--no-cache")  # its own cache would start the driver and duplicate ours
 
@@ -80,6 +82,12 @@ def _compile(source: str, headers: dict[str, str], sm: int, options: list[str]) 
         return _Compiled(_output(nvrtc, program, "CUBIN"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def _include_path(texts: list[str]) -> list[Path]:
+    if cutlass.is_used_by(texts):
+        return cutlass.include_directories()
+    return [nvrtc_library.runtime_headers()] if any(map(_CUDA_HEADER.search, texts)) else []
 
 
 def _require_support(nvrtc: ctypes.CDLL, sm: int) -> None:

@@ -65,6 +65,21 @@ def load() -> ctypes.CDLL:
     return library
 
 
+def runtime_headers() -> Path:
+    """cuda_fp16.h and its like, of NVRTC's own release. PyTorch brings them along."""
+    root = path().parents[1]
+    # A CUDA 13 wheel or a toolkit; a CUDA 12 wheel; conda.
+    places = [root / "include", root.parent / "cuda_runtime/include"]
+    for directory in [*places, *sorted(root.glob("targets/*/include"))]:
+        if (directory / "cuda_fp16.h").is_file():
+            return directory
+    major, minor = version_of(load())
+    package = "nvidia-cuda-runtime-cu12" if major == 12 else "nvidia-cuda-runtime"
+    raise KernelError(
+        f"cannot find cuda_fp16.h beside {path()}: run `pip install '{package}=={major}.{minor}.*'`"
+    )
+
+
 def version_of(library: ctypes.CDLL) -> tuple[int, int]:
     major, minor = ctypes.c_int(), ctypes.c_int()
     library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))

@@ -77,7 +77,9 @@ def backward(
     kept = call.kept(ticket, by_inputs=wanted[0])
     found: Sequence[Tensor | None]
     if call.kernels is None or kept is None:
-        found = _by_autograd(lambda *t: [runner._evaluate(*t, dtype)], tensors, [upstream], wanted)
+        found = _by_autograd(
+            lambda x, params: [runner._evaluate(x, params, dtype)], tensors, [upstream], wanted
+        )
     else:
         wants, seed = (wanted[0], wanted[1]), draw_seed(runner.spec)
         found = call.kernels.backward(as_dense(x), as_dense(params), upstream, kept, wants, seed)
