@@ -86,7 +86,7 @@ def trace_spheres(rays: Tensor) -> Tensor:
 def make_views(n_views: int = 32) -> tuple[list[Tensor], float]:
     views, side = [], args.width
     for i in range(n_views):
-        turn, height = 2.4 * i, 0.9 - 1.3 * (i + 4) / (n_views + 4)
+        turn, height = 2.2 * i, 0.9 - 1.3 * (i + 4) / (n_views + 4)
         back = normalize(torch.tensor([math.cos(turn), math.sin(turn), height]), dim=0)
         right = normalize(torch.tensor([-back[1], back[0], 0]), dim=0)
         pose = torch.stack([right, torch.linalg.cross(back, right), back, 4 * back], dim=1)

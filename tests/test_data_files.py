@@ -126,6 +126,12 @@ def test_pillows_own_limit_is_lifted_and_put_back(monkeypatch):
     assert Image.MAX_IMAGE_PIXELS == 4
 
 
+def test_a_name_that_only_looks_the_same_is_pointed_out():
+    Path("\u00e9.JPG").touch()
+    with pytest.raises(TaskError, match="No such file.*\u00e9.JPG is there"):
+        read("e\u0301.jpg")
+
+
 def test_webp():
     assert_same(
         save_and_read(Image.fromarray(noise(5, 7, 3)), "a.webp", lossless=True), noise(5, 7, 3)

@@ -30,10 +30,10 @@ PHOTOGRAPH = DATA_DIR / "astronaut.png"
 MAX_STEPS = 10**9
 MAX_BATCH = 2**24
 # Fixed rather than timed, so that a run can be repeated.
-DEFAULT_STEPS = {"cuda": 1000, "cpu": 400}
+DEFAULT_STEPS = 1000
 DEFAULT_BATCH = {"cuda": 2**18, "cpu": 2**13}
 # A report waits for a GPU to finish its queue, so there they must be rare.
-_DEFAULT_REPORTS = {"cuda": 40, "cpu": 100}
+_DEFAULT_REPORTS = {"cuda": 25, "cpu": 100}
 _MAX_STEPS_BETWEEN_REPORTS = 1000
 _MAX_INPUTS_FOR_A_GRID = 3
 
@@ -157,7 +157,7 @@ def checksum(data: Data) -> int:
 
 def _parse_schedule(config: Any, device_type: str, earlier: Config) -> Schedule:
     section = Section(config, "schedule")
-    steps = section.integer("steps", earlier.get("steps", DEFAULT_STEPS[device_type]), 1, MAX_STEPS)
+    steps = section.integer("steps", earlier.get("steps", DEFAULT_STEPS), 1, MAX_STEPS)
     batch = section.integer("batch", earlier.get("batch", DEFAULT_BATCH[device_type]), 1, MAX_BATCH)
     interval = min(math.ceil(steps / _DEFAULT_REPORTS[device_type]), _MAX_STEPS_BETWEEN_REPORTS)
     schedule = Schedule(

@@ -69,18 +69,18 @@ def _run(parser: argparse.ArgumentParser) -> None:
 
 
 def _training(parser: argparse.ArgumentParser, default_folder: str) -> None:
-    by_device = "(default: {cuda} on a GPU, {cpu} on the CPU)"
+    batch = experiment.DEFAULT_BATCH
     parser.add_argument(
         "--steps",
         type=_count_up_to(experiment.MAX_STEPS),
         metavar="N",
-        help=f"training steps {by_device.format_map(experiment.DEFAULT_STEPS)}",
+        help=f"training steps (default: {experiment.DEFAULT_STEPS})",
     )
     parser.add_argument(
         "--batch",
         type=_count_up_to(experiment.MAX_BATCH),
         metavar="N",
-        help=f"samples per step {by_device.format_map(experiment.DEFAULT_BATCH)}",
+        help=f"samples per step (default: {batch['cuda']} on a GPU, {batch['cpu']} on the CPU)",
     )
     _overrides(parser)
     _device(parser)

@@ -1,6 +1,7 @@
 """Data files, recognised by their contents, whatever their names."""
 
 import io
+import unicodedata
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -68,7 +69,19 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, bytes]]:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split()) or repr(error)
         if isinstance(error, zipfile.BadZipFile | EOFError):
             reason = f"it is damaged or cut short ({reason})"
+        if isinstance(error, FileNotFoundError) and (twin := _lookalike(path)):
+            reason += f"; {twin.name} is there, which differs in case or in how accents are encoded"
         raise TaskError(f"cannot read {path}: {reason}") from error
+
+
+def _lookalike(path: Path) -> Path | None:
+    """macOS and Windows take such names for the same."""
+
+    def folded(each: Path) -> str:
+        return unicodedata.normalize("NFC", each.name).casefold()
+
+    others = (each for each in path.parent.glob("*") if each.name != path.name)
+    return next((each for each in others if folded(each) == folded(path)), None)
 
 
 def _check_finite(name: str, array: Array) -> None:
