@@ -160,9 +160,14 @@ class ModelKernels(Kernels):
     def _allocate_kept(self, schedule: Schedule, x: Tensor) -> list[Tensor]:
         """Each chunk's features, and then in reverse order their slopes if there are any."""
         n, chunk = x.shape[0], schedule.chunk
-        sizes = [schedule[min(n - first, chunk)].n_kept_floats for first in range(0, n, chunk)]
-        kept = [x.new_empty(n_floats) for n_floats, _ in sizes]
-        return kept + [x.new_empty(n_floats) for _, n_floats in reversed(sizes) if n_floats]
+        features: list[Tensor] = []
+        slopes: list[Tensor] = []
+        for first in range(0, n, chunk):
+            n_feature_floats, n_slope_floats = schedule[min(n - first, chunk)].n_kept_floats
+            features.append(x.new_empty(n_feature_floats))
+            if n_slope_floats:
+                slopes.insert(0, x.new_empty(n_slope_floats))
+        return features + slopes
 
     def _run_backward(
         self,
@@ -180,12 +185,24 @@ class ModelKernels(Kernels):
         dL_dparams = torch.empty_like(params) if wanted[1] else None
         if not x.shape[0]:
             return dL_dx, None if dL_dparams is None else dL_dparams.zero_()
-        for i, (x_part, *parts) in enumerate(_chunks(schedule.chunk, x, upstream, dL_dx, *more)):
-            rows, of_x, directions, tangents, results = [address_of(part) for part in parts]
+        chunks = _chunks(schedule.chunk, x, upstream, dL_dx, *more)
+        for i, (x_part, rows, dL_dx_part, directions, tangents, results) in enumerate(chunks):
             features, slopes = _kept_addresses(kept, i)
-            own_seed = chunk_seed(seed, i * schedule.chunk)
-            values = features, own_seed, of_x, slopes, directions, tangents
-            self._run(schedule, x_part, params, rows, *values, address_of(dL_dparams), i, results)
+            self._run(
+                schedule,
+                x_part,
+                params,
+                rows.data_ptr(),
+                features,
+                chunk_seed(seed, i * schedule.chunk),
+                0 if dL_dx_part is None else dL_dx_part.data_ptr(),
+                slopes,
+                0 if directions is None else directions.data_ptr(),
+                0 if tangents is None else tangents.data_ptr(),
+                0 if dL_dparams is None else dL_dparams.data_ptr(),
+                i,
+                0 if results is None else results.data_ptr(),
+            )
         return dL_dx, dL_dparams
 
     def _run(self, schedule: Schedule, x: Tensor, params: Tensor, *values: int) -> None:
