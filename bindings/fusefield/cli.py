@@ -19,7 +19,7 @@ from fusefield.tasks.options import build_parser
 from fusefield.tasks.saved_runs import checkpoint_at
 from fusefield.tasks.sweep import run_sweep
 from fusefield.tasks.team import Team, joining
-from fusefield.tasks.variants import Assignment, Variant, load_variants, locate
+from fusefield.tasks.variants import Assignment, Config, Variant, load_variants, locate
 
 EXIT_FAILED = 1
 EXIT_SIGNALLED = 128  # plus the signal's number, as shells report it
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fit(arguments: Namespace) -> int:
-    base = {}
+    base: Config = {}
     if arguments.config:  # its absent sections have the library's defaults, not the command's
         base = {name: {} for name in MODEL_SECTIONS} | load_config(arguments.config)
         for key in ("data", "sweep"):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fusefield.specs.model import ModelSpec
 from fusefield.tasks.data import format_size
-from fusefield.tasks.errors import counted
+from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.experiment import caching_reader, naming, parse_sections, resolve
 from fusefield.tasks.messages import format_table
 from fusefield.tasks.saved_runs import SavedRun, checkpoint_at, header_of
@@ -19,6 +19,10 @@ def describe(
 ) -> str:
     """Allocates no parameters, so a model may be far too large for this machine."""
     if is_checkpoint(path):
+        if overrides or n_inputs or n_outputs:
+            raise TaskError(
+                f"{path} is a checkpoint, which --set, --inputs and --outputs cannot change"
+            )
         return _describe_checkpoint(checkpoint_at(path))
     read, parts = caching_reader(), []
     for variant in load_variants(locate(path), overrides):

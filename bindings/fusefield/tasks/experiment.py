@@ -93,11 +93,11 @@ def resolve(
         source.warn_about_unknown_keys()
 
         config = variant.config(default_sections(data))
-        top = Section(config, "config")
-        sections = {name: config[name] if name in top else {} for name in MODEL_SECTIONS}
+        top = Section({key: config[key] for key in config if key != "data"}, "config")
+        top.child("data")  # read above, but a misspelling of it should be told its name
+        sections: Config = {name: config[name] if name in top else {} for name in MODEL_SECTIONS}
         schedule = config["schedule"] if "schedule" in top else {}
         seed = top.integer("seed", 1337, 0, 2**32 - 1)
-        "data" in top  # noqa: B015 (makes the key known)
         # A misspelt section would otherwise give way to the defaults unnoticed.
         top.warn_about_unknown_keys()
         experiment = Experiment(

@@ -15,6 +15,5 @@ def format_table(rows: Sequence[Sequence[str]], n_text_columns: int = 1) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligns = [str.ljust] * n_text_columns + [str.rjust] * (len(widths) - n_text_columns)
     return "\n".join(
-        "  ".join(align(*cell) for align, *cell in zip(aligns, row, widths, strict=True)).rstrip()
-        for row in rows
+        "  ".join(aligns[i](cell, widths[i]) for i, cell in enumerate(row)).rstrip() for row in rows
     )

@@ -135,7 +135,8 @@ class _Run:
             if team.leads:
                 tell(f"resuming after step {self.progress.step}")
         else:
-            encoding, network, loss, optimizer = map(self.experiment.sections.get, MODEL_SECTIONS)
+            sections = self.experiment.sections
+            encoding, network, loss, optimizer = (sections[name] for name in MODEL_SECTIONS)
             with naming(plan.variant):
                 model = NetworkWithInputEncoding(
                     data.n_inputs, data.n_outputs, encoding, network, self.experiment.seed

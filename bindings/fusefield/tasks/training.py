@@ -59,12 +59,13 @@ def train(
         smoothing=0,
         disable=not team.leads,
     )
-    seconds_before, start = progress.seconds, time.perf_counter()
+    seconds_before, startup_before = progress.seconds, progress.startup_seconds
+    start = time.perf_counter()
 
-    def stop_the_clock(loss: float) -> None:
+    def read_the_clock(loss: float) -> None:
         elapsed = time.perf_counter() - start
         if progress.step == first_step + 1:
-            progress.startup_seconds += elapsed
+            progress.startup_seconds = startup_before + elapsed
         progress.loss, progress.seconds = loss, seconds_before + elapsed
 
     with bar:
@@ -88,7 +89,7 @@ def train(
                 # The Trainer skips a step whose loss is not finite, so one alone does no harm.
                 was_finite = done == 1 or math.isfinite(progress.loss)
                 progress.diverged = math.isnan(estimate) or not (was_finite or math.isfinite(value))
-                stop_the_clock(value)
+                read_the_clock(value)
                 bar.set_postfix_str(f"loss {value:.3g}, PSNR ~{estimate:.1f} dB", refresh=False)
                 if is_due:
                     report(
@@ -100,12 +101,13 @@ def train(
                             "learning_rate": trainer.learning_rate,
                         }
                     )
+                if step == first_step:  # the first report also prepares the folder
+                    read_the_clock(value)
                 progress.diverged = bool(team.largest(progress.diverged))
             # A signal may reach the processes at different steps, or only one of them.
             if signal_number := team.largest(stop.signal_number):
                 stop.signal_number = signal_number
-                if not (is_due or step == first_step):
-                    stop_the_clock(loss.item())
+                read_the_clock(loss.item())
                 break
             if progress.diverged:
                 break

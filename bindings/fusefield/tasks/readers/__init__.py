@@ -14,7 +14,7 @@ from fusefield.tasks.data import Array, Data, slabs
 from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.readers import arrays, pictures, radiance, tiff
 
-_NPY, _ZIP = b"\x93NUMPY", b"PK"
+_NPY, _ZIP = b"\x93NUMPY", b"PK\x03\x04"
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _EXR, _RGBE = b"v/1\x01", b"#?"
 
@@ -67,7 +67,7 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, bytes]]:
         raise TaskError(f"cannot read {path}: it does not fit in memory") from None
     except Exception as error:  # decoders raise many kinds of error on a damaged file
         reason = getattr(error, "strerror", None) or " ".join(str(error).split()) or repr(error)
-        if isinstance(error, zipfile.BadZipFile | EOFError):
+        if isinstance(error, zipfile.BadZipFile | EOFError | RuntimeError):  # codecs raise the last
             reason = f"it is damaged or cut short ({reason})"
         if isinstance(error, FileNotFoundError) and (twin := _lookalike(path)):
             reason += f"; {twin.name} is there, which differs in case or in how accents are encoded"

@@ -116,7 +116,7 @@ def _pixels(image: Image) -> Array:
     values = None
     for top in range(0, image.height, n_rows):
         strip = image.crop((0, top, image.width, min(top + n_rows, image.height)))
-        rows = np.atleast_3d(strip.convert(mode) if mode else strip)
+        rows = np.atleast_3d(np.asarray(strip.convert(mode) if mode else strip))
         if values is None:
             values = np.empty((image.height, *rows.shape[1:]), rows.dtype.name)
         values[top : top + n_rows] = rows
