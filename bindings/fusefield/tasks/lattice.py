@@ -21,14 +21,23 @@ def centres(indices: Tensor, size: Sequence[int]) -> Tensor:
     return torch.stack(columns, dim=1)
 
 
+def row_centres(rows: Tensor, size: Sequence[int]) -> Tensor:
+    """The same for all cells of whole rows, without a division for each."""
+    points = rows.new_empty((len(rows), size[0], len(size)), dtype=torch.float64)
+    points[..., :1] = centres(torch.arange(size[0], device=rows.device), size[:1])
+    if len(size) > 1:
+        points[..., 1:] = centres(rows, size[1:])[:, None]
+    return points.flatten(0, 1)
+
+
 def tiles(size: Sequence[int], device: torch.device, label: str) -> Iterator[Tensor]:
-    """The indices of all cells in order, as whole rows."""
-    n_cells, width = math.prod(size), size[0]
-    step = max(1, POINTS_PER_TILE[device.type] // width) * width
-    for start in tqdm(range(0, n_cells, step), desc=label, unit="tile", delay=1, leave=False):
-        yield torch.arange(start, min(start + step, n_cells), device=device)
+    """The numbers of all rows in order, a tile's worth at a time."""
+    n_rows, step = math.prod(size[1:]), max(1, POINTS_PER_TILE[device.type] // size[0])
+    starts = range(0, n_rows, step)
+    for start in tqdm(starts, desc=label, unit="tile", delay=1, mininterval=0.5, leave=False):
+        yield torch.arange(start, min(start + step, n_rows), device=device)
 
 
 def clamped(outputs: Tensor) -> Tensor:
     """Within [0, 1]. An infinity becomes NaN, because clamping would hide it."""
-    return torch.where(outputs.isfinite(), outputs.clamp(0, 1), math.nan)
+    return outputs.clamp(0, 1) + 0 * outputs

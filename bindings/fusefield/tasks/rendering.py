@@ -15,7 +15,7 @@ from fusefield.tasks.domain import Domain, Scale
 from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.readers import read_points
 from fusefield.tasks.saved_runs import SavedRun, load_trainer
-from fusefield.tasks.writers import write_raster
+from fusefield.tasks.writers import PICTURE_SUFFIXES, write_raster
 
 MAX_SIDE = 2**20
 _DEFAULT_SIDE = {1: 1024, 2: 512, 3: 128}
@@ -45,12 +45,17 @@ class SavedField:
         corner, far_corner = (self._to_unit(each) for each in (low, high))
         domain = self._domain_for(out.suffix.lower())
         shape = (*size[::-1], self.n_outputs)
-        if self.n_inputs == 3 and out.suffix.lower() in (".png", ".exr") and 1 in size:
-            shape = shape[: shape.index(1)] + shape[shape.index(1) + 1 :]  # one slice is a picture
+        axes = list(range(self.n_inputs))
+        if self.n_inputs == 3 and out.suffix.lower() in PICTURE_SUFFIXES and 1 in size:
+            flat = max(axis for axis in axes if size[axis] == 1)  # one slice is a picture
+            axes.append(axes.pop(flat))
+            shape = (size[axes[1]], size[axes[0]], self.n_outputs)
 
         def points() -> Iterator[torch.Tensor]:
-            for cells in lattice.tiles(shape[-2::-1], self.device, "Rendering"):
-                yield (corner + lattice.centres(cells, size) * (far_corner - corner)).float()
+            sides, back = [size[axis] for axis in axes], np.argsort(axes).tolist()
+            for rows in lattice.tiles(sides, self.device, "Rendering"):
+                within = lattice.row_centres(rows, sides)[:, back]
+                yield torch.lerp(corner, far_corner, within).float()
 
         is_bounded = domain.size is not None or domain.dtype != self.domain.dtype
         tiles = self._values(points(), domain, lattice.clamped if is_bounded else lambda v: v)

@@ -105,27 +105,31 @@ class RasterTarget(Target):
 
     def at(self, cells: Tensor) -> Batch:
         """The centres and values of cells that are counted with x fastest."""
-        points = lattice.centres(cells, self.raster.size).float()
-        if self._copy is not None:
-            return points, self._copy.view(-1, self.raster.n_outputs)[cells]
-        stored = self.raster.values
-        values = stored[np.unravel_index(cells.cpu().numpy(), stored.shape[:-1])]
-        return points, torch.from_numpy(self.domain.values.normalise(values)).to(self.device)
+        return lattice.centres(cells, self.raster.size).float(), self._values_of(cells, ())
 
     def evaluate(self, predict: Predictor, path: Path) -> Scores:
         """The error is taken before rounding to the data's type."""
         errors = Errors(self.domain)
 
         def tiles() -> Iterator[Array]:
-            for cells in lattice.tiles(self.raster.size, self.device, "Evaluating"):
-                points, reference = self.at(cells)
-                fit = self.limited(predict(points))
-                errors.add(fit, reference)
+            size = self.raster.size
+            for rows in lattice.tiles(size, self.device, "Evaluating"):
+                fit = self.limited(predict(lattice.row_centres(rows, size).float()))
+                errors.add(fit, self._values_of(rows, size[:1]))
                 yield self.domain.restore(fit.nan_to_num().cpu().numpy())
 
         shape = self.raster.values.shape
         write_raster(path, shape, self.domain.dtype, tiles(), self.domain.icc_profile)
         return errors.scores()
+
+    def _values_of(self, items: Tensor, item_shape: tuple[int, ...]) -> Tensor:
+        """Unit values (n, channels) of numbered cells, or with the shape (width,) of rows."""
+        n_channels, stored = self.raster.n_outputs, self.raster.values
+        if self._copy is not None:
+            return self._copy.view(-1, *item_shape, n_channels)[items].view(-1, n_channels)
+        index = np.unravel_index(items.cpu().numpy(), stored.shape[: -1 - len(item_shape)])
+        unit = self.domain.values.normalise(stored[index].reshape(-1, n_channels))
+        return torch.from_numpy(unit).to(self.device)
 
     def _unit_copy(self) -> Tensor:
         values = self.raster.values
@@ -139,17 +143,19 @@ class RasterTarget(Target):
     def _interpolate(self, points: Array) -> Array:
         """From the values as the file stores them, which takes no memory, but longer."""
         values = self.raster.values
-        last = np.array(values.shape[:-1]) - 1
-        positions = np.clip(points[:, ::-1] * (last + 1) - 0.5, 0, last)
+        last = np.array(values.shape[:-1])[:, None] - 1
+        # Samples go along the last axis, because NumPy is slow along a short one.
+        positions = np.clip(points.T[::-1].copy() * (last + 1) - 0.5, 0, last)
         below = positions.astype(np.int64)
-        sides = (below.T, np.minimum(below + 1, last).T)
-        shares = (positions - below).astype(np.float32).T
-        total = np.zeros((len(points), values.shape[-1]), np.float32)
+        indices = below, np.minimum(below + 1, last)
+        weights = 1 - (positions - below), positions - below
+        total = np.zeros((values.shape[-1], len(points)))
         for corner in itertools.product((0, 1), repeat=len(last)):
-            index = tuple(sides[side][axis] for axis, side in enumerate(corner))
-            weights = [s if side else 1 - s for s, side in zip(shares, corner, strict=True)]
-            total += np.prod(weights, axis=0)[:, None] * self.domain.values.normalise(values[index])
-        return total
+            index = tuple(indices[side][axis] for axis, side in enumerate(corner))
+            weight = math.prod(weights[side][axis] for axis, side in enumerate(corner))
+            for channel, sums in enumerate(total):
+                sums += weight * values[..., channel][index]
+        return np.ascontiguousarray(self.domain.values.normalise(total.T))
 
 
 class SampleTarget(Target):
