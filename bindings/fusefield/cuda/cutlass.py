@@ -34,20 +34,5 @@ def include_directories() -> list[Path]:
     fingerprint()
     cccl = THIRD_PARTY_DIR / "cccl" / "include"
     # CUTLASS spells CCCL's headers with cccl/ in front under CUDA 13, and without under 12.
-    return [THIRD_PARTY_DIR / "cutlass" / "include", cccl, cccl / "cccl", _runtime_headers()]
-
-
-def _runtime_headers() -> Path:
-    """cuda_fp16.h and its like, of NVRTC's own release. PyTorch brings them along."""
-    root = nvrtc_library.path().parents[1]
-    # A CUDA 13 wheel or a toolkit; a CUDA 12 wheel; conda.
-    places = [root / "include", root.parent / "cuda_runtime/include"]
-    for directory in [*places, *sorted(root.glob("targets/*/include"))]:
-        if (directory / "cuda_fp16.h").is_file():
-            return directory
-    major, minor = nvrtc_library.version_of(nvrtc_library.load())
-    package = "nvidia-cuda-runtime-cu12" if major == 12 else "nvidia-cuda-runtime"
-    raise KernelError(
-        f"cannot find cuda_fp16.h, which CUTLASS needs, beside {nvrtc_library.path()}:"
-        f" run `pip install '{package}=={major}.{minor}.*'`"
-    )
+    bundled = [THIRD_PARTY_DIR / "cutlass" / "include", cccl, cccl / "cccl"]
+    return [*bundled, nvrtc_library.runtime_headers()]

@@ -180,8 +180,10 @@ class Gemm:
         else:
             shapes = [(problem.m, TILE_HEIGHT), (Int64(problem.n), width)]
         maps = [
-            tensor_map(*matrix, self.dtype, n_rows, n_columns, box_rows, rounds_to_tf32=True)
-            for matrix, n_columns, (n_rows, box_rows) in zip(
+            tensor_map(
+                address, self.dtype, n_rows, n_columns, box_rows, stride, rounds_to_tf32=True
+            )
+            for (address, stride), n_columns, (n_rows, box_rows) in zip(
                 (problem.a, problem.b), problem.row_lengths, shapes, strict=True
             )
         ]
@@ -189,7 +191,8 @@ class Gemm:
         row_bytes, tile_bytes = (n * epilogue.dtype.itemsize for n in (problem.n, width))
         if not (problem.transposed or row_bytes % 16 or tile_bytes % ROW_BYTES):
             store = "boxes"
-            maps.append(tensor_map(*problem.c, epilogue.dtype, problem.m, problem.n, 16))
+            address, stride = problem.c
+            maps.append(tensor_map(address, epilogue.dtype, problem.m, problem.n, 16, stride))
 
         stage_bytes = (TILE_HEIGHT + width) * ROW_BYTES + 16
         other_bytes = 1024 + _BOXES * TILE_HEIGHT * ROW_BYTES
