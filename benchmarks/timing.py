@@ -34,21 +34,21 @@ def build(package: Any, workload: Workload) -> Any:
     )
 
 
-def make_batches(workload: Workload, n_outputs: int) -> tuple[Tensor, Tensor]:
+def make_batches(workload: Workload, n_outputs: int, device: str = "cuda") -> tuple[Tensor, Tensor]:
     """Inputs, and smooth targets in [0, 1], each [N_BATCHES, batch, width]."""
     torch.manual_seed(0)
     batch, n_inputs, points = workload["batch"], workload["n_input_dims"], workload["points"]
     if points == "rays":  # 64 consecutive samples along each short segment
-        start, toward = torch.rand(2, N_BATCHES, batch // 64, 1, n_inputs, device="cuda")
-        steps = torch.linspace(0, 0.25, 64, device="cuda")[:, None]
+        start, toward = torch.rand(2, N_BATCHES, batch // 64, 1, n_inputs, device=device)
+        steps = torch.linspace(0, 0.25, 64, device=device)[:, None]
         x = torch.lerp(start, toward, steps).reshape(N_BATCHES, batch, n_inputs)
     elif points == "surface":
-        directions = torch.randn(N_BATCHES, batch, n_inputs, device="cuda")
+        directions = torch.randn(N_BATCHES, batch, n_inputs, device=device)
         x = 0.5 + 0.4 * torch.nn.functional.normalize(directions, dim=-1)
     else:
-        x = torch.rand(N_BATCHES, batch, n_inputs, device="cuda")
+        x = torch.rand(N_BATCHES, batch, n_inputs, device=device)
         x = 0.4 + 1e-5 * x if points == "one_cell" else x
-    mix = torch.randn(n_inputs, n_outputs, device="cuda") * 20 / n_inputs
+    mix = torch.randn(n_inputs, n_outputs, device=device) * 20 / n_inputs
     return x.contiguous(), (0.5 + 0.5 * torch.sin(x @ mix)).contiguous()
 
 

@@ -78,8 +78,9 @@ struct Adam {
     for (int i = 0; i < N; ++i) {
       if (kind.skips_zero_gradients && gradient[i] == 0.f) continue;
       state.n_updates[i] = Counter(lesser<int>(state.n_updates[i], max_updates - 1) + 1);
-      update_one(args, rate, gradient[i] + kind.l2_reg * state.params[i], float(state.n_updates[i]),
-                 state.params[i], state.first[i], state.second[i]);
+      update_one(args, rate * debiasing(args, float(state.n_updates[i])),
+                 gradient[i] + kind.l2_reg * state.params[i], state.params[i], state.first[i],
+                 state.second[i]);
     }
     store_in_one_piece(args.params + index, state.params);
     store_in_one_piece(args.first_moments + index, state.first);
@@ -89,14 +90,17 @@ struct Adam {
 
   DEVICE static void count_step(const AdamArgs& args) { ++*args.n_steps; }
 
- private:
-  DEVICE static void update_one(const AdamArgs& args, float rate, float gradient, float n_updates,
-                                float& param, float& first, float& second) {
+  DEVICE static float debiasing(const AdamArgs& args, float n_updates) {
+    return fast_sqrt(one_minus_power(args.beta2.logarithm, n_updates)) *
+           fast_reciprocal(one_minus_power(args.beta1.logarithm, n_updates));
+  }
+
+  // `rate` includes the debiasing.
+  DEVICE static void update_one(const AdamArgs& args, float rate, float gradient, float& param,
+                                float& first, float& second) {
     if constexpr (Clips) gradient = clamp_between(gradient, -args.max_gradient, args.max_gradient);
     first = args.beta1.mix(first, gradient);
     second = args.beta2.mix(second, gradient * gradient);
-    rate *= fast_sqrt(one_minus_power(args.beta2.logarithm, n_updates)) *
-            fast_reciprocal(one_minus_power(args.beta1.logarithm, n_updates));
     float step_size = rate * fast_reciprocal(fast_sqrt(second) + args.epsilon);
     if constexpr (Adabound) {
       const float progress = (1.f - args.beta2.value) * float(*args.n_steps + 1);
