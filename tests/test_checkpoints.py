@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from omegaconf import OmegaConf
 
 import fusefield
 import tinycudann
@@ -114,6 +113,7 @@ def test_the_release_that_a_model_imitates_is_kept(path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*is unknown and has no effect")
 def test_configurations_are_kept_as_they_were_parsed(path):
+    OmegaConf = pytest.importorskip("omegaconf").OmegaConf
     encoding = OmegaConf.create({**SMALL_GRID, "n_levels": "${n_features_per_level}", "a": "???"})
     network = {**SMALL_MLP, "n_neurons": np.int64(16), "stray": object(), 1: math.nan}
     network["itself"] = network

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fusefield.capture import refuse_capture
-from fusefield.cuda.model import chunk_seed
 from fusefield.fused_step import FusedStep
 from fusefield.loss import value_and_gradient
 from fusefield.reference.model import given_seed
@@ -26,24 +25,9 @@ class AutogradStep(FusedStep):
         if self._runner.backend == "reference":
             refuse_capture(x.device, "a step on the reference back end", "it waits for the GPU")
         x, leaf = (each.clone() if each.is_inference() else each.detach() for each in (x, params))
-        leaf.requires_grad_()
-        n_samples = x.shape[0]
-        chunk = self._runner.training_chunk() or n_samples
-        losses = []
-        for first in range(0, n_samples, chunk):
-            rows = slice(first, first + chunk)
-            prediction = self._predict(x[rows], leaf, chunk_seed(seed, first))
-            densities = None if pdf is None else pdf[rows]
-            loss, upstream = value_and_gradient(
-                self._loss, prediction.detach(), targets[rows], densities
-            )
-            if chunk < n_samples:
-                share = prediction.shape[0] / n_samples
-                loss, upstream = loss * share, upstream * share
-            torch.autograd.backward(prediction, upstream)
-            losses.append(loss.detach())
-        assert leaf.grad is not None
-        return torch.stack(losses).sum() if chunk < n_samples else losses[0], leaf.grad
+        prediction = self._predict(x, leaf.requires_grad_(), seed)
+        loss, upstream = value_and_gradient(self._loss, prediction.detach(), targets, pdf)
+        return loss, torch.autograd.grad(prediction, leaf, upstream)[0].contiguous()
 
     def _predict(self, x: Tensor, params: Tensor, seed: int) -> Tensor:
         token = given_seed.set(seed)

@@ -56,10 +56,6 @@ class Runner:
         """A whole training step, if this back end has a faster one than autograd's."""
         return None
 
-    def training_chunk(self) -> int | None:
-        """The most samples to take through autograd at once, where memory must stay bounded."""
-        return None
-
     def _infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         return self._evaluate(x.detach(), params.detach(), output_dtype)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -194,7 +195,7 @@ class Rule(ABC):
         *state: Tensor,
     ) -> bool:
         """Runs one operation. False if the reference saw that it is not enabled."""
-        checked = [self._checked(vector) for vector in vectors]
+        checked = list(map(self._checked, vectors))
         if enabled is not None and (enabled.dtype != torch.int32 or enabled.device != self.device):
             raise ValueError(f"enabled must be an int32 tensor on {self.device}")
         gpu = backend.kernel_device(self.device) if self.dtype == torch.float32 else None
@@ -205,9 +206,9 @@ class Rule(ABC):
             with torch.no_grad():
                 reference(self.spec, self.layout, *checked, *state)
             return True
-        pointers = [vector.data_ptr() for vector in checked]
-        width = 1 if any(pointer % 16 for pointer in pointers) else 4
-        pointers += [tensor.data_ptr() for tensor in state]
+        pointers = list(map(Tensor.data_ptr, checked))
+        width = 1 if math.gcd(16, *pointers) < 16 else 4
+        pointers += map(Tensor.data_ptr, state)
         plan = self._plans.get((gpu, launches, width))
         if plan is None:
             work = Work(self.layout, gpu.limits, width, len(pointers))

@@ -31,14 +31,18 @@ class Wrapper(Rule):
 class ExponentialDecay(Wrapper):
     """Scales the nested rates themselves, so the rules below need not know about it."""
 
+    _tensors: tuple[Tensor, ...]
+
     def __init__(self, spec: WrapperSpec, nested: Rule, params: Tensor) -> None:
         super().__init__(spec, nested, params)
         self.state["factor"] = self._scalar(1)
         self._workspace["earlier_rates"] = self._zeros(1 + len(nested.rates()), dtype=torch.float32)
 
     def step(self, params: Tensor, gradient: Gradient, enabled: Tensor | None = None) -> None:
-        rates = (self.state["factor"], *self.nested.rates())
-        tensors = (self.n_steps, self._workspace["earlier_rates"], *rates)
+        tensors = self._tensors
+        if not tensors:
+            rates = (self.state["factor"], *self.nested.rates())
+            tensors = self._tensors = (self.n_steps, self._workspace["earlier_rates"], *rates)
         decay = reference.exponential_decay, kernels.exponential_decay
         if enabled is None or not callable(gradient):
             self._run(*decay, enabled, (), *tensors)
@@ -56,6 +60,10 @@ class ExponentialDecay(Wrapper):
 
     def set_undecayed_rate(self, rate: float | Tensor) -> None:
         self.nested.set_undecayed_rate(self.state["factor"] * rate)
+
+    def _forget_cached(self) -> None:
+        super()._forget_cached()
+        self._tensors = ()
 
 
 class Batched(Wrapper):
