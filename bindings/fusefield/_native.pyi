@@ -118,15 +118,14 @@ class CpuTargets:
 class CpuAdamStep:
     def __init__(
         self,
-        addresses: Sequence[int],
         reals: Sequence[float],
         matrix: tuple[bool, bool, float, float],
         non_matrix: tuple[bool, bool, float, float],
         has_short_counters: bool,
         is_adabound: bool,
-        n_matrix_params: int,
         /,
     ) -> None: ...
+    def with_tensors(self, addresses: Sequence[int], n_matrix_params: int, /) -> CpuAdamStep: ...
     def run(self, n_params: int, gradient: int, n_threads: int, /) -> None: ...
 
 class CpuModel:

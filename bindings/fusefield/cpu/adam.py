@@ -1,5 +1,6 @@
 """Adam in native code, on the state that the reference and the GPU use."""
 
+import functools
 import math
 
 from torch import Tensor
@@ -19,6 +20,12 @@ def adam(
 
 
 def adam_step(spec: AdamSpec, layout: ParamLayout, params: Tensor, *state: Tensor) -> CpuAdamStep:
+    addresses = [tensor.data_ptr() for tensor in (params, *state)]
+    return _without_tensors(spec).with_tensors(addresses, layout.n_matrix_params)
+
+
+@functools.lru_cache(maxsize=32)
+def _without_tensors(spec: AdamSpec) -> CpuAdamStep:
     reals = (
         *(spec.beta1, math.log(spec.beta1) if spec.beta1 else -math.inf),
         *(spec.beta2, math.log(spec.beta2) if spec.beta2 else -math.inf),
@@ -27,7 +34,6 @@ def adam_step(spec: AdamSpec, layout: ParamLayout, params: Tensor, *state: Tenso
         spec.clipping_magnitude or math.inf,
     )
     return CpuAdamStep(
-        [tensor.data_ptr() for tensor in (params, *state)],
         reals,
         (spec.optimize_matrix_params, False, spec.l2_reg, 1.0),
         (
@@ -38,5 +44,4 @@ def adam_step(spec: AdamSpec, layout: ParamLayout, params: Tensor, *state: Tenso
         ),
         spec.has_short_counters,
         spec.adabound,
-        layout.n_matrix_params,
     )

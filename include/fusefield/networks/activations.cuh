@@ -1,7 +1,6 @@
 // The activations, each with two derivatives.
 #pragma once
 
-#include "fusefield/common.cuh"
 #include "fusefield/ptx/math.cuh"
 
 namespace fusefield {

@@ -1,15 +1,21 @@
 // One step of Adam, by the GPU's own code, on ranges of parameters.
 #pragma once
 
+#include <memory>
+#include <vector>
+
 #include "prelude.h"
 
 #include "fusefield/optimizers/adam.cuh"
 
 namespace fusefield::cpu {
 
+std::shared_ptr<const std::vector<float>> tabulate_debiasing(const AdamArgs& args);
+
 struct AdamStep {
   AdamArgs args;
-  bool has_short_counters, is_adabound;
+  std::shared_ptr<const std::vector<float>> debiasings;  // by 16-bit count; null with longer ones
+  bool is_adabound;
   i64 n_matrix_params;
 
   // `gradient` belongs to the `count` parameters from `first` on.

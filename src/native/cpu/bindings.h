@@ -37,22 +37,30 @@ inline AdamClass adam_class(const ClassSettings& settings) {
   return {is_optimized, skips_zero_gradients, l2_reg, rate_factor};
 }
 
-inline AdamStep make_adam_step(std::array<uintptr_t, 6> addresses, std::array<float, 9> reals,
-                               ClassSettings matrix, ClassSettings non_matrix,
-                               bool has_short_counters, bool is_adabound, i64 n_matrix_params) {
-  const auto [params, n_steps, rate, first_moments, second_moments, n_updates] = addresses;
+// Without tensors, which `with_tensors` adds to a copy.
+inline AdamStep make_adam_step(std::array<float, 9> reals, ClassSettings matrix,
+                               ClassSettings non_matrix, bool has_short_counters,
+                               bool is_adabound) {
   const auto [beta1, log1, beta2, log2, epsilon, relative, absolute, max_gradient, max_param] =
       reals;
   AdamArgs args{};
-  args.params = floats(params), args.rate = floats(rate);
-  args.n_steps = reinterpret_cast<i64*>(n_steps);
-  args.first_moments = floats(first_moments), args.second_moments = floats(second_moments);
-  args.n_updates = reinterpret_cast<void*>(n_updates);
   args.beta1 = {beta1, log1}, args.beta2 = {beta2, log2}, args.epsilon = epsilon;
   args.matrix = adam_class(matrix), args.non_matrix = adam_class(non_matrix);
   args.decay = {relative, absolute};
   args.max_gradient = max_gradient, args.max_param = max_param;
-  return {args, has_short_counters, is_adabound, n_matrix_params};
+  return {args, has_short_counters ? tabulate_debiasing(args) : nullptr, is_adabound, 0};
+}
+
+inline AdamStep with_tensors(AdamStep step, std::array<uintptr_t, 6> addresses,
+                             i64 n_matrix_params) {
+  const auto [params, n_steps, rate, first_moments, second_moments, n_updates] = addresses;
+  AdamArgs& args = step.args;
+  args.params = floats(params), args.rate = floats(rate);
+  args.n_steps = reinterpret_cast<i64*>(n_steps);
+  args.first_moments = floats(first_moments), args.second_moments = floats(second_moments);
+  args.n_updates = reinterpret_cast<void*>(n_updates);
+  step.n_matrix_params = n_matrix_params;
+  return step;
 }
 
 inline void bind(pybind11::module_& module) {
@@ -97,6 +105,7 @@ inline void bind(pybind11::module_& module) {
 
   py::class_<AdamStep>(module, "CpuAdamStep")
       .def(py::init(&make_adam_step))
+      .def("with_tensors", with_tensors)
       .def(
           "run",
           [](const AdamStep& step, i64 n_params, uintptr_t gradient, int n_threads) {

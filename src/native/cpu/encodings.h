@@ -13,8 +13,8 @@ struct Tile {
   int n_samples;
   const float* x;
   const float* features;
-  float* dL_dx;  // added to; null if it is not wanted
-  float* dL_dfeatures;
+  float* dL_dx;         // added to; null if it is not wanted
+  float* dL_dfeatures;  // may be `features`
 };
 
 class Encoding {

@@ -14,6 +14,8 @@ constexpr i64 max_samples_for_float_sums = 1 << 14;
 // Bounds a thread's scratch. Each slice of a larger table goes through all samples.
 constexpr i64 max_slice_bytes = 1 << 25;
 
+constexpr i64 max_prefetched_params = 1 << 17;
+
 // Calls body(Constant<n_features>).
 template <typename Body>
 void with_known_features(int n_features, Body body) {
@@ -125,6 +127,14 @@ void GridPasses::gather_block(const Lookup& lookup, i64 block, float* features) 
   }
 }
 
+// A small table of which most will be needed comes faster in order than by random misses.
+void GridPasses::prefetch_table(const Lookup& lookup, i64 n_samples) const {
+  const i64 size = i64(lookup.level.n_entries) * lookup.grid.n_features, line = 16;
+  if (!lookup.level.is_active || size > max_prefetched_params || size / line > n_samples) return;
+  const float* table = batch_.params + lookup.level.first_param;
+  for (i64 i = 0; i < size; i += line) __builtin_prefetch(table + i, 0, 2);
+}
+
 void GridPasses::gather(float* features) const {
   if (lookups_.empty()) return;
   const i64 n_lookups = lookups_.size();
@@ -132,6 +142,7 @@ void GridPasses::gather(float* features) const {
   for_each_task(batch_.n_threads, n_lookups * n_spans, [&](i64 task) {
     const Lookup& lookup = lookups_[task / n_spans];
     const i64 span = task % n_spans, end = n_blocks_ * (span + 1) / n_spans;
+    prefetch_table(lookup, batch_.n_samples / n_spans);
     with_known_features(lookup.grid.n_features, [&](auto f) {
       for (i64 block = n_blocks_ * span / n_spans; block < end; ++block) {
         gather_block<f.value>(lookup, block, features);

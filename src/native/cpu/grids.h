@@ -44,6 +44,7 @@ class GridPasses {
     u32 first_entry, n_entries;
   };
 
+  void prefetch_table(const Lookup& lookup, i64 n_samples) const;
   int samples_in(i64 block) const;
   Cells cells(const Lookup& lookup, i64 block) const;
   i64 feature_offset(const Lookup& lookup, i64 block) const;

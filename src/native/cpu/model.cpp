@@ -10,7 +10,7 @@ namespace fusefield::cpu {
 namespace {
 
 // A strand is a run of tiles with a gradient of the network's parameters to itself.
-constexpr i64 max_strands = 64, min_strands = 4, params_of_all_strands = 1 << 22;
+constexpr i64 max_strands = 32, min_strands = 2, params_of_all_strands = 1 << 27;
 constexpr i64 min_samples_to_transpose_weights = 2048;
 
 i64 size_of_planes(i64 n_samples, int n_planes) {
@@ -194,12 +194,13 @@ struct FirstHalf {
   FirstHalf(const Model& model, const Batch& batch, const Targets& targets, float* dL_dnetwork)
       : grids(model.grids, model.n_inputs, model.n_planes, batch),
         dL_dfeatures(size_of_planes(batch.n_samples, model.n_planes)) {
-    const Buffer<float> features(size_of_planes(batch.n_samples, model.n_planes));
-    grids.gather(features.get());
+    // A tile's gradients replace its features, which halves what the cache has to hold.
+    float* features = dL_dfeatures.get();
+    grids.gather(features);
     Wanted wanted;
     wanted.targets = &targets, wanted.accumulates = batch.first_sample > 0;
     wanted.dL_dfeatures = dL_dfeatures.get(), wanted.dL_dnetwork = dL_dnetwork;
-    totals = run_tiles(model, batch, features.get(), wanted);
+    totals = run_tiles(model, batch, features, wanted);
   }
 };
 

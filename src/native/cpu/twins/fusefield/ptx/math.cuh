@@ -13,7 +13,7 @@ DEVICE float polynomial(float x, float highest, Floats... others) {
 }
 
 DEVICE float fast_exp2(float x) {
-  x = lesser(128.f, greater(x, -127.f));  // NaN stays NaN
+  x = pick(x > 128.f, 128.f, pick(x < -127.f, -127.f, x));  // NaN stays NaN
   // The sum's lowest bits are the biased exponent of the nearest power of two.
   constexpr float shift = 0x1.8p23f + 127;
   const float shifted = x + shift, t = (x - (shifted - shift)) * 0.693147181f;
@@ -36,7 +36,7 @@ DEVICE float fast_reciprocal(float x) { return 1.f / x; }
 
 // Accurate for x in [-pi, pi], and bounded beyond.
 DEVICE float fast_sin(float x) {
-  const float size = lesser(3.14159265f, fabsf(x));
+  const float size = pick(fabsf(x) > 3.14159265f, 3.14159265f, fabsf(x));
   const float t = copysignf(lesser(3.14159265f - size, size), x);
   return t *
          polynomial(t * t, -1.f / 39916800, 1.f / 362880, -1.f / 5040, 1.f / 120, -1.f / 6, 1.f);
