@@ -45,8 +45,8 @@ model = fusefield.NetworkWithInputEncoding(2, n_channels, config["encoding"], co
 loss_fn = fusefield.Loss(config["loss"])
 optimizer = fusefield.Optimizer(model, config["optimizer"])
 # On a GPU the output is float16, and so is its gradient, which a mean over a large batch would
-# round to zero without loss scaling.
-scaler = torch.GradScaler(device.type, enabled=on_gpu)
+# round to zero without loss scaling. The second name is for PyTorch before 2.3.
+scaler = getattr(torch, "GradScaler", torch.cuda.amp.GradScaler)(enabled=on_gpu)
 
 torch.manual_seed(0)
 for step in range(1, args.steps + 1):

@@ -146,7 +146,8 @@ torch.manual_seed(0)
 field = RadianceField(finest=max(args.width, 16))
 optimizer = torch.optim.Adam(field.parameters(), lr=1e-2, betas=(0.9, 0.99), eps=1e-15)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps, 1e-3)
-scaler = torch.GradScaler(device.type, enabled=on_gpu)  # the gradients of float16 outputs are tiny
+# The gradients of float16 outputs are tiny. The second name is for PyTorch before 2.3.
+scaler = getattr(torch, "GradScaler", torch.cuda.amp.GradScaler)(enabled=on_gpu)
 for step in range(1, args.steps + 1):
     batch = pixels[torch.randint(len(pixels), (args.rays,), device=device)]
     # Against a fixed background, fog of its colour would do as well as empty space.

@@ -70,11 +70,13 @@ def test_a_fit_repeats_exactly_however_often_it_reports():
 
 
 def test_steps_between_reports_do_not_wait_for_the_device(monkeypatch):
-    real_item, waits = torch.Tensor.item, []
+    waits = []
     monkeypatch.setattr(Trainer, "step", lambda *_: torch.zeros(()))
-    monkeypatch.setattr(torch.Tensor, "item", lambda self: waits.append(None) or real_item(self))
+    for name in ("item", "tolist", "cpu", "__bool__"):
+        real = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda t, real=real: waits.append(None) or real(t))
     assert fit("--steps", "1000", "--set", "schedule.report_every=1000") == 0
-    assert len(waits) < 20
+    assert 0 < len(waits) < 50
 
 
 @pytest.mark.parametrize(
@@ -313,7 +315,7 @@ def test_the_default_fit_on_a_gpu_reaches_its_quality():
     assert main(["fit"]) == 0
     metrics = read_metrics()
     assert (metrics["backend"], metrics["steps"], metrics["batch"]) == ("cuda", 1000, 2**18)
-    assert metrics["psnr"] >= 36.8
+    assert metrics["psnr"] >= 37.5
 
 
 def test_the_rate_cools_down_over_the_last_fifth():

@@ -25,9 +25,9 @@ def _either_way(request, monkeypatch):
 either_way = pytest.mark.usefixtures("_either_way")
 
 
-def target_of(values, scale=None):
+def target_of(values, scale=None, device=CPU):
     raster = Raster(values, ".npy")
-    return RasterTarget(raster, Domain.of(raster, scale or default_value_scale(raster)), CPU)
+    return RasterTarget(raster, Domain.of(raster, scale or default_value_scale(raster)), device)
 
 
 def evaluate(target, predict, folder):
@@ -56,6 +56,16 @@ def test_a_volume_is_trilinear_with_x_along_its_last_axis():
     target = target_of((100 * z + 10 * y + x)[..., None])
     point = torch.tensor([[(2.5 + 0.5) / 8, (1.25 + 0.5) / 4, (0.75 + 0.5) / 2]])
     assert target.sample(point).item() * 137 == pytest.approx(75 + 12.5 + 2.5)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@either_way
+@pytest.mark.parametrize("values", [NOISE, NOISE.reshape(13, 10, 150, 3), NOISE[:, :1, :1]])
+def test_a_gpu_samples_what_the_cpu_does(values):
+    points, on_gpu = next(target_of(values, device=torch.device("cuda")).batches(2**18, seed=0))
+    expected = target_of(values).sample(points.cpu())
+    torch.testing.assert_close(on_gpu.cpu(), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("batch", [1, 50_001, 2**17 + 1])

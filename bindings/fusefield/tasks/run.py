@@ -94,8 +94,8 @@ def execute(plan: Plan, read: Reader, team: Team, stop: StopRequest) -> Metrics:
     )
     if team.leads:
         tell(f"{experiment.path.name} holds {data}")
-    run = _Run(plan, data, team)
     with ExitStack() as stack:
+        run = _Run(plan, data, team, stack)
         team.by_leader(lambda: stack.enter_context(files.claiming(plan.folder)))
         stack.enter_context(cpu_threads_for(run.trainer.model.backend, experiment.schedule.batch))
         schedule, seed = experiment.schedule, experiment.seed
@@ -124,8 +124,8 @@ def read_history(folder: Path, last_step: float = math.inf) -> list[Record]:
 
 
 class _Run:
-    def __init__(self, plan: Plan, data: Data, team: Team) -> None:
-        self.plan, self.team = plan, team
+    def __init__(self, plan: Plan, data: Data, team: Team, stack: ExitStack) -> None:
+        self.plan, self.team, self._stack = plan, team, stack
         self.folder, self.experiment = plan.folder, plan.experiment
         self.target = _make_target(self.experiment, data, team.device)
         self.checksum = checksum(data)
@@ -152,8 +152,8 @@ class _Run:
             return
         self._begin()
         self.history.append(record)
-        with files.explaining_errors(self.folder), (self.folder / files.HISTORY).open("a") as file:
-            file.write(_as_json(record))
+        with files.explaining_errors(self.folder):
+            self._history_file.write(_as_json(record).encode())
         if time.monotonic() - self._last_saved >= self.experiment.schedule.checkpoint_seconds:
             self._save()
 
@@ -205,6 +205,9 @@ class _Run:
         write_text(self.folder / files.RESOLVED, _as_json(self.experiment.to_json(), indent=2))
         write_text(self.folder / files.VERSIONS, _as_json(_versions(self.team), indent=2))
         write_text(self.folder / files.HISTORY, "".join(map(_as_json, self.history)))
+        with files.explaining_errors(self.folder):  # kept open, because a GPU idles during a report
+            file = (self.folder / files.HISTORY).open("ab", buffering=0)
+        self._history_file = self._stack.enter_context(file)
 
     def _save(self) -> None:
         if self.progress.diverged:  # the last sound checkpoint is worth more

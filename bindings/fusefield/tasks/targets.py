@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
@@ -98,10 +99,12 @@ class RasterTarget(Target):
         if self._copy is None:
             return torch.from_numpy(self._interpolate(points.cpu().numpy())).to(self.device)
         n, n_dims = points.shape
-        grid = torch.add(self._minus_one, points, alpha=2).view(*[1] * n_dims, n, n_dims)
-        planes = self._copy.movedim(-1, 0)[None]
-        values = grid_sample(planes, grid, padding_mode="border", align_corners=False)
-        return values.view(-1, n).T.contiguous()
+        grid, planes = torch.add(self._minus_one, points, alpha=2), self._copy.movedim(-1, 0)[None]
+        lookup = functools.partial(grid_sample, padding_mode="border", align_corners=False)
+        if points.is_cuda:  # with a picture for each point, the values need no transposing
+            planes = planes.expand(n, *planes.shape[1:])
+            return lookup(planes, grid.view(n, *[1] * n_dims, n_dims)).view(n, -1)
+        return lookup(planes, grid.view(*[1] * n_dims, n, n_dims)).view(-1, n).T.contiguous()
 
     def at(self, cells: Tensor) -> Batch:
         """The centres and values of cells that are counted with x fastest."""

@@ -85,7 +85,8 @@ def train(
             is_due = done in (1, steps) or done % schedule.report_every == 0
             if is_due or step == first_step:
                 error = target.probe_error(trainer.predict)
-                value, estimate = loss.item(), psnr(error.item())
+                value, squared_error = torch.stack([loss, error]).tolist()
+                estimate = psnr(squared_error)
                 # The Trainer skips a step whose loss is not finite, so one alone does no harm.
                 was_finite = done == 1 or math.isfinite(progress.loss)
                 progress.diverged = math.isnan(estimate) or not (was_finite or math.isfinite(value))
