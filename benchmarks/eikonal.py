@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import mse_loss
 
 import fusefield
 from fusefield.reference.model import evaluate
@@ -28,8 +29,8 @@ Field = Callable[[Tensor], tuple[Tensor, Tensor]]
 def eikonal_loss(field: Field, x: Tensor, targets: Tensor) -> Tensor:
     distances, normals = field(x)
     lengths = normals.norm(dim=1)
-    fit = nn.functional.mse_loss(distances.float(), targets)
-    return LOSS_SCALE * (fit + 0.1 * (lengths - 1).square().mean())
+    eikonal = mse_loss(lengths, torch.ones_like(lengths))
+    return LOSS_SCALE * torch.add(mse_loss(distances.float(), targets), eikonal, alpha=0.1)
 
 
 def through_autograd(model: Callable[[Tensor], Tensor]) -> Field:
@@ -45,9 +46,11 @@ def through_autograd(model: Callable[[Tensor], Tensor]) -> Field:
 def eikonal_step(field: Field, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor) -> Call:
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
 
+    xs, ys = x.unbind(), y.unbind()
+
     def step(i: int) -> None:
         optimizer.zero_grad()
-        eikonal_loss(field, x[i], y[i]).backward(inputs=parameters)
+        eikonal_loss(field, xs[i], ys[i]).backward(inputs=parameters)
         optimizer.step()
 
     return step

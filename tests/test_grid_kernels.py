@@ -76,6 +76,13 @@ def test_bfloat16(any_gpu, staged):
     check(any_gpu, build(any_gpu, 3, MIXED, dtype=torch.bfloat16), 300)
 
 
+@pytest.mark.parametrize("count", [0, 1, 4])
+def test_inactive_levels(any_gpu, count, staged):
+    module = build(any_gpu, 3, MIXED)
+    module.active_levels = count
+    assert not check(any_gpu, module, 300)[0][:, 2 * count :].any()
+
+
 def test_fixed_point_positions(any_gpu):
     module = build(any_gpu, 3, {**MIXED, "fixed_point_pos": True}, dtype=torch.float32)
     bits = torch.randint(-(2**31), 2**31, (300, 3), generator=torch.Generator().manual_seed(0))

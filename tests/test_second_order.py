@@ -193,9 +193,18 @@ def test_batch_sizes_and_chunks(any_gpu, field, n, monkeypatch):
 
 
 @on_kernels
-def test_inactive_levels(any_gpu, field):
-    field.active_levels = 2
-    check_value_and_gradient(any_gpu, field, inputs(any_gpu, 3))
+def test_active_levels_change_without_new_kernels(any_gpu, field, monkeypatch):
+    sources, plan = [], any_gpu.runtime.plan
+
+    def recording(launches):
+        sources[-1].update(launch.source for launch in launches)
+        return plan(launches)
+
+    monkeypatch.setattr(any_gpu.runtime, "plan", recording)
+    for field.active_levels in (4, 2, 0):
+        sources.append(set())
+        check_value_and_gradient(any_gpu, field, inputs(any_gpu, 3))
+    assert sources[0] == sources[1] == sources[2] != set()
 
 
 @on_kernels

@@ -44,8 +44,9 @@ class Runner:
         """The outputs, and the derivative of one of them by `x`."""
         rows = as_rows(x, self.spec.n_inputs, params.device, "the input")
         shape = rows.shape[0], self.spec.n_outputs
-        upstream = torch.zeros(shape, dtype=self.dtype, device=params.device)
-        upstream[:, output] = 1
+        upstream = torch.full(shape, float(shape[1] == 1), dtype=self.dtype, device=params.device)
+        if shape[1] > 1:
+            upstream[:, output] = 1
         kind = Runner if is_transforming() else type(self)
         outputs, gradient = kind._value_and_gradient(self, rows, params, upstream)
         if rows is x:

@@ -36,7 +36,6 @@ from fusefield.specs.network import NetworkSpec
 _MAX_WIDTH = 256
 _MAX_PARAMS = 2**24
 _MAX_SLOTS = 3
-_MAX_BIASES = 4096  # they all stay in shared memory
 _FIRST_MATRIX_SHARES = 3
 VERDICT_BYTES = 256
 
@@ -88,7 +87,8 @@ def can_fuse(network: NetworkSpec, dtype: torch.dtype, limits: Limits) -> bool:
         and (network.n_neurons <= 128 or network.n_outputs <= budget.CHUNK_COLUMNS)
         and network.n_inputs > 0
         and not network.skip_connections
-        and network.n_biases <= _MAX_BIASES
+        and _slot_bytes(network) + budget.BIAS_BYTES * network.n_biases
+        <= limits.shared_bytes - budget.MAX_GROUPS * budget.MAXIMA_BYTES
         and network.n_params <= _MAX_PARAMS
         and 2 * _stage_bytes(network) <= limits.shared_bytes
     )
@@ -273,21 +273,26 @@ def _plan_weights(
     `legs` says whether the kernel goes forward, backward, and on to the inputs.
     """
     shape, all_bytes = _shape_type(work, network), 2 * network.n_weights
-    bias_bytes = 4 * network.n_biases
+    bias_bytes = budget.BIAS_BYTES * network.n_biases
     room -= bias_bytes
     if all_bytes <= room:
         return _Weights(
             template("ResidentWeights", shape), (PARAMS, NULL), all_bytes + bias_bytes, []
         )
-    widest_chunk = min(budget.CHUNK_COLUMNS, max(network.n_inputs, network.n_padded_outputs))
-    hidden = min(network.n_neurons, 128) if network.n_hidden_layers > 1 else 0
-    slot_bytes = 2 * network.n_neurons * max(hidden, widest_chunk)
+    slot_bytes = _slot_bytes(network)
     n_slots = min(room // slot_bytes, _MAX_SLOTS)
     panels = work.allocate(all_bytes)
     blocks = ceil_div(network.n_weights // 8, 256), 1
     pack = Launch("pack_weights", template("PackWeights", shape), blocks, 256, (PARAMS, panels))
     streamed = template("StreamedWeights", shape, threads, n_slots, *legs)
     return _Weights(streamed, (PARAMS, panels), n_slots * slot_bytes + bias_bytes, [pack])
+
+
+def _slot_bytes(network: NetworkSpec) -> int:
+    """The largest panel."""
+    widest_chunk = min(budget.CHUNK_COLUMNS, max(network.n_inputs, network.n_padded_outputs))
+    hidden = min(network.n_neurons, 128) if network.n_hidden_layers > 1 else 0
+    return 2 * network.n_neurons * max(hidden, widest_chunk)
 
 
 def _second_pass_groups(network: NetworkSpec) -> int:

@@ -18,11 +18,12 @@ TILE_ROWS = 64
 GROUP_THREADS = 128
 CHUNK_COLUMNS = 64
 COLUMN_BYTES = 2 * TILE_ROWS
+BIAS_BYTES = 16  # in shared memory, where all of them stay
 MAXIMA_BYTES = 32  # per group, for MlpBackward::group_max
 _REGISTERS = 2**16
 _MAX_REGISTERS_PER_THREAD = 256
 _SPARE_REGISTERS = 32  # for addresses and counters
-_MAX_GROUPS = 6
+MAX_GROUPS = 6
 _MAX_RUNS = 4  # each is a kernel to compile
 _MAX_MATRICES = 32
 # How much longer a product takes when few groups hide each other's latencies, measured on an H100.
@@ -42,7 +43,7 @@ class Run:
 def count_groups(registers_per_thread: int) -> int:
     # With nothing to spare ptxas serialises wgmma, which costs more than a group gains.
     allotted = min(8 * ceil_div(registers_per_thread, 8) + 8, _MAX_REGISTERS_PER_THREAD)
-    return min(_REGISTERS // (GROUP_THREADS * allotted), _MAX_GROUPS)
+    return min(_REGISTERS // (GROUP_THREADS * allotted), MAX_GROUPS)
 
 
 def forward_registers(network: NetworkSpec) -> int:
@@ -128,7 +129,7 @@ def plan_run(network: NetworkSpec, limits: Limits, first: int, last: int) -> Run
     if limits.arch == 90 and network.n_neurons % 64 == 0 and n_biases >= 64:
         stash_bytes += 256 * min(ceil_div(n_biases, 64), 8)  # ColumnSums::ones_bytes
     group_bytes = max(stash_bytes, 4 * GROUP_THREADS * gradients)
-    room = max(limits.shared_bytes - 2 * network.n_weights - 4 * network.n_biases, 0)
+    room = max(limits.shared_bytes - 2 * network.n_weights - BIAS_BYTES * network.n_biases, 0)
     n_groups = min(count_groups(registers), room // (group_bytes + MAXIMA_BYTES))
     return Run(first, last, n_groups if registers <= _MAX_REGISTERS_PER_THREAD else 0, group_bytes)
 

@@ -85,42 +85,62 @@ DEVICE void for_each_wgmma_piece(Visit visit) {
 }
 #endif
 
-// sums (+)= operand times the N x K matrix's transpose, or if `Backward` times the K x N matrix.
-template <typename T, bool Backward, bool Add, int N, int K>
-DEVICE void multiply(Sums<N>& sums, Operand<K>& operand, Blocked<Backward ? K : N> matrix) {
-  constexpr int n_stride = Backward ? matrix.column_stride : block_bytes;
-  constexpr int k_stride = Backward ? block_bytes : matrix.column_stride;
+// Part of a product: sums (+)= K columns of an operand times a matrix of blocks at these strides.
+template <typename T, bool Backward, bool Add, int KStride, int NStride, int N, int K>
+DEVICE void start_product(Sums<N>& sums, const Operand<K>& operand, const char* matrix) {
 #if FUSEFIELD_ARCH == 90
-  const u64 descriptor = operand_descriptor(matrix.bytes, k_stride, n_stride);
-  pin_all(operand.pairs);
-  if constexpr (Add) pin_all(sums.values);
-  wgmma_begin();
+  const u64 descriptor = operand_descriptor(matrix, KStride, NStride);
   static_for<K / 16>([&](auto step) {
     constexpr int k = decltype(step)::value;
     for_each_wgmma_piece<N>([&](int n, auto width) {
       wgmma<T, decltype(width)::value, Add || k != 0, Backward>(
           sums.values + n / 2, operand.pairs + 4 * k,
-          advance_descriptor(descriptor, 2 * k * k_stride + n / 8 * n_stride));
+          advance_descriptor(descriptor, 2 * k * KStride + n / 8 * NStride));
     });
   });
-  wgmma_commit();
-  wgmma_wait<0>();
-  pin_all(sums.values);
-  pin_all(operand.pairs);
 #else
   if constexpr (!Add) sums = {};
   const int lane = lane_index();
-  const char* row = matrix.bytes + lane / 16 * n_stride + lane / 8 % 2 * k_stride + lane % 8 * 16;
+  const char* row = matrix + lane / 16 * NStride + lane / 8 % 2 * KStride + lane % 8 * 16;
 #pragma unroll
   for (int k = 0; k < K / 16; ++k) {
 #pragma unroll
     for (int n = 0; n < N / 16; ++n) {
       u32 blocks[4];
-      load_four_blocks<Backward>(blocks, row + 2 * k * k_stride + 2 * n * n_stride);
+      load_four_blocks<Backward>(blocks, row + 2 * k * KStride + 2 * n * NStride);
       mma<T>(sums.values + 8 * n, operand.pairs + 4 * k, blocks);
       mma<T>(sums.values + 8 * n + 4, operand.pairs + 4 * k, blocks + 2);
     }
   }
+#endif
+}
+
+// What a product may start from: `ones` times an N x 8 matrix whose rows add up to the biases.
+struct BiasTerm {
+  Operand<16> ones;  // in its first 8 columns
+  const char* matrix;
+};
+
+// sums (+)= operand times the N x K matrix's transpose, or if `Backward` times the K x N matrix.
+template <typename T, bool Backward, bool Add, bool HasBias = false, int N, int K>
+DEVICE void multiply(Sums<N>& sums, Operand<K>& operand, Blocked<Backward ? K : N> matrix,
+                     BiasTerm bias = {}) {
+  constexpr int n_stride = Backward ? matrix.column_stride : block_bytes;
+  constexpr int k_stride = Backward ? block_bytes : matrix.column_stride;
+#if FUSEFIELD_ARCH == 90
+  pin_all(operand.pairs);
+  if constexpr (HasBias) pin_all(bias.ones.pairs);
+  if constexpr (Add) pin_all(sums.values);
+  wgmma_begin();
+#endif
+  if constexpr (HasBias) start_product<T, false, Add, 0, block_bytes>(sums, bias.ones, bias.matrix);
+  start_product<T, Backward, Add || HasBias, k_stride, n_stride>(sums, operand, matrix.bytes);
+#if FUSEFIELD_ARCH == 90
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin_all(sums.values);
+  pin_all(operand.pairs);
+  if constexpr (HasBias) pin_all(bias.ones.pairs);
 #endif
 }
 

@@ -22,37 +22,33 @@ struct WeightArgs {
   const void* panels;  // for StreamedWeights
 };
 
-// Biases stay in float32, `Offset` bytes into shared memory. Each 16 are ordered so that a thread's
-// four lie together. A barrier must follow the constructor.
+// Biases lie `Offset` bytes into shared memory, each as three 16-bit numbers that add up to it.
+// Tensor cores add those faster than threads could load them. A barrier must follow the
+// constructor.
 template <typename Shape, int Offset>
 class Biases {
+  using T = typename Shape::T;
+
  public:
-  static constexpr int bytes = Offset + 4 * Shape::n_biases;
+  static constexpr int bytes = Offset + 16 * Shape::n_biases;
 
   DEVICE explicit Biases(const float* params) {
     for (int i = threadIdx.x; i < Shape::n_biases; i += blockDim.x) {
-      own()[i / 16 * 16 + i % 8 / 2 * 4 + i % 16 / 8 * 2 + i % 2] = params[Shape::n_weights + i];
+      Vector<float, 8> parts = {params[Shape::n_weights + i]};
+      parts[1] = parts[0] - round_to<T>(parts[0]);
+      parts[2] = parts[1] - round_to<T>(parts[1]);
+      store_vector(shared_memory<T>() + Offset / 2 + 8 * i, narrow<T>(parts));
     }
   }
 
   // sums = the biases from `first_bias` on, if there are any, plus a product. Tangents get none.
   template <typename Real, int N, int K>
   DEVICE void begin_layer(Sums<N>& sums, int first_bias, Operand<K>& operand, char* panel) const {
-    if constexpr (Shape::has_bias) {
-#pragma unroll
-      for (int column = 0; column < N; column += 16) {
-        const auto four = load_vector<4>(own() + first_bias + column + threadIdx.x % 4 * 4);
-#pragma unroll
-        for (int v = 0; v < 8; ++v) {
-          sums.values[column / 2 + v] = is_dual<Real> && v / 2 % 2 ? 0.f : four[v / 4 * 2 + v % 2];
-        }
-      }
-    }
-    multiply<typename Shape::T, false, Shape::has_bias>(sums, operand, {panel});
+    const u32 ones = pack<T>(1.f, 1.f);
+    const BiasTerm bias = {{ones, is_dual<Real> ? 0 : ones},
+                           shared_memory<char>() + Offset + 16 * first_bias};
+    multiply<T, false, false, Shape::has_bias>(sums, operand, {panel}, bias);
   }
-
- private:
-  DEVICE static float* own() { return shared_memory<float>() + Offset / 4; }
 };
 
 template <typename Shape>
