@@ -58,18 +58,22 @@ class PlainNetwork(torch.nn.Module):
             values = layer(torch.cat((values, x), dim=1) if i in self.skips else values)
         return values
 
+    def value_and_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x.detach().requires_grad_()
+        outputs = self(x)
+        return outputs, torch.autograd.grad(outputs[:, 0].sum(), x, create_graph=True)[0]
+
 
 def our_network(width: int, dtype: torch.dtype, **keys: Any) -> torch.nn.Module:
     config = {"otype": "CutlassMLP", "n_neurons": width, "n_hidden_layers": N_HIDDEN_LAYERS, **keys}
     return fusefield.Network(N_INPUTS, N_OUTPUTS, config, dtype=dtype)
 
 
-def eikonal_call(model: torch.nn.Module, x: Tensor) -> Call:
+def eikonal_call(model: Any, x: Tensor) -> Call:
     def call(i: int) -> None:
-        points = x[i].detach().requires_grad_()
-        distances = model(points)[:, 0].float()
-        (normals,) = torch.autograd.grad(distances.sum(), points, create_graph=True)
-        loss = distances.abs().mean() + (normals.float().norm(dim=1) - 1).square().mean()
+        outputs, normals = model.value_and_gradient(x[i])
+        lengths = normals.float().norm(dim=1)
+        loss = outputs[:, 0].float().abs().mean() + (lengths - 1).square().mean()
         torch.autograd.grad(loss, list(model.parameters()))
 
     return call

@@ -47,6 +47,8 @@ def test_compiles(arch):
             network = mlp(512, 2, ("ReLU", "Sine")[i % 2], "Sigmoid", bias=arch in (80, 120))
             # Forward, over the samples and backward. Those that share sm_80's code take turns.
             products = (0, 3, 4) if arch in (75, 80, 90) else ((0, 3, 4)[(arch + i) % 3],)
+            if arch == 90 and precision.dtype is torch.float16:
+                products = (3,)  # the others are compiled for their reports, below
             chosen += some_products(both_passes(limits, precision, network), *products)
         spec = parse_network_model(3, 3, grid(), mlp(512, 2, bias=True, skip_connections=[2]))
         for dtype in (torch.int8, torch.float8_e4m3fn):
@@ -54,7 +56,7 @@ def test_compiles(arch):
                 work = Workspace(spec, dtype, limits, 64)
                 _, between_hidden, of_skip, _ = quantized_model.layer_launches(work)
                 chosen += [between_hidden, quantized_model.table_launch(spec, dtype)]
-                chosen += [of_skip] * (arch == 90)
+                chosen += [of_skip] * (arch == 89 and dtype is torch.float8_e4m3fn)
         return chosen
 
     assert_compiles(launches, arch)

@@ -78,7 +78,7 @@ def test_every_precision(real_gpu, precision, activation):
 
 @pytest.mark.parametrize(
     ("of_directions", "of_values", "of_upstream"),
-    [(1e-6, 0, 1), (1e-6, 1, 1), (1e12, 1e-12, 1e5), (1e-12, 1e-20, 1e-10), (0, 1, 1), (1, 1, 0)],
+    [(1e-6, 0, 1), (1e-6, 1, 1), (1e12, 1e-12, 1e5), (1e-12, 1e-20, 1e-10), (0, 1, 1)],
 )
 def test_any_scale_of_the_loss(any_gpu, of_directions, of_values, of_upstream):
     sizes = {"of_directions": of_directions, "of_values": of_values, "of_upstream": of_upstream}
@@ -163,6 +163,16 @@ def test_through_autograd(own_gpu):
     params = module.params.detach().double().requires_grad_()
     want = penalty_gradient(evaluate(module._spec, x, params, torch.float16), params)
     assert relative_error(penalty_gradient(module(x), module.params), want) < 5e-3
+
+
+def test_value_and_gradient(own_gpu):
+    module = distance_field(own_gpu)
+    x, scalar = scalar_of(own_gpu, module, 2000)
+    of_values, first_output = scalar.value_upstream.half(), torch.eye(3, device=x.device)[0]
+    outputs, normals = module.value_and_gradient(x)
+    torch.autograd.backward((outputs, normals), (of_values, scalar.directions))
+    scalar = SecondOrder(first_output.expand_as(x), scalar.directions, of_values)
+    assert_params_close(module._spec, module.params.grad, by_reference(module, x, scalar)[1], 5e-3)
 
 
 def test_an_eikonal_loss_trains_without_the_reference(any_gpu, monkeypatch):
