@@ -145,6 +145,7 @@ def test_a_sweep_runs_every_combination_and_outlives_a_divergence():
     [
         ({"sweep": {"network.n_neurons": [16, -1]}}, [], "n_neurons=-1: network.n_neurons is -1"),
         ({"sweep": {"data": ["photo.png", "absent.png"]}}, [], "cannot read absent.png"),
+        ({"sweep": {"loss.otype": ["L3"]}}, [], "e.json: loss=L3: loss.otype is 'L3'"),
         ({"sweep": {"seed": []}}, [], "sweep.seed is [], but must be a list"),
         ({"sweep": {"encoding": {"n_levels": [1]}}}, [], "for the key at that dotted path"),
         ({"sweep": [1]}, [], "sweep is [1], but must be an object"),
@@ -160,6 +161,14 @@ def test_a_bad_experiment_is_refused_before_any_run(keys, options, message, caps
     assert run(*options) == 1
     assert message in capsys.readouterr().err
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("photo.png", "with fusefield fit"), ("encoding", "(encodings, losses")]
+)
+def test_what_is_no_experiment_is_pointed_the_right_way(name, message, capsys):
+    assert run(experiment=name) == 1
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("sweep", [{}, {"seed": [1]}])

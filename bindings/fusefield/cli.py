@@ -92,7 +92,7 @@ def _run_one(variant: Variant, folder: Path, if_exists: output_folder.IfExists, 
     metrics, signal_number = run.run_alone(plan, read, team)
     if metrics["status"] == "diverged":
         raise TaskError(
-            f"the fit diverged: its loss or output is not finite after {metrics['steps']} steps; "
+            f"the fit diverged: its loss or output is not finite at step {metrics['steps']}; "
             f"try a lower optimizer.learning_rate (see {folder / output_folder.METRICS})"
         )
     if team.leads:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fusefield.errors import ConfigError
 from fusefield.specs.model import ModelSpec
 from fusefield.tasks.data import format_size
 from fusefield.tasks.errors import TaskError, counted
@@ -32,8 +33,14 @@ def describe(
             config, widths = experiment.sections, (data.n_inputs, data.n_outputs)
         else:
             widths = DEFAULT_INPUTS, DEFAULT_OUTPUTS
-        with naming(variant):
-            spec = parse_sections(config, n_inputs or widths[0], n_outputs or widths[1])
+        widths = n_inputs or widths[0], n_outputs or widths[1]
+        try:
+            with naming(variant):
+                spec = parse_sections(config, *widths)
+        except ConfigError as error:
+            raise ConfigError(
+                f"{error} (with --inputs {widths[0]} --outputs {widths[1]})"
+            ) from error
         parts.append((f"== {variant.name} ==\n" if variant.name else "") + describe_model(spec))
     return "\n\n".join(parts)
 

@@ -22,6 +22,7 @@ from fusefield.resources import DATA_DIR
 EXPERIMENTS_DIR = DATA_DIR / "experiments"
 MAX_VARIANTS = 10_000
 _MAX_FOLDER_NAME = 100
+_DATA_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".exr", ".hdr", ".npy", ".npz")
 
 Config = dict[str, Any]
 Assignment = tuple[str, Any]
@@ -59,6 +60,8 @@ def locate(path: Path) -> Path:
             f"{path} is neither a file nor a bundled experiment"
             f" ({', '.join(bundled_experiments())})"
         )
+    if path.suffix.lower() in _DATA_SUFFIXES:
+        raise ConfigError(f"{path} is data, not a configuration; fit it with fusefield fit")
     return path
 
 
@@ -194,7 +197,7 @@ def _label(axis: str, value: object) -> str:
 
 def _prefixes(sweep: Config) -> dict[str, str]:
     """What precedes a label in a run's name: the last part of the path, if that is unambiguous."""
-    ends = [axis.rpartition(".")[2] for axis in sweep]
+    ends = [axis.removesuffix(".otype").rpartition(".")[2] for axis in sweep]
     return {
         axis: "" if isinstance(values, dict) else f"{end if ends.count(end) == 1 else axis}="
         for (axis, values), end in zip(sweep.items(), ends, strict=True)
