@@ -107,7 +107,7 @@ def test_python_runs_during_a_native_call():
         go.set()
         for _ in range(200):
             if not has_run:
-                kernels.native.forward(batch, 0, outputs.data_ptr())
+                kernels.native.forward(batch, (0, 0), outputs.data_ptr())
         assert has_run
     finally:
         sys.setswitchinterval(interval)

@@ -188,13 +188,23 @@ def test_activations_over_their_whole_range(activation):
         (16, 0, [], 1, 1),
         (7, 3, [0, 1, 3], 17, 256),
         (33, 3, [2], 40, 2100),
-        (300, 2, [], 2, 150),
+        (300, 2, [1], 2, 150),
         (16, 1, [1], 3, 0),
     ],
 )
 def test_network_shapes(width, n_layers, skips, n_outputs, n_samples):
     network = {**mlp(width, n_layers, "SiLU"), "skip_connections": skips, "bias": bool(skips)}
     check(build(3, grid(), network, n_outputs), n_samples)
+
+
+def test_activations_are_kept_for_wide_networks_within_a_bound(monkeypatch):
+    module, x = build(3, grid(), mlp(130, 1)), random(300, 3)
+    kernels = module._runner_for(module.params).kernels
+    assert kernels.forward(x, module.params, torch.float32, False)[1][0].shape == (512, 8 + 133)
+    want = by_kernels(module, x, x)
+    monkeypatch.setattr(cpu_model, "_MAX_ACTIVATION_BYTES", 1000)
+    assert kernels.forward(x, module.params, torch.float32, False)[1][0].shape == (512, 8)
+    assert_identical(by_kernels(module, x, x), want)
 
 
 def test_each_gradient_on_its_own():
@@ -243,7 +253,7 @@ def test_losses(otype):
         check_loss_and_gradient(module, otype, 301, with_pdf)
 
 
-@pytest.mark.parametrize("network", [None, mlp(16, 1)])
+@pytest.mark.parametrize("network", [None, mlp(16, 1), mlp(130, 2, "LeakyReLU")])
 def test_chunks(monkeypatch, network):
     monkeypatch.setattr(cpu_model, "MAX_CHUNK", 256)
     module = build(2, grid(stochastic_interpolation=True), network)

@@ -16,6 +16,9 @@ from fusefield.tensors import as_dense
 
 MAX_CHUNK = 2**18
 _MAX_PLANE_BYTES = 2**28
+# Up to this width, computing activations again is faster than fetching them from memory.
+_MAX_RECOMPUTED_WIDTH = 128
+_MAX_ACTIVATION_BYTES = 2**31
 
 
 def address(rows: Tensor | None, first: int = 0) -> int:
@@ -46,10 +49,13 @@ class CpuKernels(Kernels):
     def forward(
         self, x: Tensor, params: Tensor, output_dtype: torch.dtype, for_inputs: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        n = x.shape[0]
-        # Whole blocks of planes, which take as much room as their rows would.
-        features = x.new_empty((n + -n % CPU_BLOCK_SIZE, self.spec.n_grid_features))
-        return self._outputs(x, params, features).to(output_dtype), [features]
+        n_rows, network = x.shape[0] + -x.shape[0] % CPU_BLOCK_SIZE, self.spec.network
+        is_wide = network is not None and network.n_neurons > _MAX_RECOMPUTED_WIDTH
+        n_activations = self.native.n_activations if is_wide else 0
+        if 4 * n_rows * n_activations > _MAX_ACTIVATION_BYTES:
+            n_activations = 0
+        kept = x.new_empty((n_rows, self.spec.n_grid_features + n_activations))
+        return self._outputs(x, params, kept).to(output_dtype), [kept]
 
     def backward(
         self,
@@ -60,16 +66,28 @@ class CpuKernels(Kernels):
         wanted: tuple[bool, bool],
         seed: int,
     ) -> tuple[Tensor | None, Tensor | None]:
-        upstream, features = as_dense(upstream), as_dense(kept[0])
+        upstream, stored = as_dense(upstream), as_dense(kept[0])
         dL_dx = x.new_empty(x.shape) if wanted[0] else None
         dL_dparams = params.new_empty(params.shape) if wanted[1] else None
         for first, batch in self.batches(x, params, seed):
-            rows = address(features, first), address(upstream, first), address(dL_dx, first)
+            rows = (
+                self._kept_addresses(stored, first),
+                address(upstream, first),
+                address(dL_dx, first),
+            )
             self.native.backward(batch, *rows, address(dL_dparams))
         return dL_dx, dL_dparams
 
-    def _outputs(self, x: Tensor, params: Tensor, features: Tensor | None) -> Tensor:
+    def _outputs(self, x: Tensor, params: Tensor, kept: Tensor | None) -> Tensor:
         outputs = x.new_empty((x.shape[0], self.spec.n_outputs))
         for first, batch in self.batches(x, params):
-            self.native.forward(batch, address(features, first), address(outputs, first))
+            self.native.forward(batch, self._kept_addresses(kept, first), address(outputs, first))
         return outputs
+
+    def _kept_addresses(self, kept: Tensor | None, first: int) -> tuple[int, int]:
+        """A chunk's rows are only its room: for planes of features, and then any activations."""
+        if kept is None:
+            return 0, 0
+        features, n_planes = address(kept, first), self.spec.n_grid_features
+        n_rows = min(self.chunk, kept.shape[0] - first)
+        return features, features + 4 * n_rows * n_planes if kept.shape[1] > n_planes else 0

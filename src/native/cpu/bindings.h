@@ -65,6 +65,7 @@ inline AdamStep with_tensors(AdamStep step, std::array<uintptr_t, 6> addresses,
 
 inline void bind(pybind11::module_& module) {
   namespace py = pybind11;
+  using Addresses = std::pair<uintptr_t, uintptr_t>;
   using Text = const std::string&;
   const py::call_guard<py::gil_scoped_release> without_gil;
 
@@ -121,18 +122,21 @@ inline void bind(pybind11::module_& module) {
         if (!layers.empty()) model.network = Network{std::move(layers), n_network_params};
         return model;
       }))
+      .def_property_readonly(
+          "n_activations",
+          [](const Model& model) { return model.network ? model.network->n_activations() : 0; })
       .def(
           "forward",
-          [](const Model& model, const Batch& batch, uintptr_t features, uintptr_t outputs) {
-            model.forward(batch, floats(features), floats(outputs));
+          [](const Model& model, const Batch& batch, Addresses kept, uintptr_t outputs) {
+            model.forward(batch, {floats(kept.first), floats(kept.second)}, floats(outputs));
           },
           without_gil)
       .def(
           "backward",
-          [](const Model& model, const Batch& batch, uintptr_t features, uintptr_t upstream,
+          [](const Model& model, const Batch& batch, Addresses kept, uintptr_t upstream,
              uintptr_t dL_dx, uintptr_t dL_dparams) {
-            model.backward(batch, floats(features), floats(upstream), floats(dL_dx),
-                           floats(dL_dparams));
+            model.backward(batch, {floats(kept.first), floats(kept.second)}, floats(upstream),
+                           floats(dL_dx), floats(dL_dparams));
           },
           without_gil)
       .def(

@@ -45,11 +45,11 @@ struct Totals {
 // One thread's way through tiles: the encoding's tree, the network, the loss, and back.
 class TileWorker {
  public:
-  TileWorker(const Model& model, const Batch& batch, const float* features, const Wanted& wanted,
+  TileWorker(const Model& model, const Batch& batch, Kept kept, const Wanted& wanted,
              const float* transposed_weights)
       : model_(model),
         batch_(batch),
-        features_(features),
+        kept_(kept),
         wanted_(wanted),
         x_(model.n_inputs * block_size),
         dL_dx_(model.n_inputs * block_size),
@@ -64,9 +64,13 @@ class TileWorker {
   void run(i64 first, int n, float* dL_dnetwork, Totals& totals) {
     const int n_inputs = model_.n_inputs, width = model_.n_outputs;
     const i64 planes = offset_in_planes(first, model_.n_planes), rows = first * width;
-    const Tile tile{n, x_.get(), features_ + planes, wanted_.dL_dx ? dL_dx_.get() : nullptr,
+    const Tile tile{n, x_.get(), kept_.features + planes, wanted_.dL_dx ? dL_dx_.get() : nullptr,
                     wanted_.dL_dfeatures + (wanted_.dL_dfeatures ? planes : 0)};
     transpose(batch_.x + first * n_inputs, n_inputs, n, n_inputs, x_.get(), block_size);
+    if (network_) {
+      const i64 offset = kept_.activations ? first * model_.network->n_activations() : 0;
+      network_->begin(encoded_.get(), n, kept_.activations + offset);
+    }
     if (wanted_.outputs) {
       std::copy_n(forward(tile), n * width, wanted_.outputs + rows);
       return;
@@ -78,7 +82,8 @@ class TileWorker {
       totals.loss +=
           targets->loss({forward(tile), targets->values + rows, pdf, n, width, weight}, upstream);
     } else {
-      if (network_) forward(tile);
+      if (network_) model_.encoding->forward(tile, encoded_.get());
+      if (network_ && !kept_.activations) network_->forward();
       std::copy_n(wanted_.upstream + rows, n * width, upstream);
     }
     backward(tile, upstream, dL_dnetwork);
@@ -91,7 +96,7 @@ class TileWorker {
  private:
   const float* forward(const Tile& tile) {
     model_.encoding->forward(tile, encoded_.get());
-    if (network_) return network_->forward(encoded_.get(), tile.n_samples);
+    if (network_) return network_->forward();
     const int width = model_.n_outputs;
     transpose(encoded_.get(), block_size, width, tile.n_samples, rows_.get(), width);
     return rows_.get();
@@ -122,7 +127,7 @@ class TileWorker {
 
   const Model& model_;
   const Batch& batch_;
-  const float* features_;
+  const Kept kept_;
   const Wanted& wanted_;
   const Buffer<float> x_, dL_dx_, encoded_, dL_dencoded_, rows_;
   std::optional<NetworkPass> network_;
@@ -142,8 +147,7 @@ void add_strands(const float* strands, i64 n_strands, i64 stride, i64 n_params,
   });
 }
 
-Totals run_tiles(const Model& model, const Batch& batch, const float* features,
-                 const Wanted& wanted) {
+Totals run_tiles(const Model& model, const Batch& batch, Kept kept, const Wanted& wanted) {
   const i64 n = batch.n_samples, n_params = model.network ? model.network->n_params : 0;
   // A few samples of a large network are still worth several threads.
   int tile_size = block_size;
@@ -151,7 +155,8 @@ Totals run_tiles(const Model& model, const Batch& batch, const float* features,
   const i64 n_tiles = ceil_div<i64>(n, tile_size);
   const i64 stride = wanted.dL_dnetwork ? ceil_div<i64>(n_params, 16) * 16 : 0;
   const i64 affordable = std::clamp(params_of_all_strands / (stride + 1), min_strands, max_strands);
-  const i64 n_strands = stride ? lesser(n_tiles, affordable) : n_tiles;
+  const i64 worthwhile = std::clamp(n_tiles / 2, lesser<i64>(n_tiles, 8), n_tiles);
+  const i64 n_strands = stride ? lesser(worthwhile, affordable) : n_tiles;
 
   const Buffer<float> gradients(n_strands * stride);
   std::optional<Buffer<float>> transposed;
@@ -160,7 +165,7 @@ Totals run_tiles(const Model& model, const Batch& batch, const float* features,
   }
   std::vector<Totals> totals(n_strands);
   in_parallel(batch.n_threads, n_strands, [&](Tasks& tasks) {
-    TileWorker worker(model, batch, features, wanted, transposed ? transposed->get() : nullptr);
+    TileWorker worker(model, batch, kept, wanted, transposed ? transposed->get() : nullptr);
     for (i64 strand; tasks.take(strand);) {
       float* gradient = gradients.get() + strand * stride;
       std::fill_n(gradient, stride, 0.f);
@@ -200,26 +205,26 @@ struct FirstHalf {
     Wanted wanted;
     wanted.targets = &targets, wanted.accumulates = batch.first_sample > 0;
     wanted.dL_dfeatures = dL_dfeatures.get(), wanted.dL_dnetwork = dL_dnetwork;
-    totals = run_tiles(model, batch, features, wanted);
+    totals = run_tiles(model, batch, {features, nullptr}, wanted);
   }
 };
 
 }  // namespace
 
-void Model::forward(const Batch& batch, float* features, float* outputs) const {
-  const Buffer<float> scratch(features ? 0 : size_of_planes(batch.n_samples, n_planes));
-  if (!features) features = scratch.get();
-  GridPasses(grids, n_inputs, n_planes, batch).gather(features);
-  run_tiles(*this, batch, features, Wanted{outputs});
+void Model::forward(const Batch& batch, Kept kept, float* outputs) const {
+  const Buffer<float> scratch(kept.features ? 0 : size_of_planes(batch.n_samples, n_planes));
+  if (!kept.features) kept.features = scratch.get();
+  GridPasses(grids, n_inputs, n_planes, batch).gather(kept.features);
+  run_tiles(*this, batch, kept, Wanted{outputs});
 }
 
-void Model::backward(const Batch& batch, const float* features, const float* upstream, float* dL_dx,
+void Model::backward(const Batch& batch, Kept kept, const float* upstream, float* dL_dx,
                      float* dL_dparams) const {
   const Buffer<float> dL_dfeatures(size_of_planes(batch.n_samples, n_planes));
   Wanted wanted;
   wanted.upstream = upstream, wanted.accumulates = batch.first_sample > 0;
   wanted.dL_dx = dL_dx, wanted.dL_dfeatures = dL_dfeatures.get(), wanted.dL_dnetwork = dL_dparams;
-  run_tiles(*this, batch, features, wanted);
+  run_tiles(*this, batch, kept, wanted);
   const GridPasses passes(grids, n_inputs, n_planes, batch);
   if (dL_dx) passes.add_input_gradient(dL_dfeatures.get(), dL_dx);
   if (dL_dparams) passes.scatter(dL_dfeatures.get(), sink_into(dL_dparams, wanted.accumulates));

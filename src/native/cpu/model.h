@@ -21,6 +21,12 @@ struct Targets {
   i64 n_batch_samples;  // of all chunks together
 };
 
+// What a forward pass leaves for a backward pass, in room for whole blocks of samples.
+struct Kept {
+  float* features;     // null if no backward pass follows
+  float* activations;  // null if it is to compute them again
+};
+
 // A later chunk of a batch adds to `dL_dparams`. Gradients that are null are not computed.
 struct Model {
   int n_inputs, n_outputs, n_planes;
@@ -28,10 +34,9 @@ struct Model {
   std::vector<Grid> grids;
   std::optional<Network> network;
 
-  // Leaves the grids' planes in `features`, unless that is null.
-  void forward(const Batch& batch, float* features, float* outputs) const;
+  void forward(const Batch& batch, Kept kept, float* outputs) const;
 
-  void backward(const Batch& batch, const float* features, const float* upstream, float* dL_dx,
+  void backward(const Batch& batch, Kept kept, const float* upstream, float* dL_dx,
                 float* dL_dparams) const;
 
   // Returns this chunk's share of the loss.

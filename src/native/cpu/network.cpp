@@ -10,6 +10,7 @@ namespace fusefield::cpu {
 namespace {
 
 constexpr u32 bits_of_one = 0x3f800000;
+constexpr i64 max_transposed_gradient = 1 << 14;
 
 template <typename Fixed>
 struct WithoutGain {
@@ -60,6 +61,12 @@ Matrix transposed_weights_in(const float* copy, const Layer& layer, const Block&
   return rows_at(copy + first + first_column * layer.n_outputs, block.n_columns, layer.n_outputs);
 }
 
+i64 most_outputs(const Network& network) {
+  int most = 0;
+  for (const Layer& layer : network.layers) most = greater(most, layer.n_outputs);
+  return most;
+}
+
 // A stride of zero repeats one row.
 void add_rows(const float* from, int from_stride, float* to, int to_stride, int n_rows, int width) {
   vectorised([=] {
@@ -87,6 +94,13 @@ Activation::Activation(const std::string& name, float gain)
                           {"Sine", loops_of<Sine>()}});
 }
 
+i64 Network::n_activations() const {
+  i64 count = 0;
+  for (const Layer& layer : layers)
+    count += layer.n_outputs * (2 - layer.activation.works_in_place);
+  return count;
+}
+
 Buffer<float> Network::transposed_weights(const float* params, int n_threads) const {
   Buffer<float> copy(n_params);
   for_each_task(n_threads, layers.size(), [&](i64 task) {
@@ -100,17 +114,45 @@ Buffer<float> Network::transposed_weights(const float* params, int n_threads) co
 
 NetworkPass::NetworkPass(const Network& network, const float* params, const float* transposed,
                          bool keeps)
-    : network_(network), params_(params), transposed_(transposed) {
-  int widest = 0;
-  for (const Layer& layer : network.layers) widest = greater(widest, layer.n_outputs);
-  const auto allocate = [&](int width) { return storage_.emplace_back(width * block_size).get(); };
-  for (const Layer& layer : network.layers) {
-    const size_t i = sums_.size();
-    sums_.push_back(keeps ? allocate(layer.n_outputs) : i < 2 ? allocate(widest) : sums_[i - 2]);
-    const bool overwrites = !keeps || layer.activation.works_in_place;
-    values_.push_back(overwrites ? sums_[i] : allocate(layer.n_outputs));
+    : network_(network),
+      params_(params),
+      transposed_(transposed),
+      keeps_(keeps),
+      largest_layer_(most_outputs(network) * block_size),
+      activations_(keeps ? network.n_activations() * block_size : 2 * largest_layer_),
+      deltas_(keeps ? 2 * largest_layer_ : 0),
+      transposed_gradient_(keeps ? max_transposed_gradient : 0),
+      sums_(network.layers.size()),
+      values_(network.layers.size()) {}
+
+void NetworkPass::begin(const float* encoded, int n_samples, float* activations) {
+  encoded_ = encoded, n_samples_ = n_samples;
+  float* next = activations ? activations : activations_.get();
+  for (size_t i = 0; i < sums_.size(); ++i) {
+    const Layer& layer = network_.layers[i];
+    const i64 size = i64(layer.n_outputs) * ceil_div(n_samples, 16) * 16;
+    if (keeps_ || activations) {
+      sums_[i] = next;
+      values_[i] = next + (layer.activation.works_in_place ? 0 : size);
+      next = values_[i] + size;
+    } else {
+      sums_[i] = values_[i] = next + i % 2 * largest_layer_;
+    }
   }
-  while (keeps && deltas_.size() < 2) deltas_.emplace_back(widest * block_size);
+}
+
+void NetworkPass::add_weight_gradient(const Matrix& deltas, const Matrix& inputs,
+                                      const Matrix& sums) const {
+  if (inputs.is_row_major || i64(sums.rows) * sums.columns > max_transposed_gradient) {
+    return multiply(deltas.transposed(), inputs, sums, true);
+  }
+  // From planes, MKL finds a small gradient's transpose twice as fast.
+  float* terms = transposed_gradient_.get();
+  multiply(inputs.transposed(), deltas, rows_at(terms, sums.columns, sums.rows), false);
+  for (i64 row = 0; row < sums.rows; ++row) {
+    for (int k = 0; k < sums.columns; ++k)
+      sums.data[row * sums.stride + k] += terms[k * sums.rows + row];
+  }
 }
 
 Matrix NetworkPass::input_of(size_t layer, const Block& block) const {
@@ -118,8 +160,8 @@ Matrix NetworkPass::input_of(size_t layer, const Block& block) const {
                               : rows_at(values_[layer - 1], n_samples_, block.n_columns);
 }
 
-const float* NetworkPass::forward(const float* encoded, int n_samples) {
-  encoded_ = encoded, n_samples_ = n_samples;
+const float* NetworkPass::forward() {
+  const int n_samples = n_samples_;
   for (size_t i = 0; i < network_.layers.size(); ++i) {
     const Layer& layer = network_.layers[i];
     const int width = layer.n_outputs;
@@ -138,7 +180,7 @@ const float* NetworkPass::forward(const float* encoded, int n_samples) {
 }
 
 void NetworkPass::backward(float* dL_dparams, float* dL_dencoded) {
-  float *current = deltas_[0].get(), *earlier = deltas_[1].get();
+  float *current = deltas_.get(), *earlier = current + largest_layer_;
   bool has_reached_encoding = false;
   for (size_t i = network_.layers.size(); i--; std::swap(current, earlier)) {
     const Layer& layer = network_.layers[i];
@@ -150,8 +192,7 @@ void NetworkPass::backward(float* dL_dparams, float* dL_dencoded) {
     const Matrix deltas = rows_at(current, n_samples_, width);
     for (const Block& block : layer.blocks) {
       if (dL_dparams) {
-        multiply(deltas.transposed(), input_of(i, block), weights_in(dL_dparams, layer, block),
-                 true);
+        add_weight_gradient(deltas, input_of(i, block), weights_in(dL_dparams, layer, block));
       }
       const Matrix weights = weights_in(params_, layer, block);
       if (!block.reads_encoding) {

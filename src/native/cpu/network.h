@@ -37,7 +37,10 @@ struct Network {
   std::vector<Layer> layers;
   i64 n_params;
 
-  // A copy in which each block's transpose is where its matrix was. BLAS takes those faster.
+  // How many numbers a sample's forward pass leaves for its backward pass.
+  i64 n_activations() const;
+
+  // A copy with each matrix transposed, which BLAS takes faster.
   Buffer<float> transposed_weights(const float* params, int n_threads) const;
 };
 
@@ -47,22 +50,28 @@ class NetworkPass {
   // `transposed` may be null. Without `keeps`, there can be no backward pass.
   NetworkPass(const Network& network, const float* params, const float* transposed, bool keeps);
 
-  // From planes to rows.
-  const float* forward(const float* encoded, int n_samples);
+  // Turns to a tile's planes. Its activations are at `activations`, unless that is null.
+  void begin(const float* encoded, int n_samples, float* activations);
+
+  // Returns rows.
+  const float* forward();
 
   // The rows for the outputs' gradient, which `backward` uses up.
-  float* upstream() const { return deltas_[0].get(); }
+  float* upstream() const { return deltas_.get(); }
 
   // Adds to `dL_dparams` and sets the planes `dL_dencoded`, each unless it is null.
   void backward(float* dL_dparams, float* dL_dencoded);
 
  private:
+  void add_weight_gradient(const Matrix& deltas, const Matrix& inputs, const Matrix& sums) const;
   Matrix input_of(size_t layer, const Block& block) const;
 
   const Network& network_;
   const float *params_, *transposed_, *encoded_ = nullptr;
   int n_samples_ = 0;
-  std::vector<Buffer<float>> storage_, deltas_;
+  const bool keeps_;
+  const i64 largest_layer_;
+  const Buffer<float> activations_, deltas_, transposed_gradient_;
   std::vector<float*> sums_, values_;
 };
 
