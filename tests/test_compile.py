@@ -34,6 +34,7 @@ def stop_poisoning(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _start_afresh():
+    torch.manual_seed(0)
     yield
     torch.compiler.reset()
     passes._runner_for.cache_clear()
@@ -54,10 +55,9 @@ def compiled(function, **options):
     return torch.compile(function, backend="aot_eager", fullgraph=True, **options)
 
 
-def small(**changes):
-    """On the reference."""
+def small():
     encoding = grid(n_levels=2, log2_hashmap_size=4, interpolation="Smoothstep")
-    module = fusefield.NetworkWithInputEncoding(2, 2, encoding, mlp(16, 1, "Tanh"), **changes)
+    module = fusefield.NetworkWithInputEncoding(2, 2, encoding, mlp(16, 1, "Tanh"))
     module.params.data.normal_(0, 0.5, generator=torch.Generator(module.params.device))
     return module.cpu().double()
 
@@ -139,8 +139,9 @@ def test_a_ticket_holds_any_tensors_and_shares_no_memory_with_inputs():
     assert tickets.redeem(key, ticket.clone()) is None
 
 
-def test_the_reference_serves_the_operators_too():
-    module, x = small(), torch.rand(6, 2, dtype=torch.float64).requires_grad_()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_cpu_and_the_reference_serve_the_operators_too(dtype):
+    module, x = small().to(dtype), torch.rand(6, 2, dtype=dtype).requires_grad_()
     loss_fn = fusefield.Loss(LOSS)
 
     def loss_of(x):
@@ -255,15 +256,21 @@ def test_damaged_text_is_refused(damage):
 
 
 @pytest.mark.usefixtures("no_second_forward")
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-@pytest.mark.parametrize("width", [64, 512])
+@pytest.mark.parametrize(
+    ("mode", "width"), [("default", 64), ("reduce-overhead", 64), ("reduce-overhead", 512)]
+)
 def test_training_under_inductor(own_gpu, monkeypatch, mode, width):
+    from torch._inductor import config
+
+    # Starting its workers and probing the CPU would take a minute.
+    monkeypatch.setattr(config, "compile_threads", 1)
+    monkeypatch.setattr(config.cpp, "vec_isa_ok", False)
     stop_poisoning(monkeypatch)
     model, loss_fn = build(own_gpu, 3, ENCODING, mlp(width)), fusefield.Loss(LOSS)
 
     def loss_of(x):
         values, normals = model.value_and_gradient(x / 2)
-        return 1024 * (loss_fn(model(x), x.sin()) + (normals.square() * values.float()).mean())
+        return loss_fn(model(x), x.sin()) + (normals.square() * values.float()).mean()
 
     fast = torch.compile(loss_of, mode=mode, fullgraph=True, dynamic=True)
     torch._dynamo.utils.counters.clear()

@@ -132,7 +132,8 @@ def test_conversions_after_a_call(any_gpu, model):
     for dtype in (torch.float64, torch.float16, torch.float32):
         got = results(model.to(dtype), model, x)
         assert_equal(got, (*want[:2], want[2].to(dtype)))
-    assert_close(model.cpu()(x.cpu()), want[0].cpu().double(), NETWORK_TOLERANCE, "on the CPU")
+    on_cpu = model.cpu()(x.cpu()).detach()
+    assert_close(on_cpu, want[0].cpu().double(), NETWORK_TOLERANCE, "on the CPU")
     assert_equal(results(model.to(any_gpu.device), model, x), want)
 
 

@@ -64,8 +64,13 @@ class GraphModel:
         return rows if rows.dtype is dtype is torch.float64 else rows.float()
 
     def _levels(self) -> int:
-        is_compiling = is_dynamo_compiling() and not torch.compiler.is_exporting()
+        is_compiling = is_dynamo_compiling() and not _is_exporting()
         return self._variable_levels if is_compiling else self._n_active_levels
+
+
+def _is_exporting() -> bool:
+    # In PyTorch 2.11, torch.compile takes `is_exporting()` to be true.
+    return torch.compiler._is_exporting_flag
 
 
 def _widened(params: Tensor, dtype: torch.dtype) -> Tensor:
@@ -75,6 +80,6 @@ def _widened(params: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _kept_for(x: Tensor, params: Tensor) -> str:
     # An exported program mostly serves inference. If it is trained, its backward pass makes do.
-    if torch.compiler.is_exporting() or not torch.is_grad_enabled():
+    if _is_exporting() or not torch.is_grad_enabled():
         return "nothing"
     return "inputs" if x.requires_grad else "params" if params.requires_grad else "nothing"

@@ -113,9 +113,9 @@ def second_order(
     else:
         scalar = SecondOrder(upstream, as_dense(directions), value_upstream)
         wants = wanted[0], wanted[1], wanted[2]
-        found = call.kernels.second_order(
-            as_dense(x), as_dense(params), scalar, kept, wants, draw_seed(spec)
-        )
+        with _recording(), torch.no_grad():  # a back end may leave this pass to the reference
+            x, params = as_dense(_leaf(x)), as_dense(_leaf(params))
+            found = call.kernels.second_order(x, params, scalar, kept, wants, draw_seed(spec))
     return _as_results(found, tensors)
 
 
