@@ -74,7 +74,7 @@ def _serve(name, monkeypatch):
         "device_for",
         lambda device: gpu.runtime if device.type == gpu.device.type else None,
     )
-    if gpu.emulated:  # it cannot run CUTLASS
+    if gpu.emulated:  # it runs only some of the products
         monkeypatch.setattr(backend, "LayeredRunner", lambda spec, dtype, _: Runner(spec, dtype))
     for owner, function in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
         monkeypatch.setattr(owner, function, _poisoned(getattr(owner, function)))

@@ -122,13 +122,18 @@ def plan_run(network: NetworkSpec, limits: Limits, first: int, last: int) -> Run
     """It has no groups if not even one fits."""
     matrices = network.matrices[first : last + 1]
     gradients = sum(8 * ceil_div(rows * columns // 256, 4) for rows, columns in matrices)
-    n_biases = network.bias * sum(rows for rows, _ in matrices)
-    gradients += 4 * ceil_div(n_biases, 512)
-    registers = gradients + backward_registers(network, keeps_signs(network, first, last, True))
     stash_bytes = record_bytes(network, first, last, True)
-    if limits.arch == 90 and network.n_neurons % 64 == 0 and n_biases >= 64:
-        stash_bytes += 256 * min(ceil_div(n_biases, 64), 8)  # ColumnSums::ones_bytes
-    group_bytes = max(stash_bytes, 4 * GROUP_THREADS * gradients)
+    summed, n_extra = [rows * network.bias for rows, _ in matrices], 0
+    if network.bias and limits.arch == 90 and network.n_neurons % 64 == 0:  # see `ones_columns`
+        hidden, summed = (
+            summed[: network.n_hidden_layers - first],
+            summed[network.n_hidden_layers - first :],
+        )
+        n_extra = sum(hidden) // 16  # few enough for the spare registers
+        stash_bytes += 8 * COLUMN_BYTES * len(matrices)
+    gradients += 4 * ceil_div(sum(summed), 512)
+    registers = gradients + backward_registers(network, keeps_signs(network, first, last, True))
+    group_bytes = max(stash_bytes, 4 * GROUP_THREADS * (gradients + n_extra))
     room = max(limits.shared_bytes - 2 * network.n_weights - BIAS_BYTES * network.n_biases, 0)
     n_groups = min(count_groups(registers), room // (group_bytes + MAXIMA_BYTES))
     return Run(first, last, n_groups if registers <= _MAX_REGISTERS_PER_THREAD else 0, group_bytes)

@@ -54,24 +54,24 @@ class DeltaScales {
 
 // The two stashes for matrices `First` to `Last`. One has the inputs if wanted and the activations
 // that those matrices read, and the other the deltas of what they make. If `Last` is -1 there are
-// only gates.
-template <typename Shape, typename Activation, int First, int Last, bool WithInputs>
+// only gates. `Ones` columns follow each run of inputs or activations.
+template <typename Shape, typename Activation, int First, int Last, bool WithInputs, int Ones = 0>
 struct StashLayout {
   static constexpr bool is_relu = is_same<Activation, ReLUActivation>;
   // Slopes wait in the place of the deltas that they will make.
   static constexpr bool has_slopes = !is_relu && !is_same<Activation, NoneActivation>;
   static constexpr int first = First, last = Last, first_activation = greater(First - 1, 0);
   static constexpr int last_delta = has_slopes ? greater(Last, Shape::n_layers - 1) : Last;
-  static constexpr int input_columns = WithInputs ? Shape::n_inputs : 0;
+  static constexpr int input_columns = WithInputs ? Shape::n_inputs + Ones : 0;
   static constexpr int column_bytes = tile_rows * sizeof(typename Shape::T);
   static constexpr int activation_bytes =
-      column_bytes * (input_columns + Shape::width * greater(Last - first_activation, 0));
+      column_bytes * (input_columns + (Shape::width + Ones) * greater(Last - first_activation, 0));
   static constexpr int delta_bytes =
       column_bytes * (Shape::width * (last_delta - First) +
                       (last_delta == Shape::n_layers ? Shape::padded_outputs : Shape::width));
 
   DEVICE static int activation_column(int layer) {
-    return input_columns + Shape::width * (layer - first_activation);
+    return input_columns + (Shape::width + Ones) * (layer - first_activation);
   }
   DEVICE static int delta_column(int layer) { return Shape::width * (layer - First); }
 };

@@ -73,13 +73,13 @@ DEVICE void pin_all(Value (&values)[N]) {
   for (int i = 0; i < N; ++i) pin(values[i]);
 }
 
-// Covers N columns with the widths that wgmma() offers: visit(first column, Constant<width>).
+// Covers N columns with the widths that wgmma() offers: visit(Constant<first>, Constant<width>).
 template <int N, int First = 0, typename Visit>
 DEVICE void for_each_wgmma_piece(Visit visit) {
   constexpr int left = N - First;
   if constexpr (left > 0) {
     constexpr int width = left >= 128 ? 128 : left >= 64 ? 64 : left >= 32 ? 32 : 16;
-    visit(First, Constant<width>{});
+    visit(Constant<First>{}, Constant<width>{});
     for_each_wgmma_piece<N, First + width>(visit);
   }
 }
@@ -92,7 +92,8 @@ DEVICE void start_product(Sums<N>& sums, const Operand<K>& operand, const char* 
   const u64 descriptor = operand_descriptor(matrix, KStride, NStride);
   static_for<K / 16>([&](auto step) {
     constexpr int k = decltype(step)::value;
-    for_each_wgmma_piece<N>([&](int n, auto width) {
+    for_each_wgmma_piece<N>([&](auto first, auto width) {
+      constexpr int n = decltype(first)::value;
       wgmma<T, decltype(width)::value, Add || k != 0, Backward>(
           sums.values + n / 2, operand.pairs + 4 * k,
           advance_descriptor(descriptor, 2 * k * KStride + n / 8 * NStride));
@@ -147,14 +148,16 @@ DEVICE void multiply(Sums<N>& sums, Operand<K>& operand, Blocked<Backward ? K : 
 // An M x N matrix that sums outer products over samples: a weight gradient.
 //
 // Its 16x16 patches are dealt to the group's warps. Where M is a multiple of 64, a warp's patches
-// form whole rows, as wgmma needs.
-template <typename T, int M, int N>
+// form whole rows, as wgmma needs. That can also take in 8 `Extra` columns of the right operand at
+// almost no cost: if they are ones, they sum the left operand's columns.
+template <typename T, int M, int N, int Extra = 0>
 class OuterSums {
   static constexpr bool whole_rows = M % 64 == 0;
   static constexpr int n_all_patches = M / 16 * (N / 16), n_patches = ceil_div(n_all_patches, 4);
 
  public:
-  static constexpr int n_values = 8 * n_patches;
+  static_assert(Extra == 0 || (has_wgmma && whole_rows));
+  static constexpr int n_values = 8 * n_patches + M / 64 * Extra / 2;
   float values[n_values];
 
   // Adds the transpose of `left` (64 x M) times `right` (64 x N). See add_outer_products.
@@ -175,10 +178,21 @@ class OuterSums {
   template <typename Visit>
   DEVICE void for_each_pair(Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < n_values / 2; ++i) {
+    for (int i = 0; i < 4 * n_patches; ++i) {
       if (!exists(i / 4)) continue;
+      const float* pair = values + 2 * i + i / (N / 4) * Extra / 2;
       visit(first_row(i / 4) + lane_index() / 4 + i % 2 * 8,
-            first_column(i / 4) + column_of_pair(i % 4), Pair{values[2 * i], values[2 * i + 1]});
+            first_column(i / 4) + column_of_pair(i % 4), Pair{pair[0], pair[1]});
+    }
+  }
+
+  // Calls visit(row, sum) for this thread's values in the first extra column.
+  template <typename Visit>
+  DEVICE void for_each_extra(Visit visit) const {
+    if (column_of_pair(0) > 0) return;
+#pragma unroll
+    for (int i = 0; i < (Extra ? M / 32 : 0); ++i) {
+      visit(i / 2 * 64 + row_of_pair(i), values[(i / 2 * (N + Extra) + N) / 2 + i % 2 * 2]);
     }
   }
 
@@ -193,9 +207,11 @@ class OuterSums {
     for (int k = 0; k < tile_rows / 8; k += 2) {
 #pragma unroll
       for (int m = 0; m < M / 64; ++m) {
-        for_each_wgmma_piece<N>([&](int n, auto width) {
-          wgmma_outer<T, decltype(width)::value>(
-              values + (m * N + n) / 2, advance_descriptor(a, k * block_bytes + m * 8 * stride),
+        for_each_wgmma_piece<N>([&](auto first, auto width) {
+          constexpr int n = decltype(first)::value, own = decltype(width)::value;
+          wgmma_outer<T, own + (n + own == N ? Extra : 0)>(
+              values + (m * (N + Extra) + n) / 2,
+              advance_descriptor(a, k * block_bytes + m * 8 * stride),
               advance_descriptor(b, k * block_bytes + n / 8 * stride));
         });
       }

@@ -28,6 +28,10 @@ DEVICE float store_weight_pair(float* matrix, int n_columns, bool transposed, in
   return fabsf(pair.x) + fabsf(pair.y);
 }
 
+// Where wgmma makes the weight gradients, those of hidden biases come with them; see OuterSums.
+template <typename Shape>
+constexpr int ones_columns = Shape::has_bias && has_wgmma && Shape::width % 64 == 0 ? 8 : 0;
+
 // The gradients of matrices `Layer` to `Last`. The network's last matrix is held transposed.
 template <typename Shape, int Layer, int Last, bool IsEmpty = (Layer > Last)>
 struct MatrixSums {
@@ -41,7 +45,8 @@ struct MatrixSums<Shape, Layer, Last, false> {
   static constexpr int n_columns = Layer == 0                ? Shape::n_inputs
                                    : Layer < Shape::n_layers ? Shape::width
                                                              : Shape::padded_outputs;
-  using Own = OuterSums<typename Shape::T, Shape::width, n_columns>;
+  using Own = OuterSums<typename Shape::T, Shape::width, n_columns,
+                        (Layer < Shape::n_layers) * ones_columns<Shape>>;
   using Later = MatrixSums<Shape, Layer + 1, Last>;
   static constexpr int n_values = Own::n_values + Later::n_values;
   Own own;
@@ -58,21 +63,21 @@ struct MatrixSums<Shape, Layer, Last, false> {
 // Each group keeps the gradients of matrices `First` to `Last` in registers across its tiles, with
 // its stash in shared memory. A network that does not fit takes several such passes.
 template <typename Shape, typename Activation, typename Real, int First, int Last,
-          typename Columns = StashLayout<Shape, Activation, First, Last, First == 0 && Last >= 0>>
+          typename Columns = StashLayout<Shape, Activation, First, Last, First == 0 && Last >= 0,
+                                         ones_columns<Shape>>>
 class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, true> {
   using AllSums = MatrixSums<Shape, First, Last>;
-  static constexpr int n_biases =
-      Shape::has_bias ? (Last == Shape::n_layers ? Shape::n_biases : (Last + 1) * Shape::width) -
-                            First * Shape::width
-                      : 0;
-  using BiasSums = ColumnSums<typename Shape::T, Real, n_biases,
-                              has_wgmma && Shape::width % 64 == 0 && n_biases >= 64>;
-  static constexpr int stash_bytes = GradientsInRegisters::forward_bytes + Columns::delta_bytes;
+  // These are the layers whose biases need sums of their own.
+  static constexpr int first_summed = ones_columns<Shape> ? Shape::n_layers : First;
+  static constexpr int end_bias =
+      Last == Shape::n_layers ? Shape::n_biases : Shape::has_bias * (Last + 1) * Shape::width;
+  static constexpr int n_summed = greater(end_bias - first_summed * Shape::width, 0);
+  using BiasSums = ColumnSums<typename Shape::T, Real, n_summed>;
 
  public:
   // At the end the same memory carries the group's sums to the first group.
   static constexpr int bytes_per_group =
-      greater(stash_bytes + BiasSums::ones_bytes,
+      greater(GradientsInRegisters::forward_bytes + Columns::delta_bytes,
               4 * (AllSums::n_values + BiasSums::n_values) * group_threads);
 
   DEVICE GradientsInRegisters(const WeightGradientArgs& args, char* shared)
@@ -80,7 +85,14 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
     this->activations_.bytes = shared + group_ * bytes_per_group;
     this->deltas_.bytes = this->activations_.bytes + this->forward_bytes;
     for_each_value([](float& value, int) { value = 0.f; });
-    BiasSums::write_ones(ones());
+    if constexpr (ones_columns<Shape> > 0) {
+      const u32 ones = pack<typename Shape::T>(1.f, 1.f);
+      const Operand<8> columns = {ones, is_dual<Real> ? 0 : ones};  // biases have no tangent
+      for (int layer = First; layer <= Last; ++layer) {
+        this->activations_.store_pairs(Columns::activation_column(layer) - 8, columns);
+      }
+      sync_threads(1 + group_, group_threads);  // a group without tiles goes straight to `finish`
+    }
   }
 
   DEVICE void begin_tile(int) {}
@@ -106,11 +118,12 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
           this->activations_.from_column(layer ? Columns::activation_column(layer - 1) : 0);
       layer < Shape::n_layers ? sums.add(deltas, inputs) : sums.add(inputs, deltas);
     };
-    add_outer_products<Shape::width>([&](auto visit) { for_each_sums(visit); },
-                                     [&] {
-                                       sums_.for_each(add);
-                                       bias_sums_.add(this->deltas_, ones());
-                                     });
+    add_outer_products<Shape::width>(
+        [&](auto visit) { sums_.for_each([&](auto& sums, int) { visit(sums); }); },
+        [&] {
+          sums_.for_each(add);
+          bias_sums_.add(this->deltas_.from_column(Columns::delta_column(first_summed)));
+        });
     sync_threads(1 + group_, group_threads);
   }
 
@@ -130,10 +143,14 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
       for_each_value([&](float& value, int i) { value += theirs[i * group_threads]; });
     }
 
-    float magnitude =
-        bias_sums_.store(args_.bias_partials + blockIdx.x * Shape::n_biases + First * Shape::width);
+    float* biases = args_.bias_partials + blockIdx.x * Shape::n_biases;
+    float magnitude = bias_sums_.store(biases + first_summed * Shape::width);
     float* partial = args_.partials + blockIdx.x * Shape::n_weights;
     sums_.for_each([&](auto& sums, int layer) {
+      sums.for_each_extra([&](int row, float sum) {
+        biases[layer * Shape::width + row] = sum;
+        magnitude += fabsf(sum);
+      });
       sums.for_each_pair([&](int row, int column, Pair pair) {
         magnitude += store_weight_pair(partial + Shape::matrix_offset(layer),
                                        layer ? Shape::width : Shape::n_inputs,
@@ -144,21 +161,15 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
   }
 
  private:
-  DEVICE char* ones() const { return this->activations_.bytes + stash_bytes; }
-
-  template <typename Visit>
-  DEVICE void for_each_sums(Visit visit) {
-    sums_.for_each([&](auto& sums, int) { visit(sums); });
-    if constexpr (n_biases > 0) visit(bias_sums_);
-  }
-
   template <typename Visit>
   DEVICE void for_each_value(Visit visit) {
     int i = 0;
-    for_each_sums([&](auto& sums) {
+    const auto visit_all = [&](auto& sums, int) {
 #pragma unroll
       for (int v = 0; v < sums.n_values; ++v) visit(sums.values[v], i++);
-    });
+    };
+    sums_.for_each(visit_all);
+    visit_all(bias_sums_, 0);
   }
 
   const WeightGradientArgs& args_;

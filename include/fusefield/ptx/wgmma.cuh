@@ -43,14 +43,21 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
-#define NAMES_4 "%0,%1,%2,%3"
-#define NAMES_8 NAMES_4 ",%4,%5,%6,%7"
+#define SUMS_12(i) SUMS_8(i), SUMS_4(i + 8)
+#define SUMS_20(i) SUMS_16(i), SUMS_4(i + 16)
+#define SUMS_36(i) SUMS_32(i), SUMS_4(i + 32)
+#define SUMS_68(i) SUMS_64(i), SUMS_4(i + 64)
+#define NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_32 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_64                                                     \
   NAMES_32                                                           \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_12 NAMES_8 ",%8,%9,%10,%11"
+#define NAMES_20 NAMES_16 ",%16,%17,%18,%19"
+#define NAMES_36 NAMES_32 ",%32,%33,%34,%35"
+#define NAMES_68 NAMES_64 ",%64,%65,%66,%67"
 #define WGMMA_OF(types, n, n_sums, operands, ...)                                          \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types " {" NAMES_##n_sums \
                "}, " operands ";"                                                          \
@@ -77,12 +84,15 @@ DEVICE void wgmma(float* sums, const u32* a, u64 b) {
 // sums (64xN) += the transpose of a (16x64) times b (16xN), both row-major in shared memory.
 template <typename T, int N>
 DEVICE void wgmma_outer(float* sums, u64 a, u64 b) {
-  static_assert(N == 8 || N == 16 || N == 32 || N == 64 || N == 128);
-  WGMMA(8, 4, "%4, %5, 1, 1, 1, 1, 1", "l"(a), "l"(b));
+  static_assert(N % 8 == 0 && (N / 16 == 1 || N / 16 == 2 || N / 16 == 4 || N / 16 == 8));
   WGMMA(16, 8, "%8, %9, 1, 1, 1, 1, 1", "l"(a), "l"(b));
+  WGMMA(24, 12, "%12, %13, 1, 1, 1, 1, 1", "l"(a), "l"(b));
   WGMMA(32, 16, "%16, %17, 1, 1, 1, 1, 1", "l"(a), "l"(b));
+  WGMMA(40, 20, "%20, %21, 1, 1, 1, 1, 1", "l"(a), "l"(b));
   WGMMA(64, 32, "%32, %33, 1, 1, 1, 1, 1", "l"(a), "l"(b));
+  WGMMA(72, 36, "%36, %37, 1, 1, 1, 1, 1", "l"(a), "l"(b));
   WGMMA(128, 64, "%64, %65, 1, 1, 1, 1, 1", "l"(a), "l"(b));
+  WGMMA(136, 68, "%68, %69, 1, 1, 1, 1, 1", "l"(a), "l"(b));
 }
 
 #undef WGMMA
@@ -91,7 +101,14 @@ DEVICE void wgmma_outer(float* sums, u64 a, u64 b) {
 #undef NAMES_32
 #undef NAMES_16
 #undef NAMES_8
-#undef NAMES_4
+#undef NAMES_68
+#undef NAMES_36
+#undef NAMES_20
+#undef NAMES_12
+#undef SUMS_68
+#undef SUMS_36
+#undef SUMS_20
+#undef SUMS_12
 #undef SUMS_64
 #undef SUMS_32
 #undef SUMS_16

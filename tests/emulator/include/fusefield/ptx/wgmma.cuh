@@ -37,7 +37,7 @@ void wgmma(float* sums, const u32* a, u64 b) {
 
 template <typename T, int N>
 void wgmma_outer(float* sums, u64 a, u64 b) {
-  static_assert(N == 8 || N == 16 || N == 32 || N == 64 || N == 128);
+  static_assert(N % 8 == 0 && (N / 16 == 1 || N / 16 == 2 || N / 16 == 4 || N / 16 == 8));
   emulator::wgmma_start({N, true, sums, nullptr, a, b, true, true, is_same<T, bfloat16>});
 }
 
