@@ -150,6 +150,15 @@ def test_the_cpu_and_the_reference_serve_the_operators_too(dtype):
     torch.testing.assert_close(results(compiled(loss_of), module, x), results(loss_of, module, x))
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_a_wrong_input_is_named_and_spoils_no_later_call():
+    module, x = small().float(), torch.rand(4, 3)
+    fast = torch.compile(module, backend="eager")
+    with pytest.raises(ValueError, match=r"\(4, 3\).*\(4, 2\)"):
+        fast(x)
+    assert torch.equal(fast(x[:, :2]), module(x[:, :2]))
+
+
 def test_transforms_inside_a_graph():
     network = fusefield.Network(2, 1, mlp(16, 1, "Tanh")).cpu()
     slopes = torch.func.vmap(torch.func.grad(lambda point: network(point)[0]))
@@ -272,11 +281,12 @@ def test_training_under_inductor(own_gpu, monkeypatch, mode, width):
         values, normals = model.value_and_gradient(x / 2)
         return loss_fn(model(x), x.sin()) + (normals.square() * values.float()).mean()
 
-    fast = torch.compile(loss_of, mode=mode, fullgraph=True, dynamic=True)
+    fast = torch.compile(loss_of, mode=mode, fullgraph=True)
     torch._dynamo.utils.counters.clear()
     for step, n in enumerate([1000] * 4 + [300] * 3 + [1000] * 3):
         model.active_levels = 4 if step < 8 else 3
         x = random(own_gpu, n, 3, seed=step)
+        torch._dynamo.mark_dynamic(x, 0)
         with torch._dynamo.config.patch(error_on_recompile=step > 0):
             got = [each.clone() for each in results(fast, model, x)]
         for mine, want in zip(got, results(loss_of, model, x), strict=True):

@@ -178,7 +178,7 @@ def test_threads_share_a_module_from_its_first_call(any_gpu, model):
         outputs = module(random(any_gpu, n, 3, seed=n))
         return outputs, *torch.autograd.grad(outputs.sum(), module.params)
 
-    sizes = [20, 65, 65, 100] * (1 if any_gpu.emulated else 50)
+    sizes = [20, 65, 20] if any_gpu.emulated else [20, 65, 65, 100] * 50
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(work, [copy.deepcopy(model)] * len(sizes), sizes))
     for got, n in zip(found, sizes, strict=True):

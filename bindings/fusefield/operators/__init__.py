@@ -5,6 +5,7 @@ Eager calls do not come here: an operator costs several times as much as an `aut
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 
 import torch
@@ -48,7 +49,7 @@ class GraphModel:
     ) -> tuple[Tensor, Tensor]:
         rows = self._rows(x, params, dtype)
         upstream = rows.new_zeros((rows.shape[0], self._n_outputs), dtype=dtype)
-        upstream[:, output] = 1
+        upstream[:, output].fill_(1)  # an assignment would put a CPU scalar into the graph
         outputs, gradient, _ = torch.ops.fusefield.value_and_gradient(
             rows,
             _widened(params, dtype),
@@ -60,7 +61,12 @@ class GraphModel:
         return outputs.view(*x.shape[:-1], outputs.shape[1]), gradient.view(x.shape)
 
     def _rows(self, x: Tensor, params: Tensor, dtype: torch.dtype) -> Tensor:
-        rows = as_rows(x, self._n_inputs, params.device, "the input")
+        if is_dynamo_compiling() and isinstance(x, Tensor) and x.ndim:
+            # The operator checks it. An error here would make the compiler give up on `forward`
+            # for good, and trace the planners behind it instead.
+            rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        else:
+            rows = as_rows(x, self._n_inputs, params.device, "the input")
         return rows if rows.dtype is dtype is torch.float64 else rows.float()
 
     def _levels(self) -> int:
