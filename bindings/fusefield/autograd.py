@@ -34,11 +34,17 @@ class _Forward(torch.autograd.Function):
         x, params, *kept = ctx.saved_tensors
         if not _has_storage(upstream):  # many at once, from `is_grads_batched` or `vmap`
             tensors, weights = (x, params, x[:0].detach()), (upstream, None, None)
-            wanted = *_wanted(ctx, 2), False
+            wanted = *_wanted_of_first_order(ctx, params), False
             spec, dtype = kernels.spec, kernels.dtype
             return *differentiate_gradients(spec, dtype, seed, tensors, weights, wanted), None
         upstream = as_dense(upstream, output_dtype)
-        return *_first_order(kernels, x, params, upstream, kept, _wanted(ctx, 2), seed), None, None
+        return (
+            *_first_order(
+                kernels, x, params, upstream, kept, _wanted_of_first_order(ctx, params), seed
+            ),
+            None,
+            None,
+        )
 
 
 class _Backward(torch.autograd.Function):
@@ -108,7 +114,7 @@ def _higher_order(
     """From the gradients of outputs, dL_dx and dL_dparams to those of x, params and upstream."""
     kernels, seed = ctx.call
     x, params, upstream, *kept = ctx.saved_tensors
-    wanted = _wanted(ctx, 3)
+    wanted = tuple(_is_awaited(node) is not False for node, _ in ctx.next_functions[:3])
     given = [each for each in (of_outputs, of_inputs, of_params) if each is not None]
     if not (any(wanted) and given):
         return None, None, None
@@ -125,16 +131,19 @@ def _higher_order(
     return gradients
 
 
-def _wanted(ctx: Any, n_tensors: int) -> tuple[bool, ...]:
-    """Which of the first inputs' gradients this very backward pass will use."""
-    required: tuple[bool, ...] = ctx.needs_input_grad[:n_tensors]
-    if sum(required) < 2:
+def _wanted_of_first_order(ctx: Any, params: Tensor) -> tuple[bool, ...]:
+    """Which of the gradients of x and params this very backward pass will use, or cheaply more."""
+    required: tuple[bool, ...] = ctx.needs_input_grad[:2]
+    if not (required[0] and required[1] and params.numel()):
         return required
-    return tuple(_is_awaited(node) for node, _ in ctx.next_functions[:n_tensors])
+    (of_x, _), (of_params, _) = ctx.next_functions[:2]
+    awaits_params = _is_awaited(of_params)
+    return not awaits_params or _is_awaited(of_x) is not False, awaits_params is not False
 
 
-def _is_awaited(node: Any) -> bool:
+def _is_awaited(node: Any) -> bool | None:
+    """None is a slow yes: PyTorch raises for a leaf that `autograd.grad` was asked about."""
     try:
         return node is not None and torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # PyTorch's answer for a leaf that autograd.grad was asked about
-        return True
+    except RuntimeError:
+        return None

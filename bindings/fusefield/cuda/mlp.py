@@ -87,7 +87,7 @@ def can_fuse(network: NetworkSpec, dtype: torch.dtype, limits: Limits) -> bool:
         and (network.n_neurons <= 128 or network.n_outputs <= budget.CHUNK_COLUMNS)
         and network.n_inputs > 0
         and not network.skip_connections
-        and _slot_bytes(network) + budget.BIAS_BYTES * network.n_biases
+        and _slot_bytes(network) + budget.bias_bytes(network)
         <= limits.shared_bytes - budget.MAX_GROUPS * budget.MAXIMA_BYTES
         and network.n_params <= _MAX_PARAMS
         and 2 * _stage_bytes(network) <= limits.shared_bytes
@@ -273,7 +273,7 @@ def _plan_weights(
     `legs` says whether the kernel goes forward, backward, and on to the inputs.
     """
     shape, all_bytes = _shape_type(work, network), 2 * network.n_weights
-    bias_bytes = budget.BIAS_BYTES * network.n_biases
+    bias_bytes = budget.bias_bytes(network)
     room -= bias_bytes
     if all_bytes <= room:
         return _Weights(

@@ -18,7 +18,6 @@ TILE_ROWS = 64
 GROUP_THREADS = 128
 CHUNK_COLUMNS = 64
 COLUMN_BYTES = 2 * TILE_ROWS
-BIAS_BYTES = 16  # in shared memory, where all of them stay
 MAXIMA_BYTES = 32  # per group, for MlpBackward::group_max
 _REGISTERS = 2**16
 _MAX_REGISTERS_PER_THREAD = 256
@@ -61,6 +60,11 @@ def backward_registers(network: NetworkSpec, keeps_signs: bool) -> int:
     outputs = width // 4 + 3 * _output_chunk(network) // 2
     outputs += width // 2 if network.n_padded_outputs > CHUNK_COLUMNS else 0
     return max(forward_registers(network), max(3 * width // 4 + gates, outputs) + _SPARE_REGISTERS)
+
+
+def bias_bytes(network: NetworkSpec) -> int:
+    """All biases stay in shared memory; see weights.cuh."""
+    return 16 * (network.n_biases + 128) * network.bias
 
 
 def record_bytes(network: NetworkSpec, first: int, last: int, in_shared: bool) -> int:
@@ -134,7 +138,7 @@ def plan_run(network: NetworkSpec, limits: Limits, first: int, last: int) -> Run
     gradients += 4 * ceil_div(sum(summed), 512)
     registers = gradients + backward_registers(network, keeps_signs(network, first, last, True))
     group_bytes = max(stash_bytes, 4 * GROUP_THREADS * (gradients + n_extra))
-    room = max(limits.shared_bytes - 2 * network.n_weights - BIAS_BYTES * network.n_biases, 0)
+    room = max(limits.shared_bytes - 2 * network.n_weights - bias_bytes(network), 0)
     n_groups = min(count_groups(registers), room // (group_bytes + MAXIMA_BYTES))
     return Run(first, last, n_groups if registers <= _MAX_REGISTERS_PER_THREAD else 0, group_bytes)
 

@@ -30,7 +30,8 @@ class Biases {
   using T = typename Shape::T;
 
  public:
-  static constexpr int bytes = Offset + 16 * Shape::n_biases;
+  // compute-sanitizer takes a product to read 16 different columns, where this one reads 8 twice.
+  static constexpr int bytes = Offset + (Shape::has_bias ? 16 * (Shape::n_biases + 128) : 0);
 
   DEVICE explicit Biases(const float* params) {
     for (int i = threadIdx.x; i < Shape::n_biases; i += blockDim.x) {
