@@ -36,6 +36,7 @@ from fusefield.specs.network import NetworkSpec
 _MAX_WIDTH = 256
 _MAX_PARAMS = 2**24
 _MAX_SLOTS = 3
+_RING_BYTES = 128  # beside the slots
 _FIRST_MATRIX_SHARES = 3
 VERDICT_BYTES = 256
 
@@ -87,7 +88,7 @@ def can_fuse(network: NetworkSpec, dtype: torch.dtype, limits: Limits) -> bool:
         and (network.n_neurons <= 128 or network.n_outputs <= budget.CHUNK_COLUMNS)
         and network.n_inputs > 0
         and not network.skip_connections
-        and _slot_bytes(network) + budget.bias_bytes(network)
+        and _slot_bytes(network) + _RING_BYTES + budget.bias_bytes(network)
         <= limits.shared_bytes - budget.MAX_GROUPS * budget.MAXIMA_BYTES
         and network.n_params <= _MAX_PARAMS
         and 2 * _stage_bytes(network) <= limits.shared_bytes
@@ -106,7 +107,7 @@ def recorded_bytes(network: NetworkSpec, limits: Limits) -> int:
 
 def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) -> list[Launch]:
     threads = GROUP_THREADS * budget.count_groups(budget.forward_registers(network))
-    weights = _plan_weights(work, network, threads, work.limits.shared_bytes, (True, False, False))
+    weights = _plan_weights(work, network, work.limits.shared_bytes, (True, False, False))
     recorder = "NoRecorder"
     activations: Argument = NULL
     if work.keeps_activations:
@@ -171,7 +172,7 @@ def backward(
         room = work.limits.shared_bytes - own_bytes
         legs = not work.keeps_activations, True, own_tail is not None
         threads = run.n_groups * GROUP_THREADS
-        weights = _plan_weights(work, network, threads, room, legs)
+        weights = _plan_weights(work, network, room, legs)
         shared_bytes = weights.shared_bytes + own_bytes
         kernel = template(
             "MlpBackward",
@@ -266,7 +267,7 @@ class _Weights:
 
 
 def _plan_weights(
-    work: Workspace, network: NetworkSpec, threads: int, room: int, legs: tuple[bool, bool, bool]
+    work: Workspace, network: NetworkSpec, room: int, legs: tuple[bool, bool, bool]
 ) -> _Weights:
     """Weights stay in shared memory if they fit, and are streamed through it if not.
 
@@ -280,12 +281,14 @@ def _plan_weights(
             template("ResidentWeights", shape), (PARAMS, NULL), all_bytes + bias_bytes, []
         )
     slot_bytes = _slot_bytes(network)
-    n_slots = min(room // slot_bytes, _MAX_SLOTS)
+    n_slots = min((room - _RING_BYTES) // slot_bytes, _MAX_SLOTS)
     panels = work.allocate(all_bytes)
     blocks = ceil_div(network.n_weights // 8, 256), 1
     pack = Launch("pack_weights", template("PackWeights", shape), blocks, 256, (PARAMS, panels))
-    streamed = template("StreamedWeights", shape, threads, n_slots, *legs)
-    return _Weights(streamed, (PARAMS, panels), n_slots * slot_bytes + bias_bytes, [pack])
+    streamed = template("StreamedWeights", shape, n_slots, *legs)
+    return _Weights(
+        streamed, (PARAMS, panels), n_slots * slot_bytes + _RING_BYTES + bias_bytes, [pack]
+    )
 
 
 def _slot_bytes(network: NetworkSpec) -> int:

@@ -3,6 +3,7 @@
 
 #include "fusefield/dual.cuh"
 #include "fusefield/networks/shape.cuh"
+#include "fusefield/ptx/bulk_copy.cuh"
 
 namespace fusefield {
 
@@ -70,12 +71,59 @@ class ResidentWeights : public Biases<Shape, 2 * Shape::n_weights> {
   DEVICE void finish() {}
 };
 
+// Copies that go round `Slots` places at the start of shared memory, and end in the order in which
+// they began. All threads call these functions, and a barrier must follow a wait.
+template <int Slots, int SlotBytes>
+class CopyRing {
+ public:
+  static constexpr int bytes = Slots * SlotBytes + 128;
+
+  // The place to be filled next, which is the one that was filled longest ago.
+  DEVICE char* next() const { return shared_memory<char>() + slot_ * SlotBytes; }
+
+#if FUSEFIELD_ARCH == 90
+  DEVICE CopyRing() {
+    for (int i = 0; i < Slots && threadIdx.x == 0; ++i) prepare_for_bulk_copies(reports() + i);
+  }
+
+  DEVICE void start(const char* from, int n_bytes) {
+    if (threadIdx.x == 0) start_bulk_copy(next(), from, n_bytes, reports() + slot_);
+    advance();
+  }
+
+  template <int Pending>
+  DEVICE void wait_for_oldest() {
+    if (threadIdx.x == 0) wait_for_bulk_copy(reports() + n_ended_ % Slots, n_ended_ / Slots);
+    n_ended_ = n_ended_ + 1 < 2 * Slots ? n_ended_ + 1 : 0;
+  }
+#else
+  DEVICE void start(const char* from, int n_bytes) {
+    for (int i = 16 * threadIdx.x; i < n_bytes; i += 16 * blockDim.x) {
+      start_copy_of_16_bytes(next() + i, from + i);
+    }
+    commit_copies();
+    advance();
+  }
+
+  template <int Pending>
+  DEVICE void wait_for_oldest() {
+    wait_for_copies<Pending>();
+  }
+#endif
+
+ private:
+  DEVICE static u64* reports() { return shared_memory<u64>() + Slots * SlotBytes / 8; }
+  DEVICE void advance() { slot_ = slot_ + 1 < Slots ? slot_ + 1 : 0; }
+
+  u32 slot_ = 0, n_ended_ = 0;
+};
+
 // Copies panels that pack_weights wrote. With several slots, later ones arrive during a product.
 // All groups of the block must acquire the same panels, in the order of `scheduled`.
-template <typename Shape, int Threads, int Slots, bool Forward, bool Backward, bool ToInputs>
-class StreamedWeights : public Biases<Shape, Slots * 2 * Shape::largest_panel> {
+template <typename Shape, int Slots, bool Forward, bool Backward, bool ToInputs,
+          typename Ring = CopyRing<Slots, 2 * Shape::largest_panel>>
+class StreamedWeights : public Biases<Shape, Ring::bytes> {
   using T = typename Shape::T;
-  static constexpr int slot_bytes = Shape::largest_panel * sizeof(T);
   static constexpr int n_hidden = (Shape::n_layers - 1) * Shape::n_parts;
   static constexpr int n_in = Shape::n_input_chunks;
   static constexpr int n_out =
@@ -97,14 +145,16 @@ class StreamedWeights : public Biases<Shape, Slots * 2 * Shape::largest_panel> {
       __syncthreads();
       start_next_copy();
     }
-    wait_for_copies<greater(Slots - 2, 0)>();
+    ring_.template wait_for_oldest<greater(Slots - 2, 0)>();
     publish_operands();
     __syncthreads();
     if constexpr (Slots > 1) start_next_copy();
-    return slot();  // the one to be filled next is the one that was filled longest ago
+    return ring_.next();
   }
 
-  DEVICE void finish() { wait_for_copies<0>(); }
+  DEVICE void finish() {
+    for (int i = 0; i < Slots - 1; ++i) ring_.template wait_for_oldest<0>();
+  }
 
  private:
   DEVICE static Panel scheduled(int step) {
@@ -122,25 +172,15 @@ class StreamedWeights : public Biases<Shape, Slots * 2 * Shape::largest_panel> {
     return Shape::hidden_panel(layer, step % Shape::n_parts * Shape::part_columns);
   }
 
-  DEVICE char* slot() const { return shared_memory<char>() + slot_ * slot_bytes; }
-
   DEVICE void start_next_copy() {
     const Panel panel = scheduled(step_);
-    char* to = slot() + 16 * threadIdx.x;
-    const T* from = panels_ + panel.offset + 8 * threadIdx.x;
-    const int n_left = panel.size - 8 * threadIdx.x;
-    // All groups wait while this runs, and a loop would take several times the instructions.
-#pragma unroll
-    for (int i = 0; i < Shape::largest_panel; i += 8 * Threads) {
-      if (i < n_left) start_copy_of_16_bytes(to + i * sizeof(T), from + i);
-    }
-    commit_copies();
-    slot_ = slot_ + 1 < Slots ? slot_ + 1 : 0;
+    ring_.start(reinterpret_cast<const char*>(panels_ + panel.offset), panel.size * sizeof(T));
     step_ = step_ + 1 < n_steps ? step_ + 1 : first_step;
   }
 
   const T* panels_;
-  int slot_ = 0, step_ = first_step;
+  Ring ring_;
+  int step_ = first_step;
 };
 
 }  // namespace fusefield
