@@ -1,5 +1,7 @@
 """Matrix products compile for every architecture, and every plan of them fits its limits."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from compiling import ARCHITECTURES, assert_compiles
 from fusefield.cuda import cutlass, headers, nvrtc, nvrtc_library, quantized_model
 from fusefield.cuda.architectures import limits_of, require_fit
 from fusefield.cuda.layer_tangents import Request, second_order
+from fusefield.cuda.layered_model import LayeredKernels
 from fusefield.cuda.layers import Layers
 from fusefield.cuda.workspace import Workspace
 from fusefield.errors import KernelError
@@ -92,6 +95,13 @@ def test_hoppers_wgmma_runs_unserialised_and_without_spills(epilogue):
     assert " 0 bytes spill stores" in report
     assert "serialized" not in report
     assert "ignored" not in report  # of setmaxnreg
+
+
+def test_biases_do_not_shrink_the_chunks():
+    gpu = SimpleNamespace(limits=limits_of(90, 132))
+    for bias in (False, True):
+        spec = parse_network_model(32, 16, {"otype": "Identity"}, mlp(1024, 4, bias=bias))
+        assert LayeredKernels(spec, torch.float16, gpu, tf32=False).chunk == 2**16
 
 
 def test_only_products_depend_on_cutlass():

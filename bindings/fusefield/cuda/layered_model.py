@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -39,7 +40,9 @@ class LayeredKernels(Kernels):
 
     def largest_batch(self, n_bytes: int) -> int:
         """The most samples for which all that forward and backward passes hold fits `n_bytes`."""
-        spec, n = self.spec, _MAX_CHUNK
+        # Biases take at most 4% more, which must not halve the chunk.
+        assert self.spec.network
+        spec, n = replace(self.spec, network=replace(self.spec.network, bias=False)), _MAX_CHUNK
         # Encoded inputs, outputs, the gradients of both, and the grids' features.
         row_bytes = (4 + self.dtype.itemsize) * spec.encoding.width + 8 * spec.n_outputs
         row_bytes += self.dtype.itemsize * spec.n_grid_features

@@ -63,7 +63,7 @@ def is_curved(activation: str) -> bool:
 
 
 def plain_activation(dtype: torch.dtype, activation: str, biases: Slot | Int64 = NULL) -> Epilogue:
-    kind = template("Activate", CUDA_TYPES[dtype], activation, 0)
+    kind = template("Activate", CUDA_TYPES[dtype], activation, 0, biases is not NULL)
     return Epilogue(kind, (biases, NULL, NULL, NULL, 0.0), dtype)
 
 
@@ -129,7 +129,9 @@ class Layers:
         """Runs all but the last layer."""
         work, launches = self.work, []
         order = 2 if curvatures else 1 if record.slopes else 0
-        activate = template("Activate", work.storage_type, self._activation, order)
+        activate = template(
+            "Activate", work.storage_type, self._activation, order, self.network.bias
+        )
         encoded = Scaled(Rows(X, self.network.n_inputs))
         for i, (layer, inputs) in enumerate(zip(self.layers, record.inputs, strict=True)):
             if layer.skip:

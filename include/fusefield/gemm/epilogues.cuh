@@ -19,12 +19,12 @@ constexpr bool has_many_slopes =
     !has_two_slopes<Activation> && !is_same<Activation, NoneActivation>;
 
 // `Order` is the highest derivative that it keeps.
-template <typename T, typename Activation, int Order>
+template <typename T, typename Activation, int Order, bool HasBiases>
 struct Activate {
   using Output = T;
 
   struct Args {
-    const float* biases;  // null, or as many as the tiles have columns
+    const float* biases;  // as many as the tiles have columns
     void *slopes, *curvatures;
     Scale* curvature_scale;
     float curvature_factor;
@@ -54,7 +54,8 @@ struct Activate {
     }
 
     DEVICE void apply(float (&sums)[N]) const {
-      if (args.biases) add_biases(sums);
+      // Without the branch their loads move ahead of the product, and float32's registers spill.
+      if (HasBiases && args.biases) add_biases(sums);
       if constexpr (Order && has_two_slopes<Activation>) keep_signs(sums);
       float largest = 0;
 #pragma unroll
