@@ -64,7 +64,7 @@ def ninja_file(sources: list[str]) -> str:
         NINJA_RULES,
         *(
             f"build {target}: compile {ninja_path(path)}\n"
-            f"  tuning = {LOOP_FLAGS if path.parent.name == 'cpu' else '-O2'}"
+            f"  tuning = {LOOP_FLAGS if path.parent.name == 'cpu' else '-Os'}"
             for target, path in objects.items()
         ),
         f"build extension.so: link {' '.join(objects)}",
@@ -79,7 +79,9 @@ class BuildWithNinja(build_ext):
         directory.mkdir(parents=True, exist_ok=True)
         (directory / "build.ninja").write_text(ninja_file(extension.sources), encoding="utf-8")
         program = shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja")
-        subprocess.run([program, "-C", directory], check=True)
+        # With more jobs than cores, the slowest file would end long after the others.
+        n_jobs = len(os.sched_getaffinity(0))
+        subprocess.run([program, "-C", directory, f"-j{n_jobs}"], check=True)
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)  # a running program may have it mapped

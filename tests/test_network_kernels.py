@@ -188,6 +188,12 @@ def test_one_wild_sample_leaves_other_input_gradients_alone(any_gpu, outlier):
     assert torch.equal(by_kernels(module, x, upstream)[1][1:], want[1:])
 
 
+def test_a_single_group_of_threads_takes_a_finite_step(gpu):
+    trainer = fusefield.Trainer(build(gpu, 32, IDENTITY, mlp()), {}, {})
+    trainer.step(random(gpu, 50, 32), random(gpu, 50, 3))
+    assert (trainer.n_steps, trainer.skipped_steps) == (1, 0)
+
+
 def test_nan_inputs_give_nan_outputs(gpu):
     x = random(gpu, 70, 32)
     x[3, 5] = torch.nan

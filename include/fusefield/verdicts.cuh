@@ -14,8 +14,9 @@ struct Verdicts {
 
   // A barrier must lie between this and `judge`.
   DEVICE void clear() const {
-    const int i = blockIdx.x + threadIdx.x * gridDim.x;
-    if (bytes && i < n_bytes) bytes[i] = 0;
+    if (!bytes) return;
+    for (int i = blockIdx.x + threadIdx.x * gridDim.x; i < n_bytes; i += blockDim.x * gridDim.x)
+      bytes[i] = 0;
   }
 
   // `magnitude` is a sum of absolute values. The limit keeps sums of such sums finite too.
