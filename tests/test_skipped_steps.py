@@ -21,7 +21,9 @@ from training_cases import (
     make_rule,
     no_waiting,
     small_field,
+    start_and_gradients,
     take_steps,
+    trained,
     whole_state,
 )
 
@@ -87,6 +89,21 @@ def test_the_host_does_not_wait(own_gpu, params_dtype, optimizer):
         for each in batches:
             trainer.step(*each)
     assert (trainer.n_steps, trainer.skipped_steps) == (2, 1)
+
+
+def test_shampoo_skips_on_the_device_and_waits_only_for_roots(any_gpu):
+    start, gradients = (each.to(any_gpu.device) for each in start_and_gradients(12))
+    config, matrices = OPTIMIZERS["Shampoo"], ((6, 5),)  # whose roots are due at steps 1 and 10
+    clean, expected = trained(config, start, gradients, matrices)
+    params = start.clone()
+    rule, (off, on) = make_rule(config, params, matrices), torch.arange(2).int().to(start.device)
+    for t, gradient in enumerate(gradients, 1):
+        is_quiet = t in (2, 3, 4, 5, 12) and not any_gpu.emulated
+        with no_waiting() if is_quiet else contextlib.nullcontext():
+            rule.step(params, gradient * math.nan, off)
+            rule.step(params, gradient.clone(), on)
+    assert_identical(params, expected)
+    assert_identical(rule.state_dict(), clean.state_dict())
 
 
 def assert_finds_every_bad_value(device):
