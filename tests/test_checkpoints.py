@@ -1,6 +1,7 @@
 """Trainer.save and Trainer.load: a loaded run carries on as if it had never stopped."""
 
 import math
+import os
 import resource
 import signal
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 import fusefield
 import tinycudann
 from fusefield import checkpoint, checkpoint_file
+from fusefield.atomic_file import replacing
 from training_cases import (
     ADAM,
     EVERY_OPTIMIZER,
@@ -195,6 +197,26 @@ def test_the_file_is_whole_and_synced_before_it_gets_its_name(path, monkeypatch)
     monkeypatch.setattr("os.fsync", note)
     trainer.save(path)
     assert synced == [(1, 0), ("folder", 1)]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_save_removes_the_drafts_of_killed_processes_only(path):
+    trainer = fusefield.Trainer(small_field(), L2, ADAM)
+    trainer.save(path)
+    before = path.read_bytes()
+    if not (child := os.fork()):
+        try:
+            with replacing(path) as draft:
+                draft.with_name(".tmp of a library").write_bytes(b"half")
+                os.kill(os.getpid(), signal.SIGKILL)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == signal.SIGKILL
+    assert (path.read_bytes(), len(list(path.parent.iterdir()))) == (before, 2)
+    with replacing(path) as draft:
+        draft.write_bytes(b"slow")
+        trainer.save(path)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (b"slow", [path])
 
 
 def test_links_and_permissions_are_kept(path):
