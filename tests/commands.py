@@ -53,7 +53,7 @@ def snapshot(folder):
 
 
 @contextmanager
-def signal_at_step(number, *signals):
+def signal_at_step(number, *signals, patience=0):
     """Sends real signals to this process during that call of `Trainer.step`, counted from 1."""
     real_step, calls = Trainer.step, []
 
@@ -66,5 +66,6 @@ def signal_at_step(number, *signals):
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "step", step)
+        patch.setattr("fusefield.tasks.stopping._ECHO_SECONDS", patience)
         yield
     signal.signal(signal.SIGINT, usual)

@@ -5,6 +5,7 @@ import sys
 import zlib
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -112,6 +113,32 @@ def test_16_bit_colour_keeps_its_bits(n_channels, colour_type):
     levels = noise(5, 7, n_channels, dtype=np.uint16)
     write_png_by_hand((7, 5), colour_type, levels)
     assert_same(read("deep.png"), levels)
+
+
+@pytest.mark.parametrize("white", [65535, 1023, 15])
+@pytest.mark.parametrize(("magic", "n_channels"), [("P2", 1), ("P3", 3), ("P5", 1), ("P6", 3)])
+def test_netpbm_keeps_its_bits(magic, n_channels, white):
+    dtype = np.dtype(np.uint16 if white > 255 else np.uint8)
+    levels = noise(5, 7, n_channels, dtype=dtype.type) & white
+    text = " ".join(map(str, levels.flat)).encode()
+    body = text if magic < "P5" else levels.astype(dtype.newbyteorder(">")).tobytes()
+    Path("a.ppm").write_bytes(f"{magic}\n# a scan\n7 5\n{white}\n".encode() + body)
+    assert_same(read("a.ppm"), (levels / white * np.iinfo(dtype).max).round().astype(dtype))
+
+
+@pytest.mark.parametrize("name", ["a.jp2", "a.avif", "a.sgi"])
+def test_bits_that_other_formats_lose_are_pointed_out(name):
+    if Path(name).suffix not in Image.registered_extensions():
+        pytest.skip("this Pillow does not know the format")
+    image, deep = Image.fromarray(noise(8, 8, 3)), noise(8, 8, 3, dtype=np.uint16) >> 6
+    save_and_read(image, name)  # without a warning
+    if name == "a.sgi":
+        image.save(name, bpc=2)
+    else:
+        encode = imagecodecs.avif_encode if name == "a.avif" else imagecodecs.jpeg2k_encode
+        Path(name).write_bytes(encode(deep, bitspersample=10))
+    with pytest.warns(UserWarning, match="more than 8 bits per channel"):
+        assert read(name).shape == (8, 8, 3)
 
 
 def test_a_header_that_promises_too_many_pixels():

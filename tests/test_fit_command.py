@@ -205,14 +205,17 @@ def test_a_folder_in_the_place_of_a_result(capsys):
     assert "metrics.json: it is a folder" in capsys.readouterr().err
 
 
-def test_an_earlier_fit_is_set_aside_with_a_word(capsys):
+def test_every_earlier_fit_is_set_aside_with_a_word(capsys):
     fit()
-    before = snapshot("fit")
-    Path("fit/notes.txt").write_text("mine")
-    assert fit("--steps", "5") == 0
-    assert "moved the earlier results in fit to fit/previous-fit" in capsys.readouterr().err
-    assert snapshot("fit/previous-fit") == before
-    assert (read_metrics()["steps"], Path("fit/notes.txt").read_text()) == (5, "mine")
+    kept = {}
+    for steps, folder in (("4", "fit/previous-fit"), ("5", "fit/previous-fit-2")):
+        kept[folder] = snapshot("fit")
+        Path("fit/notes.txt").write_text("mine")
+        assert fit("--steps", steps) == 0
+        assert f"moved the earlier results in fit to {folder}\n" in capsys.readouterr().err
+        Path("fit/notes.txt").unlink()
+    assert {folder: snapshot(folder) for folder in kept} == kept
+    assert read_metrics()["steps"] == 5
 
 
 def test_a_full_disk_leaves_earlier_results_whole(monkeypatch, capsys):
@@ -249,6 +252,12 @@ def test_ctrl_c_keeps_the_fit_so_far():
     metrics = read_metrics()
     assert (metrics["status"], metrics["steps"]) == ("interrupted", 4)
     assert metrics["psnr"] == read_metrics("unbroken")["psnr"]
+
+
+def test_a_ctrl_c_that_a_launcher_repeats_still_saves():
+    with signal_at_step(2, signal.SIGINT, signal.SIGINT, patience=60):
+        assert fit() == 130
+    assert Trainer.load("fit/checkpoint.safetensors").n_steps == 2
 
 
 def test_a_second_ctrl_c_quits_at_once_and_a_run_without_a_step_disturbs_nothing():

@@ -55,7 +55,7 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="share of scattered samples that is scored and not trained on (default: 0.1)",
     )
-    _training(parser, "default: fit; an earlier fit there moves to its subfolder previous-fit")
+    _training(parser, "default: fit; an earlier fit there moves to a new subfolder")
 
 
 def _run(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -38,9 +39,8 @@ def results_in(folder: Path) -> list[Path]:
 def check_folder(folder: Path, if_exists: IfExists, inputs: Iterable[Path]) -> None:
     """Finds out before any long work whether a run may write to `folder`. Changes nothing."""
     results = results_in(folder)
-    endangered = results + (results_in(folder / PREVIOUS) if if_exists == "set aside" else [])
     input_files = {path.resolve() for path in inputs}
-    for path in endangered:
+    for path in results:
         if path.is_dir():
             raise TaskError(f"cannot write {path}: it is a folder")
         is_rewritten_as_it_is = if_exists == "resume" and path.name == RESOLVED
@@ -79,16 +79,17 @@ def clear(folder: Path) -> None:
 
 
 def set_aside(folder: Path) -> None:
-    results, previous = results_in(folder), folder / PREVIOUS
+    """Moves a run's files to a new subfolder."""
+    results = results_in(folder)
     if not results:
         return
-    replaces = ", in place of the fit before that" if results_in(previous) else ""
+    names = itertools.chain([PREVIOUS], (f"{PREVIOUS}-{i}" for i in itertools.count(2)))
+    previous = next(folder / name for name in names if not os.path.lexists(folder / name))
     with explaining_errors(previous):
-        previous.mkdir(exist_ok=True)
-        clear(previous)
+        previous.mkdir()
         for path in results:
-            path.replace(previous / path.name)
-    tell(f"moved the earlier results in {folder} to {previous}{replaces}")
+            path.rename(previous / path.name)
+    tell(f"moved the earlier results in {folder} to {previous}")
 
 
 @contextmanager

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+# Launchers such as torchrun and timeout pass on a Ctrl-C that the process gets by itself too.
+_ECHO_SECONDS = 1
 
 
 class StopRequest:
@@ -15,10 +20,13 @@ class StopRequest:
 
     def __init__(self, announces: bool = False) -> None:
         self._announces = announces
+        self._first_time = math.inf
 
     def receive(self, number: int, _frame: object) -> None:
-        if self.signal_number and number == signal.SIGINT:
+        now = time.monotonic()
+        if number == signal.SIGINT and now - self._first_time >= _ECHO_SECONDS:
             raise KeyboardInterrupt
+        self._first_time = min(self._first_time, now)
         if self._announces and not self.signal_number:
             with suppress(OSError):  # the terminal may be gone
                 os.write(2, b"\nfusefield: saving first; Ctrl-C now quits at once\n")

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from fusefield import Trainer
 from fusefield.tasks.experiment import Schedule
 from fusefield.tasks.stopping import StopRequest
-from fusefield.tasks.targets import Target, mixed_seed, psnr
+from fusefield.tasks.targets import Target, psnr
 from fusefield.tasks.team import Team
 
 Record = dict[str, float]
@@ -49,7 +49,6 @@ def train(
     # At a constant rate the PSNR swings by several decibels from step to step, so the result
     # would be a matter of luck. The rate falls linearly towards zero over the last steps.
     n_cooling = int(schedule.cool_down * steps)
-    is_stochastic = trainer.model._spec.is_stochastic
     batches = target.batches(schedule.batch, seed, first_step)
     bar = tqdm(
         total=steps,
@@ -74,8 +73,6 @@ def train(
                 if progress.full_rate is None:
                     progress.full_rate = trainer.learning_rate
                 trainer.learning_rate = progress.full_rate * (steps - step) / n_cooling
-            if is_stochastic:
-                torch.default_generator.manual_seed(mixed_seed(seed, step, team.rank))
             if team.size > 1:
                 inputs, values = inputs[share], values[share]
             loss = trainer.step(inputs, values)

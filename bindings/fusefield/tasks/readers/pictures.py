@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +21,13 @@ MAX_PIXELS = 2**30
 ORIENTATION_TAG = 274
 _PIXELS_PER_STRIP = 2**20
 _PNG_BIT_DEPTH_OFFSET = 24
+_HEADER_BYTES = 2**20
+_DEEP_HEADERS = {
+    "AVIF": rb"av1C\x81.[\x40-\x7f\xc0-\xff]",  # the flag high_bitdepth
+    "DDS": rb"\A.{84}DX10.{40}[\x5f\x60]\x00",  # BC6H, which holds half floats
+    "JPEG2000": rb"\xff\x4f\xff\x51.{38}[\x08-\x25\x88-\xa5]",  # the first channel's bits, less one
+    "SGI": rb"\A...\x02",  # bytes per channel
+}
 # Pillow's pixel formats, and the 8-bit format that each is converted to.
 _EIGHT_BIT_MODES = {
     **dict.fromkeys(["1", "L"], "L"),
@@ -43,8 +52,16 @@ def read_picture(file: BinaryIO, path: Path) -> Raster:
         n_frames = getattr(image, "n_frames", 1)
         if n_frames > 1 and image.format != "MPO":  # a camera's further frames are previews
             warn_about_frames(path, n_frames)
-        image.load()
-        values = _deep_png(file) if _is_deep_png(image, file) else _pixels(image)
+        values = _deep_netpbm(image, file) if image.format == "PPM" else None
+        if values is None:
+            image.load()
+            values = _deep_png(file) if _is_deep_png(image, file) else _pixels(image)
+        if values.itemsize == 1 and _stores_more_than_8_bits(image, file):
+            warnings.warn(
+                f"{path} has more than 8 bits per channel, but {image.format} is read at 8;"
+                " PNG and TIFF keep them",
+                stacklevel=1,
+            )
         # Asked after loading, because the TIFF decoder turns the picture itself and drops the tag.
         orientation = image.getexif().get(ORIENTATION_TAG)
         # A CMYK profile does not describe the converted values.
@@ -107,6 +124,28 @@ def _deep_png(file: BinaryIO) -> Array:
 
     file.seek(0)
     return np.atleast_3d(imagecodecs.png_decode(file.read()))
+
+
+def _deep_netpbm(image: Image, file: BinaryIO) -> Array | None:
+    """Pillow keeps 16 bits only of grey, so colour is read as a grey of thrice the width."""
+    decoder, _, offset, arguments = image.tile[0]  # type: ignore[attr-defined]
+    if image.mode == "I":
+        return _pixels(image).astype(np.uint16)
+    if image.mode != "RGB" or decoder == "raw" or (white := arguments[-1]) < 256:
+        return None
+    magic = "P2" if decoder == "ppm_plain" else "P5"
+    header = f"{magic} {3 * image.width} {image.height} {white}\n"
+    file.seek(offset)
+    with _opened(io.BytesIO(header.encode() + file.read())) as grey:
+        return _pixels(grey).astype(np.uint16).reshape(image.height, image.width, 3)
+
+
+def _stores_more_than_8_bits(image: Image, file: BinaryIO) -> bool:
+    """Pillow does not tell, so this looks at the header."""
+    if image.format not in _DEEP_HEADERS:
+        return False
+    file.seek(0)
+    return bool(re.search(_DEEP_HEADERS[image.format], file.read(_HEADER_BYTES), re.DOTALL))
 
 
 def _pixels(image: Image) -> Array:
