@@ -32,9 +32,12 @@ def all_families(limits):
     deep = parse_network_model(3, 3, {"otype": "Identity"}, mlp(128, 9, "Softplus"))
     encoding, tiny = parse_encoding_model(21, EVERYTHING), parse_encoding_model(2, grid())
     narrow = torch.bfloat16 if limits.arch in (80, 90, 120) else torch.float16
+    second_order = passes.second_order(work(smooth), torch.float16, (True, True, False))
+    if limits.arch not in (75, 90):  # the others are first-order kernels with another number type
+        second_order = [e for e in second_order if e.file in ("encode_tangent", "grid_curvature")]
     return [
         *passes.train(work(small), parse_loss({}), parse_optimizer({})),
-        *passes.second_order(work(smooth), torch.float16, (True, True, False)),
+        *second_order,
         *passes.forward(work(tiny), torch.float16)[:1],
         *passes.backward(work(tiny, capacity=1024), torch.float16, (False, True))[1:],
         *passes.forward(work(deep, narrow), torch.float32),
