@@ -191,6 +191,22 @@ def test_deep_cmyk_and_premultiplied_tiff():
     assert read("a.tif").tolist() == [[[0, 25000, 65535, 13107]]]
 
 
+def test_cmyk_tiff_keeps_its_alpha():
+    options = {"planarconfig": "contig", "extrasamples": ["unassalpha"]}
+    pixel = np.array([[[255, 0, 0, 0, 99]]], np.uint8)
+    tifffile.imwrite("a.tif", pixel, photometric="separated", **options)
+    assert read("a.tif").tolist() == [[[0, 255, 255, 99]]]
+
+
+@pytest.mark.parametrize(("photometric", "step"), [("minisblack", 1), ("miniswhite", -1)])
+def test_12_bit_tiff_reaches_white_as_a_picture_and_keeps_its_numbers_as_a_volume(
+    photometric, step
+):
+    tifffile.imwrite("a.tif", np.uint16([[0, 4095]]), photometric=photometric, bitspersample=12)
+    assert read("a.tif").ravel().tolist() == [0, 65535][::step]
+    assert read("a.tif", "volume").ravel().tolist() == [0, 4095][::step]
+
+
 def write_pages_with_pillow(volume):
     first, *others = map(Image.fromarray, volume)
     first.save("a.tif", save_all=True, append_images=others)
@@ -259,6 +275,10 @@ def test_radiance_hdr():
     header = b"#?RADIANCE\nFORMAT=32-bit_rle_rgbe\n\n-Y 1 +X 2\n"
     Path("a.HDR").write_bytes(header + bytes([128, 64, 32, 129, 128, 0, 0, 139]))
     np.testing.assert_allclose(read("a.HDR"), [[[1, 0.5, 0.25], [1024, 0, 0]]], rtol=0.02)
+    for old, new, cause in ((b"rgbe", b"xyze", "XYZ pixels"), (b"-Y", b"+Y", r"order \+Y \+X")):
+        Path("a.HDR").write_bytes(header.replace(old, new) + bytes(8))
+        with pytest.raises(TaskError, match=cause):
+            read("a.HDR")
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,8 @@ def test_a_volume_and_its_slices_keep_their_units():
     np.testing.assert_allclose(render(), whole, atol=1e-2)
     picture = render("--crop", "3:4,:,:", out="slice.png")
     np.testing.assert_allclose(picture, (whole[:, :, 3] + 50) / 950 * 255, atol=4)
+    enlarged = render("--crop", "3:4,:,:", "--size", "18", out="slice.png")
+    np.testing.assert_allclose(enlarged[1::3, 1::3], picture, atol=1)
 
 
 def test_samples_render_in_their_own_coordinates(capsys):
@@ -80,6 +82,7 @@ def test_a_programs_own_checkpoint_renders_on_the_unit_square(capsys):
     [
         (["absent"], "cannot read absent: No such file"),
         (["photo.png"], "photo.png"),
+        (["."], "not one run's folder; choose one, such as fit"),
         (["fit", "--out", "photo.png"], "photo.png exists; replace it with --overwrite"),
         (["fit", "--out", "fit/checkpoint.safetensors", "--overwrite"], "would be overwritten"),
         (["fit", "--out", "a.jpg"], "must end in .png"),

@@ -52,7 +52,7 @@ def is_checkpoint(path: Path) -> bool:
             return file.seekable() and (
                 file.read(8)[4:] == bytes(4) or path.suffix == ".safetensors"
             )
-    except OSError:
+    except (OSError, TaskError):
         return path.suffix == ".safetensors" or (path.is_dir() and locate(path) == path)
 
 

@@ -41,12 +41,13 @@ class SavedField:
                 " evaluate it at --points"
             )
         low, high = self._box(crop)
-        size = self._size(size, high - low)
+        is_picture = out.suffix.lower() in PICTURE_SUFFIXES
+        size = self._size(size, high - low, is_picture)
         corner, far_corner = (self._to_unit(each) for each in (low, high))
         domain = self._domain_for(out.suffix.lower())
         shape = (*size[::-1], self.n_outputs)
         axes = list(range(self.n_inputs))
-        if self.n_inputs == 3 and out.suffix.lower() in PICTURE_SUFFIXES and 1 in size:
+        if self.n_inputs == 3 and is_picture and 1 in size:
             flat = max(axis for axis in axes if size[axis] == 1)  # one slice is a picture
             axes.append(axes.pop(flat))
             shape = (size[axes[1]], size[axes[0]], self.n_outputs)
@@ -120,7 +121,9 @@ class SavedField:
             low[axis], high[axis] = start, end
         return low, high
 
-    def _size(self, given: Sequence[int] | None, extent: Array) -> tuple[int, ...]:
+    def _size(
+        self, given: Sequence[int] | None, extent: Array, is_picture: bool
+    ) -> tuple[int, ...]:
         if given and len(given) == self.n_inputs:
             return tuple(given)
         if given and len(given) != 1:
@@ -131,6 +134,8 @@ class SavedField:
         if self.domain.size is None:  # scattered inputs need not share a unit
             extent = extent / np.maximum(self._whole_extent(), np.finfo(np.float64).tiny)
             given = given or [_DEFAULT_SIDE[self.n_inputs]]
+        elif is_picture and self.n_inputs == 3 and extent.min() <= 1:
+            extent[2 - extent[::-1].argmin()] = 0  # an enlarged slice stays one slice
         zoom = given[0] / extent.max() if given and extent.any() else 1
         return tuple(max(1, round(length * zoom)) for length in extent)
 

@@ -80,7 +80,12 @@ class SavedRun:
 def checkpoint_at(path: Path) -> Path:
     """A run's folder stands for its checkpoint."""
     with _reading(path):
-        return path / output_folder.CHECKPOINT if path.is_dir() else path
+        if not path.is_dir():
+            return path
+        checkpoint = path / output_folder.CHECKPOINT
+        if not checkpoint.exists() and (runs := sorted(path.glob(f"*/{checkpoint.name}"))):
+            raise TaskError(f"{path} is not one run's folder; choose one, such as {runs[0].parent}")
+        return checkpoint
 
 
 def header_of(path: Path) -> Header:

@@ -1,5 +1,6 @@
 """High-dynamic-range pictures: OpenEXR, and Radiance's .hdr."""
 
+import re
 import warnings
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,6 +11,7 @@ from fusefield.tasks.data import Raster
 from fusefield.tasks.errors import TaskError
 
 EXR_CHANNELS = {1: "Y", 2: "YA", 3: "RGB", 4: "RGBA"}
+_MAX_RGBE_HEADER_BYTES = 2**16
 
 
 def import_openexr() -> Any:
@@ -46,7 +48,15 @@ def read_exr(file: BinaryIO, path: Path) -> Raster:
 def read_rgbe(file: BinaryIO) -> Raster:
     import imagecodecs
 
-    return Raster(imagecodecs.rgbe_decode(file.read()), ".tif", is_radiance=True)
+    contents = file.read()
+    header, _, size = contents[:_MAX_RGBE_HEADER_BYTES].partition(b"\n\n")
+    if b"FORMAT=32-bit_rle_xyze" in header:
+        raise ValueError("its XYZ pixels are not supported; save it as RGB")
+    order = re.match(rb"([-+][XY]) \d+ ([-+][XY])", size)
+    if order and order.groups() != (b"-Y", b"+X"):
+        found = b" ".join(order.groups()).decode()
+        raise ValueError(f"its pixels are in the order {found}; save it in the usual -Y +X")
+    return Raster(imagecodecs.rgbe_decode(contents), ".tif", is_radiance=True)
 
 
 def _layer_rank(layer: str) -> tuple[bool, bool, str]:

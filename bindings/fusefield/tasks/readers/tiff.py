@@ -74,18 +74,25 @@ def _to_slices(values: Array, axes: str) -> Array:
 
 def _as_shown(values: Array, page: Any, is_measured: bool) -> Array:
     """Grey or RGB. A microscope's colour table is only a way to show its measurements."""
-    photometric = page.photometric
+    photometric, bits = page.photometric, page.bitspersample
     if photometric == _PALETTE and not is_measured:
         table = page.colormap.T
         colours: Array = (table >> 8 if table.max() > 255 else table).astype(np.uint8)
         return np.take(colours, values[..., 0], axis=0)
     values = as_numbers(values, "pixels")
     white = np.iinfo(values.dtype).max if values.dtype.kind in "ui" else 1
+    if pictures.has_levels(values) and bits in range(2, 8 * values.itemsize):
+        top = 2**bits - 1
+        if values.ndim == 3:  # a picture of 12 bits would be nearly black in 16
+            values = _rounded_like(values * np.float32(white / top), values)
+        else:
+            white = top
     if photometric == _WHITE_IS_ZERO and values.dtype.kind == "u":
         values[..., 0] = white - values[..., 0]
     elif photometric == _CMYK:
         paper = (white - values[..., 3:4]) / np.float32(white)
-        return _rounded_like((white - values[..., :3]) * paper, values)
+        colours = _rounded_like((white - values[..., :3]) * paper, values)
+        return np.concatenate([colours, values[..., 4:]], axis=-1)
     elif photometric not in (_WHITE_IS_ZERO, _GREY, _RGB, _PALETTE) and not (
         photometric == _YCBCR and page.compression == _JPEG  # which decodes to RGB
     ):
