@@ -161,6 +161,14 @@ def test_value_and_gradient(gpu, name):
 
 
 @on_kernels
+def test_a_siren_as_steep_as_a_trained_one(any_gpu):
+    module = build(any_gpu, 3, IDENTITY, *NETWORKS["siren"])
+    module.layers[0].weight.data.mul_(100)
+    module.layers[-1].weight.data.mul_(10)
+    check_value_and_gradient(any_gpu, module, inputs(any_gpu, 3))
+
+
+@on_kernels
 def test_bfloat16(any_gpu):
     emulate_only(any_gpu, "bfloat16", ())
     module = build(any_gpu, 3, MIXED, SOFTPLUS, dtype=torch.bfloat16)
