@@ -136,3 +136,13 @@ def test_wrong_sources_are_named(source, message):
 def test_names_must_be_identifiers():
     with pytest.raises(ValueError, match="must be a C\\+\\+ identifier"):
         fusefield.Network(2, 1, mlp()).device_function("a(); b")
+
+
+def test_the_users_names_may_be_ours_too():
+    model = fusefield.Encoding(1, grid(bounds=[[-1], [1]]))
+    own = "struct Box {}; struct Grid {}; constexpr int N_INPUTS = 1, N_OUTPUTS = 8;"
+    kernel = fusefield.compile_kernel(
+        own + model.device_function("Level") + EVALUATE.replace("field", "Level"), "evaluate_all"
+    )
+    with pytest.raises(TypeError, match="4 arguments"):
+        kernel(1)

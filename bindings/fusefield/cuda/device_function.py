@@ -17,16 +17,18 @@ from fusefield.specs.network import NetworkSpec
 def device_function(spec: ModelSpec, name: str) -> str:
     require_identifier(name)
     body = [
-        "using namespace fusefield;",
         f"ThreadEncoding<{encoding_type(spec, torch.float32)}> encoding(inputs);",
         *_look_ups(spec),
         *(_layers(spec.network) if spec.network else ["encoding.write(outputs);"]),
     ]
+    parameters = "(const float* params, const float* inputs, float* outputs)"
+    # Within our namespace, the user's own Box or Grid cannot be mistaken for ours.
     return (
-        '#include "fusefield/device_function.cuh"\n\n'
-        f"__device__ void {name}(const float* params, const float* inputs, float* outputs) {{\n"
+        '\n#include "fusefield/device_function.cuh"\n\n'
+        f"namespace fusefield {{\nDEVICE void model_{name}{parameters} {{\n"
         + "".join(f"  {line}\n" for line in body)
-        + "}\n"
+        + f"}}\n}}\n\n__device__ void {name}{parameters} {{\n"
+        f"  fusefield::model_{name}(params, inputs, outputs);\n}}\n"
     )
 
 
