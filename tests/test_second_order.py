@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import fusefield
 from comparing import (
@@ -278,6 +279,26 @@ def test_value_and_gradient_without_a_gpu(mode, dtype):
     torch.testing.assert_close(outputs, want)
     torch.testing.assert_close(gradient, normals, rtol=1e-4, atol=1e-9)
     assert outputs.requires_grad == gradient.requires_grad == (mode is torch.enable_grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
+def test_value_and_gradient_under_checkpointing_and_autocast(dtype):
+    module = fusefield.NetworkWithInputEncoding(3, 2, SMOOTH, SOFTPLUS, dtype=dtype).cpu()
+    x = torch.rand(5, 3, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    want = module.value_and_gradient(x)[1]
+    with torch.autocast("cpu"):
+        got = checkpoint(module.value_and_gradient, x, use_reentrant=False)[1]
+    assert torch.equal(got, want)
+    assert torch.equal(*(torch.autograd.grad(each.sum(), module.params)[0] for each in (got, want)))
+
+
+def test_value_and_gradient_of_tensors_from_inference_mode():
+    with torch.inference_mode():
+        module = fusefield.Network(3, 2, SOFTPLUS).to("cpu", torch.float64)
+        x = torch.rand(4, 3)
+        want = module.value_and_gradient(x, 0)[1]
+    with torch.no_grad():
+        assert torch.equal(module.value_and_gradient(x, False)[1], want)
 
 
 def test_an_output_that_does_not_exist_is_named():

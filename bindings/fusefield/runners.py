@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from fusefield.reference.model import draw_seed, evaluate
 from fusefield.specs.loss import LossSpec
 from fusefield.specs.model import ModelSpec
 from fusefield.tensors import as_dense, as_rows
-from fusefield.tracing import is_transforming
+from fusefield.tracing import is_transforming, needs_plain_operations
 
 
 class Runner:
@@ -46,7 +46,7 @@ class Runner:
         shape = rows.shape[0], self.spec.n_outputs
         upstream = torch.full(shape, float(shape[1] == 1), dtype=self.dtype, device=params.device)
         if shape[1] > 1:
-            upstream[:, output] = 1
+            upstream[:, int(output)] = 1  # a bool would be a mask
         kind = Runner if is_transforming() else type(self)
         outputs, gradient = kind._value_and_gradient(self, rows, params, upstream)
         if rows is x:
@@ -63,7 +63,7 @@ class Runner:
     def _evaluate(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         wide = torch.promote_types(self.dtype, torch.float32)
         x = x if x.dtype is wide else x.float()
-        with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+        with _without_autocast(x):
             outputs = evaluate(self.spec, x, params.to(wide), self.dtype, draw_seed(self.spec))
         return outputs.to(output_dtype)
 
@@ -76,10 +76,24 @@ class Runner:
         if torch.is_inference_mode_enabled():  # where autograd would give zeros
             with torch.inference_mode(False), torch.no_grad():
                 return Runner._value_and_gradient(self, x.clone(), params.clone(), upstream.clone())
-        outputs, pull_back, *_ = torch.func.vjp(
-            at, x if x.dtype is self.dtype is torch.float64 else x.float()
-        )
-        return outputs, pull_back(upstream)[0]
+        x = x if x.dtype is self.dtype is torch.float64 else x.float()
+        with _without_autocast(x):
+            if needs_plain_operations():
+                outputs, pull_back, *_ = torch.func.vjp(at, x)
+                return outputs, pull_back(upstream)[0]
+            # torch.func refuses the hooks on saved tensors that activation checkpointing sets.
+            keeps_graph = torch.is_grad_enabled() and (x.requires_grad or params.requires_grad)
+            if not keeps_graph:
+                x, params = x.detach(), params.clone() if params.is_inference() else params.detach()
+            with torch.enable_grad():
+                x = x.clone().requires_grad_()
+                outputs = at(x)
+                (gradient,) = torch.autograd.grad(outputs, x, upstream, create_graph=keeps_graph)
+        return outputs if keeps_graph else outputs.detach(), gradient
+
+
+def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 class KernelRunner(Runner):
