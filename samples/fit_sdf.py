@@ -2,8 +2,9 @@
 
     python samples/fit_sdf.py [CLOUD] [--steps N] [--batch N] [--resolution N] [--out FOLDER]
 
-CLOUD has a row of x, y, z, nx, ny, nz for each point, as .npy or as text. Without one, the shape is
-two linked rings. It writes mesh.obj, picture.png, and field.pt for trace_sdf.py.
+CLOUD has a row of x, y, z, nx, ny, nz for each point, as .npy or as text, with normals that point
+outwards. Without one, the shape is two linked rings. It writes mesh.obj, picture.png, and field.pt
+for trace_sdf.py.
 """
 
 import argparse
@@ -60,9 +61,15 @@ def default_cloud() -> tuple[Tensor, Tensor]:
 
 def read_cloud(path: Path) -> tuple[Tensor, Tensor, np.ndarray, float]:
     """Points within [-0.85, 0.85], unit normals, and the centre and scale that undo this."""
-    rows = np.load(path) if path.suffix.lower() == ".npy" else np.loadtxt(path, ndmin=2)
-    if rows.ndim != 2 or rows.shape[1] != 6 or len(rows) < 4 or not np.isfinite(rows).all():
-        raise ValueError(f"it must hold rows of six finite numbers, but has shape {rows.shape}")
+    if path.suffix.lower() == ".npy":
+        rows = np.lib.format.open_memmap(path, "r").astype(float)
+    else:
+        rows = np.loadtxt(path.read_text().replace(",", " ").splitlines(), ndmin=2)
+    if rows.ndim != 2 or rows.shape[1] != 6 or len(rows) < 4:
+        raise ValueError(f"it must hold four or more rows of six numbers, not shape {rows.shape}")
+    is_usable = np.isfinite(rows).all(1) & rows[:, 3:].any(1)
+    if not is_usable.all():
+        raise ValueError(f"row {is_usable.argmin()} is not finite, or has a normal of length zero")
     low, high = rows[:, :3].min(0), rows[:, :3].max(0)
     centre, scale = (low + high) / 2, float((high - low).max()) / 1.7
     if not scale:

@@ -50,11 +50,33 @@ def test_a_cloud_gives_a_closed_mesh_in_its_own_coordinates(run, tmp_path):
     assert picture[0, 0].min() == 255 > picture[32, 32].min()
 
 
-def test_a_cloud_without_normals_is_refused(run, tmp_path, capsys):
-    np.save(tmp_path / "bare.npy", np.ones((10, 3)))
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (np.ones((10, 3)), "rows of six numbers, not shape (10, 3)"),
+        (np.eye(6), "row 0 is not finite, or has a normal of length zero"),
+        (np.where(np.eye(6, k=-2), np.nan, 1), "row 2 is not finite"),
+        (np.full((6, 6), "word"), "could not convert"),
+        (None, "cannot use"),
+    ],
+)
+def test_a_useless_cloud_is_refused(run, tmp_path, capsys, content, message):
+    path = tmp_path / "cloud.npy"
+    path.touch() if content is None else np.save(path, content)
     with pytest.raises(SystemExit):
-        run("fit_sdf.py", tmp_path / "bare.npy", "--out", tmp_path)
-    assert "rows of six finite numbers, but has shape (10, 3)" in capsys.readouterr().err
+        run("fit_sdf.py", path, "--out", tmp_path)
+    assert message in capsys.readouterr().err
+
+
+def test_clouds_may_have_commas_or_integers(tmp_path):
+    rows = np.array([[x, y, 0, 0, 0, 1] for x in (-30000, 30000) for y in (0, 9)], np.int16)
+    np.save(tmp_path / "cloud.npy", rows)
+    np.savetxt(tmp_path / "cloud.csv", rows, delimiter=",")
+    read_cloud = runpy.run_path(str(SAMPLES / "fit_sdf.py"))["read_cloud"]
+    for path in tmp_path.iterdir():
+        points, _, centre, scale = read_cloud(path)
+        assert scale == pytest.approx(60000 / 1.7)
+        np.testing.assert_allclose(points.cpu().numpy() * scale + centre, rows[:, :3], atol=0.01)
 
 
 def test_the_tracer_compiles():
