@@ -5,7 +5,6 @@ import sys
 import zlib
 from pathlib import Path
 
-import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -135,6 +134,7 @@ def test_bits_that_other_formats_lose_are_pointed_out(name):
     if name == "a.sgi":
         image.save(name, bpc=2)
     else:
+        imagecodecs = pytest.importorskip("imagecodecs")
         encode = imagecodecs.avif_encode if name == "a.avif" else imagecodecs.jpeg2k_encode
         Path(name).write_bytes(encode(deep, bitspersample=10))
     with pytest.warns(UserWarning, match="more than 8 bits per channel"):
