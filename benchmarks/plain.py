@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusefield.reference.encoding import encode
-from fusefield.reference.network import ACTIVATIONS
+from fusefield.reference.network import activate
 from fusefield.specs.model import ModelSpec
 
 
@@ -27,7 +27,7 @@ class PlainModel(torch.nn.Module):
         if network := self.spec.network:
             for i, matrix in enumerate(self.matrices, start=1):
                 name = network.activation if i < len(self.matrices) else network.output_activation
-                x = ACTIVATIONS[name](torch.nn.functional.linear(x, matrix.half()))
+                x = activate(network, name, torch.nn.functional.linear(x, matrix.half()))
         return x[:, : self.spec.n_outputs]
 
 

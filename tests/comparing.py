@@ -143,3 +143,9 @@ def check(gpu, module, x, upstream=None):
 def skip_if_emulated(gpu):
     if gpu.emulated:
         pytest.skip("too large for the emulator")
+
+
+def emulate_only_if(gpu, is_chosen):
+    """A real GPU runs every case."""
+    if gpu.emulated and not is_chosen:
+        pytest.skip("each case costs seconds of compiling in the emulator")

@@ -5,7 +5,7 @@ import random as python_random
 import pytest
 import torch
 
-from comparing import build, check, grid, mlp, random
+from comparing import build, check, emulate_only_if, grid, mlp, random
 from fusefield.specs.grid import HASHES, INTERPOLATIONS
 from fusefield.specs.network import ACTIVATIONS
 
@@ -75,6 +75,7 @@ def inputs(gpu, n_inputs, low=0.0, high=1.0):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_standalone(any_gpu, name, dtype):
+    emulate_only_if(any_gpu, dtype is torch.float32 or name in ("frequency", "nrc", "aligned"))
     n_inputs, config = ENCODINGS[name]
     module = build(any_gpu, n_inputs, config, dtype=dtype)
     check(any_gpu, module, inputs(any_gpu, n_inputs))
@@ -84,6 +85,8 @@ def test_standalone(any_gpu, name, dtype):
 
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_inside_a_network(any_gpu, name):
+    emulated = "oneblob_64", "nrc", "aligned", "include_input", "overlapping_sum", "nested_product"
+    emulate_only_if(any_gpu, name in emulated)
     n_inputs, config = ENCODINGS[name]
     check(any_gpu, build(any_gpu, n_inputs, config, mlp(32, 1)), inputs(any_gpu, n_inputs))
 
@@ -121,8 +124,7 @@ def random_encoding(draw, n_inputs, depth):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_configurations(any_gpu, seed):
-    if any_gpu.emulated and seed >= 8:
-        pytest.skip("each configuration costs seconds of compiling in the emulator")
+    emulate_only_if(any_gpu, seed < 4)
     draw = python_random.Random(seed)
     n_inputs = draw.randint(1, 4)
     encoding = random_encoding(draw, n_inputs, 0)

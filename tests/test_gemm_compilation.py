@@ -48,8 +48,10 @@ def test_compiles(arch):
         chosen = []
         for i, precision in enumerate(precisions_of(arch)):
             network = mlp(512, 2, ("ReLU", "Sine")[i % 2], "Sigmoid", bias=arch in (80, 120))
-            # Forward, over the samples and backward. Those that share sm_80's code take turns.
-            products = (0, 3, 4) if arch in (75, 80, 90) else ((0, 3, 4)[(arch + i) % 3],)
+            # Forward, over the samples and backward. They take turns, but for the first
+            # precision on each architecture that has code of its own.
+            is_whole = arch in (75, 80, 90) and i == 0
+            products = (0, 3, 4) if is_whole else ((0, 3, 4)[(arch + i) % 3],)
             if arch == 90 and precision.dtype is torch.float16:
                 products = (3,)  # the others are compiled for their reports, below
             chosen += some_products(both_passes(limits, precision, network), *products)

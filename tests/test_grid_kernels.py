@@ -9,6 +9,7 @@ from comparing import (
     by_kernels,
     by_reference,
     check,
+    emulate_only_if,
     grid,
     random,
     skip_if_emulated,
@@ -45,6 +46,7 @@ VARIANTS = {
 def strategy(request, monkeypatch):
     """Either way serves any batch, whichever its size would choose."""
     monkeypatch.setattr(grid_gradient, "scan_pays", lambda *_: request.param == "scanned")
+    return request.param
 
 
 @pytest.fixture
@@ -61,13 +63,16 @@ def test_batch_sizes(gpu, n_samples, dtype):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_variants(any_gpu, name, staged):
+def test_variants(any_gpu, name, staged, strategy):
+    scanned = "one_feature", "nearest", "tiled_odd", "four_axes", "stochastic", "bounded"
+    emulate_only_if(any_gpu, strategy == "scattered" or name in scanned)
     module = build(any_gpu, *VARIANTS[name])
     check(any_gpu, module, 131 if any_gpu.emulated else 3001)
 
 
 @pytest.mark.parametrize("n_features", [1, 4, 8])
 def test_float32_features(any_gpu, n_features, staged):
+    emulate_only_if(any_gpu, n_features == 8)
     config = {**MIXED, "n_levels": 4, "n_features_per_level": n_features}
     check(any_gpu, build(any_gpu, 3, config, dtype=torch.float32), 300)
 

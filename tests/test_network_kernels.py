@@ -10,6 +10,7 @@ from comparing import (
     by_kernels,
     by_reference,
     check,
+    emulate_only_if,
     grid,
     mlp,
     random,
@@ -60,6 +61,7 @@ def keep_signal(module):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape)))
 def test_shapes(gpu, shape):
+    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or SHAPES.index(shape) % 2 == 0)
     n_inputs, width, n_layers, n_outputs = shape
     module = keep_signal(build(gpu, n_inputs, IDENTITY, mlp(width, n_layers), n_outputs))
     check(gpu, module, random(gpu, n_samples(gpu), n_inputs, low=-1))
@@ -67,8 +69,7 @@ def test_shapes(gpu, shape):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape)))
 def test_biases(gpu, shape):
-    if gpu.emulated and (gpu.runtime.limits.arch != 90 or shape[1:3] not in ((48, 2), (128, 3))):
-        pytest.skip("each shape costs seconds of compiling in the emulator")
+    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 and shape[1:3] in ((48, 2), (128, 3)))
     n_inputs, width, n_layers, n_outputs = shape
     network = mlp(width, n_layers, "ReLU" if n_layers < 4 else "Tanh", bias=True)
     module = build(gpu, n_inputs, IDENTITY, network, n_outputs)

@@ -9,6 +9,7 @@ from comparing import (
     assert_close,
     assert_params_close,
     build,
+    emulate_only_if,
     grid,
     is_far_from_kinks,
     mlp,
@@ -34,11 +35,6 @@ def without_reference(monkeypatch):
 
 def on_kernels(test):
     return pytest.mark.usefixtures("without_reference")(test)
-
-
-def emulate_only(gpu, case, chosen):
-    if gpu.emulated and case not in chosen:
-        pytest.skip("each case costs seconds of compiling in the emulator")
 
 
 def reference_of(module):
@@ -102,7 +98,7 @@ def check_value_and_gradient(gpu, module, x, output=0):
 @on_kernels
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_encodings(any_gpu, name):
-    emulate_only(any_gpu, name, ("nrc", "harmonics_8", "nested_product", "chosen_dims"))
+    emulate_only_if(any_gpu, name in ("nrc", "harmonics_8", "nested_product", "chosen_dims"))
     n_inputs, config = ENCODINGS[name]
     module = build(any_gpu, n_inputs, config, dtype=torch.float32)
     check_double_backward(any_gpu, module, inputs(any_gpu, n_inputs))
@@ -113,7 +109,7 @@ def test_encodings(any_gpu, name):
 @on_kernels
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_encodings_inside_a_network(any_gpu, name):
-    emulate_only(any_gpu, name, ("nested_product",))
+    emulate_only_if(any_gpu, name in ("nested_product",))
     n_inputs, config = ENCODINGS[name]
     module = build(any_gpu, n_inputs, config, mlp(32, 1, "Tanh"))
     check_double_backward(any_gpu, module, inputs(any_gpu, n_inputs))
@@ -123,7 +119,7 @@ def test_encodings_inside_a_network(any_gpu, name):
 @pytest.mark.parametrize("scans", [True, False], ids=["scanned", "scattered"])
 @pytest.mark.parametrize("name", VARIANTS)
 def test_grids(any_gpu, name, scans, monkeypatch):
-    emulate_only(any_gpu, name, ("stochastic", "bounded"))
+    emulate_only_if(any_gpu, name in ("stochastic", "bounded"))
     monkeypatch.setattr(grid_gradient, "scan_pays", lambda *_: scans)
     module = build(any_gpu, *VARIANTS[name])
     x = random(any_gpu, 131 if any_gpu.emulated else 3001, module.n_input_dims)
@@ -156,7 +152,7 @@ NETWORKS = {
 @pytest.mark.parametrize("name", NETWORKS)
 def test_value_and_gradient(gpu, name):
     emulated = ("one_run", "streamed") if gpu.runtime.limits.arch == 90 else ("many_outputs",)
-    emulate_only(gpu, name, emulated)
+    emulate_only_if(gpu, name in emulated)
     module = build(gpu, 3, IDENTITY if name == "siren" else SMOOTH, *NETWORKS[name])
     check_value_and_gradient(gpu, module, inputs(gpu, 3), output=module.n_output_dims - 1)
 
@@ -171,7 +167,7 @@ def test_a_siren_as_steep_as_a_trained_one(any_gpu):
 
 @on_kernels
 def test_bfloat16(any_gpu):
-    emulate_only(any_gpu, "bfloat16", ())
+    emulate_only_if(any_gpu, False)
     module = build(any_gpu, 3, MIXED, SOFTPLUS, dtype=torch.bfloat16)
     check_value_and_gradient(any_gpu, module, inputs(any_gpu, 3))
 

@@ -32,7 +32,7 @@ void entry(const fusefield::Kernel::Args& a) { evaluate_all(a.params, a.x, a.y, 
 """
 EVERY_TYPE = """
 extern "C" __global__ void fill(double* out, const int* __restrict__ table, const void* absent,
-                                bool flag, signed char small, float real, long long large,
+                                bool flag, char small, float real, long long large,
                                 double precise, unsigned count) {
   if (threadIdx.x >= count) return;
   const double values[] = {double(table[1]), double(!absent), double(flag), double(small), real,

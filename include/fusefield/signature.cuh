@@ -22,6 +22,7 @@ struct NumberType<const T> : NumberType<T> {};
 FUSEFIELD_NUMBER(float, 'f')
 FUSEFIELD_NUMBER(double, 'f')
 FUSEFIELD_NUMBER(bool, 'b')
+FUSEFIELD_NUMBER(char, 'i')
 FUSEFIELD_INTEGERS(char)
 FUSEFIELD_INTEGERS(short)
 FUSEFIELD_INTEGERS(int)
