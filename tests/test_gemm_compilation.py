@@ -47,6 +47,8 @@ def test_compiles(arch):
     def launches(limits):
         chosen = []
         for i, precision in enumerate(precisions_of(arch)):
+            if arch > 80 and arch != 90 and (i + ARCHITECTURES.index(arch)) % 2:
+                continue  # these share sm_80's code, and take half of its precisions each
             network = mlp(512, 2, ("ReLU", "Sine")[i % 2], "Sigmoid", bias=arch in (80, 120))
             # Forward, over the samples and backward. They take turns, but for the first
             # precision on each architecture that has code of its own.

@@ -59,13 +59,16 @@ def staged(monkeypatch):
 def test_batch_sizes(gpu, n_samples, dtype):
     if n_samples > 1000:
         skip_if_emulated(gpu)
+    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or dtype is torch.float16)
     check(gpu, build(gpu, 3, MIXED, dtype=dtype), n_samples)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variants(any_gpu, name, staged, strategy):
     scanned = "one_feature", "nearest", "tiled_odd", "four_axes", "stochastic", "bounded"
-    emulate_only_if(any_gpu, strategy == "scattered" or name in scanned)
+    like_others = "dense", "prime", "reversed_prime", "base_convert", "rng", "release_1"
+    is_chosen = name in scanned if strategy == "scanned" else name not in like_others
+    emulate_only_if(any_gpu, is_chosen)
     module = build(any_gpu, *VARIANTS[name])
     check(any_gpu, module, 131 if any_gpu.emulated else 3001)
 

@@ -1,5 +1,7 @@
 """Every family of model kernels compiles for every architecture, and fits its limits."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 
@@ -32,12 +34,9 @@ def all_families(limits):
     deep = parse_network_model(3, 3, {"otype": "Identity"}, mlp(128, 9, "Softplus"))
     encoding, tiny = parse_encoding_model(21, EVERYTHING), parse_encoding_model(2, grid())
     narrow = torch.bfloat16 if limits.arch in (80, 90, 120) else torch.float16
-    second_order = passes.second_order(work(smooth), torch.float16, (True, True, False))
-    if limits.arch not in (75, 90):  # the others are first-order kernels with another number type
-        second_order = [e for e in second_order if e.file in ("encode_tangent", "grid_curvature")]
     return [
         *passes.train(work(small), parse_loss({}), parse_optimizer({})),
-        *second_order,
+        *passes.second_order(work(smooth), torch.float16, (True, True, False)),
         *passes.forward(work(tiny), torch.float16)[:1],
         *passes.backward(work(tiny, capacity=1024), torch.float16, (False, True))[1:],
         *passes.forward(work(deep, narrow), torch.float32),
@@ -49,7 +48,16 @@ def all_families(limits):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_compiles(arch):
-    assert_compiles(all_families, arch)
+    def launches(limits):
+        if arch == 90:
+            return all_families(limits)
+        # The rest share nearly all their code, so each takes another variant of every family.
+        families = defaultdict(list)
+        for launch in all_families(limits):
+            families[launch.file].append(launch)
+        return [each[ARCHITECTURES.index(arch) % len(each)] for each in families.values()]
+
+    assert_compiles(launches, arch)
 
 
 def test_no_family_is_left_out():

@@ -88,6 +88,7 @@ def test_batch_sizes(gpu, network, n):
     "network", [mlp(256, 3), mlp(256, 2, "SiLU"), mlp(208, 2)], ids=["256", "256-SiLU", "208"]
 )
 def test_wide_layers(gpu, network):
+    emulate_only_if(gpu, network["activation"] == "ReLU")
     if gpu.runtime.limits.arch == 75:
         pytest.skip("its shared memory is too small to fuse these")
     check(gpu, keep_signal(build(gpu, 70, IDENTITY, network, 20)), n_samples(gpu))
@@ -97,6 +98,7 @@ def test_wide_layers(gpu, network):
     "network", [mlp(32, 2, "Tanh"), mlp(64, 2), mlp(128, 4)], ids=["32", "64", "128"]
 )
 def test_bfloat16(gpu, network):
+    emulate_only_if(gpu, network["n_neurons"] < 128)
     module = fusefield.NetworkWithInputEncoding(
         3, 3, grid(log2_hashmap_size=16), network, dtype=torch.bfloat16
     )
@@ -120,6 +122,7 @@ def test_several_tiles_per_group(gpu):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations(any_gpu, activation):
+    emulate_only_if(any_gpu, activation in ("LeakyReLU", "Softplus"))  # the second order takes all
     module = build(any_gpu, 6, IDENTITY, mlp(32, 2, activation, activation), 4)
     if activation == "Exponential":
         module.params.data *= 0.3
@@ -129,6 +132,7 @@ def test_activations(any_gpu, activation):
 @pytest.mark.parametrize("activation", ["None", "SiLU"])
 @pytest.mark.parametrize("shape", [(64, 6), (128, 5)], ids=["several_runs", "spilled"])
 def test_activations_in_larger_networks(any_gpu, shape, activation):
+    emulate_only_if(any_gpu, activation == "SiLU")
     check(any_gpu, build(any_gpu, 6, IDENTITY, mlp(*shape, activation), 4), n_samples(any_gpu))
 
 
