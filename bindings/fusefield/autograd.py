@@ -32,19 +32,13 @@ class _Forward(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> _Gradients:
         kernels, output_dtype, seed = ctx.call
         x, params, *kept = ctx.saved_tensors
+        wanted = _wanted_of_first_order(ctx, params)
         if not _has_storage(upstream):  # many at once, from `is_grads_batched` or `vmap`
             tensors, weights = (x, params, x[:0].detach()), (upstream, None, None)
-            wanted = *_wanted_of_first_order(ctx, params), False
-            spec, dtype = kernels.spec, kernels.dtype
+            spec, dtype, wanted = kernels.spec, kernels.dtype, (*wanted, False)
             return *differentiate_gradients(spec, dtype, seed, tensors, weights, wanted), None
         upstream = as_dense(upstream, output_dtype)
-        return (
-            *_first_order(
-                kernels, x, params, upstream, kept, _wanted_of_first_order(ctx, params), seed
-            ),
-            None,
-            None,
-        )
+        return *_first_order(kernels, x, params, upstream, kept, wanted, seed), None, None
 
 
 class _Backward(torch.autograd.Function):

@@ -57,13 +57,7 @@ def choose_runner(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> 
             return ModelRunner(spec, dtype, gpu)
         if cutlass.is_bundled():
             return LayeredRunner(spec, dtype, gpu)
-    if forced_backend() == "cuda":
-        raise ConfigError(
-            f"FUSEFIELD_BACKEND is cuda, but there is no kernel for {missing or _UNBUILT}"
-        )
-    if missing is None:
-        warnings.warn(f"plain PyTorch runs {_UNBUILT}", stacklevel=1)
-    return Runner(spec, dtype)
+    return _fall_back(spec, dtype, "cuda", missing, _UNBUILT)
 
 
 def _choose_for_cpu(spec: ModelSpec, dtype: torch.dtype) -> Runner:
@@ -71,10 +65,17 @@ def _choose_for_cpu(spec: ModelSpec, dtype: torch.dtype) -> Runner:
     missing = None if dtype is torch.float32 else dtype
     if missing is None and (spec.network is None or has_blas()):
         return CpuRunner(spec)
-    if forced_backend() == "cpu":
+    return _fall_back(spec, dtype, "cpu", missing, _NO_BLAS)
+
+
+def _fall_back(
+    spec: ModelSpec, dtype: torch.dtype, backend: str, missing: object, unbuilt: str
+) -> Runner:
+    """`missing` is what `backend` never serves. If it is None, this installation is to blame."""
+    if forced_backend() == backend:
         raise ConfigError(
-            f"FUSEFIELD_BACKEND is cpu, but there is no kernel for {missing or _NO_BLAS}"
+            f"FUSEFIELD_BACKEND is {backend}, but there is no kernel for {missing or unbuilt}"
         )
     if missing is None:
-        warnings.warn(f"plain PyTorch runs {_NO_BLAS}", stacklevel=1)
+        warnings.warn(f"plain PyTorch runs {unbuilt}", stacklevel=1)
     return Runner(spec, dtype)
