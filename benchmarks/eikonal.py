@@ -1,13 +1,16 @@
 """Times a training step with an eikonal loss on the `sdf` workload, and what biases cost.
 
-    python benchmarks/eikonal.py
+    python benchmarks/eikonal.py [--tcnn]
 
 Times are microseconds per step, Adam included. The exit status is 1 if a gradient is wrong.
 """
 
 from __future__ import annotations
 
+import argparse
 import copy
+import importlib
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -102,7 +105,19 @@ def gradient_error(workload: Workload, x: Tensor, y: Tensor) -> float:
     return float(torch.stack(errors).max())
 
 
+def real_tcnn() -> Any:
+    package = importlib.import_module("tinycudann")
+    if package.Encoding.__module__.startswith("fusefield") or issubclass(
+        package.Encoding, fusefield.Encoding
+    ):
+        sys.exit("this tinycudann is Fusefield's; put the real one first on PYTHONPATH")
+    return package
+
+
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tcnn", action="store_true", help="also time the real tinycudann's grid")
+    packages = [fusefield, real_tcnn()] if parser.parse_args().tcnn else [fusefield]
     workloads = load_workloads()
     workload = with_network(workloads["sdf"], activation="Softplus", bias=True)
     x, y = make_batches(workload, 1)
@@ -118,11 +133,12 @@ def main() -> int:
         "Trainer.step, without the eikonal term": plain_step(workload),
         "value_and_gradient": fused(lambda model: model.value_and_gradient),
         "autograd.grad(create_graph=True)": fused(through_autograd),
-        "Encoding and PyTorch layers": usual_recipe(fusefield, workload, x, y, half=False),
-        "the same under autocast": usual_recipe(fusefield, workload, x, y, half=True),
     }
+    for package, half in itertools.product(packages, (False, True)):
+        name = f"{package.__name__}.Encoding and PyTorch layers{', autocast' * half}"
+        calls[name] = usual_recipe(package, workload, x, y, half)
     for name, call in calls.items():
-        print(f"  {name:40}{microseconds(call):10}", flush=True)
+        print(f"  {name:50}{microseconds(call):10}", flush=True)
 
     print("Trainer.step without and with biases")
     for name, each in workloads.items():

@@ -76,11 +76,20 @@ def check_double_backward(gpu, module, x, scale=1.0):
     assert_gradients_close(module, got, gradients(*reference_of(module), upstream.double()))
 
 
-def check_value_and_gradient(gpu, module, x, output=0):
+def in_one_call(module, x, output):
+    return module.value_and_gradient(x, output)
+
+
+def by_autograd(module, x, output):
+    outputs = module(x)
+    return outputs, torch.autograd.grad(outputs[:, output].sum(), x, create_graph=True)[0]
+
+
+def check_value_and_gradient(gpu, module, x, output=0, way=in_one_call):
     of_outputs, directions = weights_for(gpu, module, x, 0.1)
     x = x.clone().requires_grad_()
     torch.manual_seed(5)
-    outputs, gradient = module.value_and_gradient(x, output)
+    outputs, gradient = way(module, x, output)
     got = torch.autograd.grad((outputs, gradient), (x, module.params), (of_outputs, directions))
 
     field, params = reference_of(module)
@@ -124,6 +133,8 @@ def test_grids(any_gpu, name, scans, monkeypatch):
     module = build(any_gpu, *VARIANTS[name])
     x = random(any_gpu, 131 if any_gpu.emulated else 3001, module.n_input_dims)
     check_value_and_gradient(any_gpu, module, x, 1)
+    if not any_gpu.emulated:
+        check_value_and_gradient(any_gpu, module, x, 1, by_autograd)
 
 
 @on_kernels
@@ -154,7 +165,9 @@ def test_value_and_gradient(gpu, name):
     emulated = ("one_run", "streamed") if gpu.runtime.limits.arch == 90 else ("many_outputs",)
     emulate_only_if(gpu, name in emulated)
     module = build(gpu, 3, IDENTITY if name == "siren" else SMOOTH, *NETWORKS[name])
-    check_value_and_gradient(gpu, module, inputs(gpu, 3), output=module.n_output_dims - 1)
+    check_value_and_gradient(gpu, module, inputs(gpu, 3), module.n_output_dims - 1)
+    if not gpu.emulated:
+        check_value_and_gradient(gpu, module, inputs(gpu, 3), module.n_output_dims - 1, by_autograd)
 
 
 @on_kernels
@@ -195,6 +208,15 @@ def test_flat_tables_still_learn(any_gpu, field, scale):
 def test_batch_sizes_and_chunks(any_gpu, field, n, monkeypatch):
     monkeypatch.setattr(grid_gradient, "MAX_SAMPLES", 128)
     check_value_and_gradient(any_gpu, field, random(any_gpu, n, 3))
+
+
+@on_kernels
+def test_autograd_takes_one_pass_for_outputs_and_gradient(any_gpu, field, monkeypatch):
+    kernels, passes = field._runner_for(field.params).kernels, []
+    backward = kernels.backward
+    monkeypatch.setattr(kernels, "backward", lambda *a: passes.append(a[4]) or backward(*a))
+    check_value_and_gradient(any_gpu, field, inputs(any_gpu, 3), way=by_autograd)
+    assert passes == [(True, False)]
 
 
 @on_kernels

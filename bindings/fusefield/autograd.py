@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import _has_storage
 
+from fusefield.engine import Pair, is_awaited
 from fusefield.kernels import Kernels, SecondOrder
 from fusefield.reference.derivatives import differentiate_gradients
 from fusefield.reference.model import draw_seed
@@ -25,20 +26,31 @@ class _Forward(torch.autograd.Function):
     ) -> Tensor:
         outputs, kept = kernels.forward(x, params, output_dtype, ctx.needs_input_grad[0])
         ctx.save_for_backward(x, params, *kept)
-        ctx.call = kernels, output_dtype, draw_seed(kernels.spec)
+        ctx.call = kernels, draw_seed(kernels.spec)
+        ctx.output_dtype, ctx.pair = output_dtype, None
         return outputs
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> _Gradients:
-        kernels, output_dtype, seed = ctx.call
+        kernels, seed = ctx.call
         x, params, *kept = ctx.saved_tensors
-        wanted = _wanted_of_first_order(ctx, params)
+        if ctx.pair and not torch.is_grad_enabled():
+            is_rid, left = ctx.pair.meet(ctx, upstream)
+            if is_rid:
+                return None, None, None, None
+            if left:
+                saved, wanted = (x, params, left[0], *kept), (*_awaited_inputs(ctx, 2), False)
+                return *_higher_order(ctx, saved, wanted, upstream, left[1], None), None
+        wanted = _wanted_of_first_order(ctx, x, params)
         if not _has_storage(upstream):  # many at once, from `is_grads_batched` or `vmap`
             tensors, weights = (x, params, x[:0].detach()), (upstream, None, None)
             spec, dtype, wanted = kernels.spec, kernels.dtype, (*wanted, False)
             return *differentiate_gradients(spec, dtype, seed, tensors, weights, wanted), None
-        upstream = as_dense(upstream, output_dtype)
-        return *_first_order(kernels, x, params, upstream, kept, wanted, seed), None, None
+        upstream = as_dense(upstream, ctx.output_dtype)
+        dL_dx, dL_dparams = _first_order(kernels, x, params, upstream, kept, wanted, seed)
+        if dL_dx is not None and dL_dx.requires_grad:
+            _pair_up(ctx, dL_dx.grad_fn)
+        return dL_dx, dL_dparams, None, None
 
 
 class _Backward(torch.autograd.Function):
@@ -55,12 +67,19 @@ class _Backward(torch.autograd.Function):
     ) -> tuple[Tensor | None, Tensor | None]:
         ctx.save_for_backward(x, params, upstream, *kept)
         ctx.set_materialize_grads(False)
-        ctx.call = kernels, seed
+        ctx.call, ctx.pair = (kernels, seed), None
         return kernels.backward(x, params, upstream, kept, wanted, seed)
 
     @staticmethod
     def backward(ctx: Any, of_inputs: Tensor | None, of_params: Tensor | None) -> _Gradients:
-        return *_higher_order(ctx, None, of_inputs, of_params), None, None, None, None
+        saved, wanted, of_outputs = ctx.saved_tensors, _awaited_inputs(ctx, 3), None
+        if ctx.pair and not torch.is_grad_enabled():
+            # The other node has no edge to the upstream gradient.
+            can_wait = of_inputs is not None and of_params is None and not wanted[2]
+            is_rid, of_outputs = ctx.pair.meet(ctx, (saved[2], of_inputs) if can_wait else None)
+            if is_rid:
+                return (None,) * 7
+        return *_higher_order(ctx, saved, wanted, of_outputs, of_inputs, of_params), *[None] * 4
 
 
 class _ValueAndGradient(torch.autograd.Function):
@@ -76,13 +95,43 @@ class _ValueAndGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_outputs: Tensor | None, of_inputs: Tensor | None) -> _Gradients:
-        return *_higher_order(ctx, of_outputs, of_inputs, None), None
+        saved, wanted = ctx.saved_tensors, _awaited_inputs(ctx, 3)
+        return *_higher_order(ctx, saved, wanted, of_outputs, of_inputs, None), None
 
 
-differentiable_forward: Callable[[Tensor, Tensor, Kernels, torch.dtype], Tensor] = _Forward.apply
-differentiable_value_and_gradient: Callable[
-    [Tensor, Tensor, Tensor, Kernels], tuple[Tensor, Tensor]
-] = _ValueAndGradient.apply
+def _unwrapped_apply(function: Any) -> Callable[..., Any]:
+    """`apply` without the 12 µs that it spends on torch.func, whose calls take the reference."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply
+
+
+_apply_forward = _unwrapped_apply(_Forward)
+_apply_value_and_gradient = _unwrapped_apply(_ValueAndGradient)
+
+
+def differentiable_forward(
+    x: Tensor, params: Tensor, kernels: Kernels, output_dtype: torch.dtype
+) -> Tensor:
+    if kernels.params_went_to_grad and x.requires_grad:
+        params = params[...]  # an alias is no leaf; see `is_awaited`
+    outputs: Tensor = _apply_forward(x, params, kernels, output_dtype)
+    return outputs
+
+
+def differentiable_value_and_gradient(
+    x: Tensor, params: Tensor, upstream: Tensor, kernels: Kernels
+) -> tuple[Tensor, Tensor]:
+    if kernels.params_went_to_grad and x.requires_grad:
+        params = params[...]
+    both: tuple[Tensor, Tensor] = _apply_value_and_gradient(x, params, upstream, kernels)
+    return both
+
+
+def _pair_up(forward: Any, backward: Any) -> None:
+    """A loss on both outputs and input gradient then takes one pass, as in `value_and_gradient`."""
+    is_free = not (forward.pair and forward.pair.is_whole)
+    if is_free and forward.next_functions[:2] == backward.next_functions[:2]:
+        forward.pair = backward.pair = Pair(forward, backward)
 
 
 def _first_order(
@@ -103,12 +152,16 @@ def _first_order(
 
 
 def _higher_order(
-    ctx: Any, of_outputs: Tensor | None, of_inputs: Tensor | None, of_params: Tensor | None
+    ctx: Any,
+    saved: Sequence[Tensor],
+    wanted: Any,
+    of_outputs: Tensor | None,
+    of_inputs: Tensor | None,
+    of_params: Tensor | None,
 ) -> _Gradients:
     """From the gradients of outputs, dL_dx and dL_dparams to those of x, params and upstream."""
     kernels, seed = ctx.call
-    x, params, upstream, *kept = ctx.saved_tensors
-    wanted = tuple(_is_awaited(node) is not False for node, _ in ctx.next_functions[:3])
+    x, params, upstream, *kept = saved
     given = [each for each in (of_outputs, of_inputs, of_params) if each is not None]
     if not (any(wanted) and given):
         return None, None, None
@@ -125,19 +178,30 @@ def _higher_order(
     return gradients
 
 
-def _wanted_of_first_order(ctx: Any, params: Tensor) -> tuple[bool, ...]:
+def _wanted_of_first_order(ctx: Any, x: Tensor, params: Tensor) -> tuple[bool, ...]:
     """Which of the gradients of x and params this very backward pass will use, or cheaply more."""
     required: tuple[bool, ...] = ctx.needs_input_grad[:2]
     if not (required[0] and required[1] and params.numel()):
         return required
     (of_x, _), (of_params, _) = ctx.next_functions[:2]
-    awaits_params = _is_awaited(of_params)
-    return not awaits_params or _is_awaited(of_x) is not False, awaits_params is not False
+    if not _are_params_awaited(ctx, of_params):
+        return True, False
+    asking_may_be_slow = ctx.call[0].params_went_to_grad and x.is_leaf
+    return asking_may_be_slow or is_awaited(of_x) is not False, True
 
 
-def _is_awaited(node: Any) -> bool | None:
-    """None is a slow yes: PyTorch raises for a leaf that `autograd.grad` was asked about."""
-    try:
-        return node is not None and torch._C._will_engine_execute_node(node)
-    except RuntimeError:
-        return None
+def _awaited_inputs(ctx: Any, n_inputs: int) -> tuple[bool, ...]:
+    """Which of x, params and perhaps upstream this very backward pass needs the gradients of."""
+    required: tuple[bool, ...] = ctx.needs_input_grad[:n_inputs]
+    if sum(required) == 1:  # or the node would not run
+        return required
+    of_x, of_params, *rest = (node for node, _ in ctx.next_functions[:n_inputs])
+    others = _are_params_awaited(ctx, of_params), *(is_awaited(each) is not False for each in rest)
+    return required[0] and not (any(others) and is_awaited(of_x) is False), *others
+
+
+def _are_params_awaited(ctx: Any, node: Any) -> bool:
+    answer = is_awaited(node)
+    if answer is None:
+        ctx.call[0].params_went_to_grad = True
+    return answer is not False

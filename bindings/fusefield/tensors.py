@@ -47,6 +47,8 @@ def as_dense(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     address = tensor.data_ptr()
     if address and not address % ALIGNMENT and tensor.dtype is dtype and tensor.is_contiguous():
         return tensor
+    if tensor.dtype is dtype and not tensor.numel():  # as are most encodings' params
+        return tensor
     if tensor._is_zerotensor():  # autograd hands out zeros without memory, as the gradient of sgn
         return torch.zeros(tensor.shape, dtype=dtype, device=tensor.device)
     return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)

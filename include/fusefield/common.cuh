@@ -42,6 +42,14 @@ DEVICE float warp_sum(float value) {
   return value;
 }
 
+// The largest of all threads' values. `scratch` has a word per warp. Includes one barrier.
+DEVICE u32 block_max(u32 value, u32* scratch) {
+  value = warp_max(value);
+  if (lane_index() == 0) scratch[threadIdx.x / 32] = value;
+  __syncthreads();
+  return warp_max(lane_index() < blockDim.x / 32 ? scratch[lane_index()] : 0);
+}
+
 // Row i of a matrix that starts on 16 bytes. Known alignment lets the compiler widen accesses.
 template <int Width, typename T>
 DEVICE T* row_of(T* matrix, i64 i) {

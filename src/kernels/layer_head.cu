@@ -44,12 +44,13 @@ struct LayerHead {
     for (u32 i = global_thread_index(); i < n_deltas; i += gridDim.x * blockDim.x) {
       largest = greater(largest, magnitude_bits(delta(args, i)));
     }
-    largest = block_max(largest);
+    largest = block_max(largest, shared_memory<u32>());
     if (threadIdx.x == 0) args.largest_of_block[blockIdx.x] = largest;
   }
 
   DEVICE static void store(const Args& args) {
-    const u32 largest = block_max(threadIdx.x < gridDim.x ? args.largest_of_block[threadIdx.x] : 0);
+    const u32 own = threadIdx.x < gridDim.x ? args.largest_of_block[threadIdx.x] : 0;
+    const u32 largest = block_max(own, shared_memory<u32>());
     const int shift = shift_for(largest);
     const float factor = power_of_two(shift);
     for (u32 i = threadIdx.x; blockIdx.x == 0 && i < args.n_scales; i += blockDim.x) {
@@ -68,14 +69,6 @@ struct LayerHead {
       }
       store_vector(args.deltas + i, narrow<T>(deltas));
     }
-  }
-
-  DEVICE static u32 block_max(u32 value) {
-    u32* const of_warp = shared_memory<u32>();
-    value = warp_max(value);
-    if (lane_index() == 0) of_warp[threadIdx.x / 32] = value;
-    __syncthreads();
-    return warp_max(of_warp[lane_index() % (blockDim.x / 32)]);
   }
 };
 

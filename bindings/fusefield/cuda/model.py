@@ -65,7 +65,7 @@ class ModelKernels(Kernels):
 
     def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         n = x.shape[0]
-        outputs = _empty(x.device, output_dtype).new_empty((n, self.spec.n_outputs))
+        outputs = _empty(x.device, output_dtype).new_empty(n, self.spec.n_outputs)
         schedule = self._schedules.get(output_dtype)
         if schedule is None:
             planner = partial(passes.infer, output_dtype=output_dtype)
@@ -85,12 +85,12 @@ class ModelKernels(Kernels):
         records, has_slopes = n <= self._max_recorded_samples, for_inputs and self._has_grids
         if not (n and (self._needs_features or records or has_slopes)):
             return self.infer(x, params, output_dtype), []
-        outputs = _empty(x.device, output_dtype).new_empty((n, self.spec.n_outputs))
+        outputs = _empty(x.device, output_dtype).new_empty(n, self.spec.n_outputs)
         schedule = self._schedule(passes.forward, records, has_slopes, output_dtype)
-        kept = self._allocate_kept(schedule, x)
-        for i, (x_part, rows) in enumerate(_chunks(schedule.chunk, x, outputs)):
-            features, slopes = _kept_addresses(kept, i)
-            self._run(schedule, x_part, params, rows.data_ptr(), features, 0, 0, slopes)
+        kept = _allocate_kept(schedule, x)
+        for (x_part, rows), block in zip(_chunks(schedule.chunk, x, outputs), kept, strict=True):
+            start = block.data_ptr()
+            self._run(schedule, x_part, params, rows.data_ptr(), start, 0, 0, start + block.nbytes)
         return outputs, kept
 
     def backward(
@@ -112,7 +112,7 @@ class ModelKernels(Kernels):
         if self.spec.network is None or x.shape[0] <= self._max_recorded_samples:
             return super().value_and_gradient(x, params, upstream)
         schedule = self._schedule(passes.value_and_gradient, False, True, upstream.dtype)
-        outputs, kept = torch.empty_like(upstream), self._allocate_kept(schedule, x)
+        outputs, kept = torch.empty_like(upstream), _allocate_kept(schedule, x)
         dL_dx, _ = self._run_backward(
             schedule, x, params, upstream, kept, (True, False), 0, (None, None, outputs)
         )
@@ -157,18 +157,6 @@ class ModelKernels(Kernels):
             self._schedules[key] = schedule
         return schedule
 
-    def _allocate_kept(self, schedule: Schedule, x: Tensor) -> list[Tensor]:
-        """Each chunk's features, and then in reverse order their slopes if there are any."""
-        n, chunk = x.shape[0], schedule.chunk
-        features: list[Tensor] = []
-        slopes: list[Tensor] = []
-        for first in range(0, n, chunk):
-            n_feature_floats, n_slope_floats = schedule[min(n - first, chunk)].n_kept_floats
-            features.append(x.new_empty(n_feature_floats))
-            if n_slope_floats:
-                slopes.insert(0, x.new_empty(n_slope_floats))
-        return features + slopes
-
     def _run_backward(
         self,
         schedule: Schedule,
@@ -187,16 +175,16 @@ class ModelKernels(Kernels):
             return dL_dx, None if dL_dparams is None else dL_dparams.zero_()
         chunks = _chunks(schedule.chunk, x, upstream, dL_dx, *more)
         for i, (x_part, rows, dL_dx_part, directions, tangents, results) in enumerate(chunks):
-            features, slopes = _kept_addresses(kept, i)
+            start, n_bytes = (kept[i].data_ptr(), kept[i].nbytes) if kept else (0, 0)
             self._run(
                 schedule,
                 x_part,
                 params,
                 rows.data_ptr(),
-                features,
+                start,
                 chunk_seed(seed, i * schedule.chunk),
                 0 if dL_dx_part is None else dL_dx_part.data_ptr(),
-                slopes,
+                start + n_bytes,
                 0 if directions is None else directions.data_ptr(),
                 0 if tangents is None else tangents.data_ptr(),
                 0 if dL_dparams is None else dL_dparams.data_ptr(),
@@ -215,8 +203,13 @@ def address_of(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _kept_addresses(kept: Sequence[Tensor], chunk: int) -> tuple[int, int]:
-    return (kept[chunk].data_ptr(), kept[~chunk].data_ptr()) if kept else (0, 0)
+def _allocate_kept(schedule: Schedule, x: Tensor) -> list[Tensor]:
+    """One block for each chunk."""
+    n, chunk = x.shape[0], schedule.chunk
+    if 0 < n <= chunk:
+        return [x.new_empty(schedule[n].n_kept_floats)]
+    sizes = (min(n - first, chunk) for first in range(0, n, chunk))
+    return [x.new_empty(schedule[size].n_kept_floats) for size in sizes]
 
 
 @cache

@@ -57,7 +57,7 @@ def ptxas_report(source: str, sm: int, arch: int) -> str:
 
 def _options(arch: int) -> list[str]:
     # Without -default-device, NVRTC takes a generic lambda in a template for host code.
-    return ["-std=c++17", "-default-device", "-lineinfo", f"-DFUSEFIELD_ARCH={arch}"]
+    return ["-std=c++17", "-default-device", f"-DFUSEFIELD_ARCH={arch}"]
 
 
 def _compile(source: str, headers: dict[str, str], sm: int, options: list[str]) -> _Compiled:

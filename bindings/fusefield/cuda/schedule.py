@@ -24,7 +24,7 @@ Planner = Callable[[Workspace], list[Launch]]
 class Ready(NamedTuple):
     plan: Plan
     scratch_bytes: int
-    n_kept_floats: tuple[int, int]  # of features with any activations, and of slopes
+    n_kept_floats: int  # of features, activations and slopes
 
 
 def capacity_for(n_samples: int) -> int:
@@ -68,8 +68,8 @@ class Schedule(dict[int, Ready]):
         if ready is None:
             work = Workspace(self._spec, self._dtype, self._gpu.limits, capacity)
             plan = self._gpu.plan(self._planner(work))
-            n_floats = (work.feature_bytes + work.kept_bytes) // 4
-            ready = Ready(plan, work.scratch_bytes, (n_floats, work.n_slope_floats))
+            n_floats = (work.feature_bytes + work.kept_bytes + work.slope_bytes) // 4
+            ready = Ready(plan, work.scratch_bytes, n_floats)
             self._by_capacity[capacity] = ready
         if len(self) >= _MAX_REMEMBERED_SIZES:
             self.clear()

@@ -18,7 +18,7 @@ FEATURES, SEED, INPUT_GRADIENT, PDF, N_BATCH_SAMPLES, LOSS = map(Slot, range(5, 
 FIRST_SINK_SLOT = 11
 STEP_STATUS = INPUT_GRADIENT  # in a training step
 # Outside one. The last follows the two slots of a stored gradient.
-SLOPES, DIRECTIONS, TANGENT_ROWS, RESULT_ROWS = PDF, N_BATCH_SAMPLES, LOSS, Slot(13)
+END_OF_KEPT, DIRECTIONS, TANGENT_ROWS, RESULT_ROWS = PDF, N_BATCH_SAMPLES, LOSS, Slot(13)
 
 _SCRATCH_ALIGNMENT = 512
 
@@ -73,9 +73,9 @@ class Workspace:
         return self.n_feature_planes * self.capacity * self.dtype.itemsize
 
     @property
-    def n_slope_floats(self) -> int:
+    def slope_bytes(self) -> int:
         n_axes = max((len(grid.inputs) for grid in self.spec.grids), default=0)
-        return self.has_slopes * n_axes * self.n_feature_planes * self.capacity
+        return self.has_slopes * 4 * n_axes * self.n_feature_planes * self.capacity
 
     @property
     def inputs(self) -> Argument:
@@ -83,7 +83,8 @@ class Workspace:
 
     @property
     def slopes(self) -> Argument:
-        return SLOPES if self.has_slopes else NULL
+        """They come last in what is kept, so that a pass finds them whatever lies before."""
+        return END_OF_KEPT + -self.slope_bytes if self.has_slopes else NULL
 
     @property
     def batch(self) -> Argument:

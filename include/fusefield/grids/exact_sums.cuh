@@ -61,12 +61,4 @@ class ExactSums {
   int n_;
 };
 
-// The largest of all threads' values. `scratch` has a word per warp. Includes one barrier.
-DEVICE u32 block_max(u32 value, u32* scratch) {
-  value = warp_max(value);
-  if (lane_index() == 0) scratch[threadIdx.x / 32] = value;
-  __syncthreads();
-  return warp_max(lane_index() < blockDim.x / 32 ? scratch[lane_index()] : 0);
-}
-
 }  // namespace fusefield

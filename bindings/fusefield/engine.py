@@ -1,0 +1,53 @@
+"""What a node can learn from autograd's engine about the backward pass that is running."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch.autograd import Variable
+
+
+def is_awaited(node: Any) -> bool | None:
+    """Whether this pass has a use for what flows to `node`.
+
+    None is a slow yes. For a leaf that `autograd.grad` was asked about, PyTorch answers with an
+    exception, which takes 60 µs, and 8 ms in PyTorch 2.1.
+    """
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        return None
+
+
+class Pair:
+    """Two nodes whose gradients go to the same inputs, so that one can do the work of both.
+
+    The engine runs them in either order, and may run only one.
+    """
+
+    def __init__(self, first: Any, second: Any) -> None:
+        self._nodes = weakref.ref(first), weakref.ref(second)
+        self._left: dict[int, list[Any]] = {}  # by backward pass, since a graph can be retained
+
+    @property
+    def is_whole(self) -> bool:
+        return all(node() is not None for node in self._nodes)
+
+    def meet(self, node: Any, work: Any) -> tuple[bool, Any]:
+        """Returns whether `node` is rid of its `work`, and what the other left. None is no work."""
+        task, own = torch._C._current_graph_task_id(), [work]
+        if task not in self._left:
+            first, second = (each() for each in self._nodes)
+            if not is_awaited(second if node is first else first):
+                return False, None
+            if self._left.setdefault(task, own) is own:
+                Variable._execution_engine.queue_callback(lambda: self._require_taken(task))
+                return work is not None, None
+        return False, self._left.pop(task)[0]
+
+    def _require_taken(self, task: int) -> None:
+        if self._left.pop(task, [None])[0] is not None:
+            raise RuntimeError(
+                f"a gradient is incomplete: PyTorch {torch.__version__} skipped a node that it"
+                " had announced. Use `value_and_gradient` instead of `autograd.grad`."
+            )
