@@ -107,9 +107,7 @@ def gradient_error(workload: Workload, x: Tensor, y: Tensor) -> float:
 
 def real_tcnn() -> Any:
     package = importlib.import_module("tinycudann")
-    if package.Encoding.__module__.startswith("fusefield") or issubclass(
-        package.Encoding, fusefield.Encoding
-    ):
+    if issubclass(package.Encoding, fusefield.Encoding):
         sys.exit("this tinycudann is Fusefield's; put the real one first on PYTHONPATH")
     return package
 
