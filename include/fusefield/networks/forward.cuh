@@ -73,29 +73,35 @@ DEVICE void prefetch_inputs(const Batch& batch, int tile) {
 template <typename Encoding, int Columns, typename Real>
 DEVICE Operand<Columns> encode_chunk(const Batch& batch, Rows<Real> rows, int first_column) {
   const float scale = power_of_two(-rows.tangent_exponent(batch));
+  const int residue = column_of_pair(0);
+  const Sample<typename Encoding::T, float> samples[2] = {Encoding::sample(batch, rows.sample(0)),
+                                                          Encoding::sample(batch, rows.sample(1))};
   Operand<Columns> inputs;
 #pragma unroll
   for (int i = 0; i < inputs.n_pairs; ++i) {
-    const int column = first_column + column_of_pair(i);
+    const int column = first_column + residue + i / 2 * 8;
     if (is_dual<Real> && i % 2) {
       const auto pair = load_vector<2>(batch.tangents + column * batch.stride + 2 * rows.sample(i));
       inputs.pairs[i] = pack<typename Encoding::T>(pair[0] * scale, pair[1] * scale);
     } else {
-      const auto sample = Encoding::sample(batch, rows.sample(i));
-      inputs.pairs[i] = Encoding::packed_pair(sample, {column, column_of_pair(0)});
+      inputs.pairs[i] = Encoding::packed_pair(samples[i % 2], {column, residue});
     }
   }
   return inputs;
 }
 
 // Groups that share streamed weights move in step. If every other one does its stores after its
-// product, then one's stores hide behind the other's product.
+// product, then one's stores hide behind the other's product. Other groups have stored already.
 template <typename Weights, typename Stores, typename Product>
 DEVICE void staggered(Stores stores, Product product) {
-  const bool is_late = Weights::couples_groups && group_index() % 2;
-  if (!is_late) stores();
-  product();
-  if (is_late) stores();
+  if constexpr (Weights::couples_groups) {
+    const bool is_late = group_index() % 2;
+    if (!is_late) stores();
+    product();
+    if (is_late) stores();
+  } else {
+    product();
+  }
 }
 
 // Calls body(layer) for layers [1, End), unrolled unless there are many.
@@ -152,14 +158,17 @@ DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows<Real> ro
     Operand<width> slopes;
 #pragma unroll
     for (int i = 0; i < hidden.n_pairs; ++i) {
-      const Real low = number_at<Real>(sums, 2 * i), high = number_at<Real>(sums, 2 * i + 1);
-      const Taylor a = Activation::at(value_of(low)), b = Activation::at(value_of(high));
-      hidden.pairs[i] = is_same<Activation, ReLUActivation> && !is_dual<Real>
-                            ? pack_relu<T>(value_of(low), value_of(high))
-                            : pack<T>(in_row(evaluate(a, low), i), in_row(evaluate(b, high), i));
-      slopes.pairs[i] =
-          pack<T>(in_row(differentiate(a, low), i), in_row(differentiate(b, high), i));
+      if constexpr (is_same<Activation, ReLUActivation> && !is_dual<Real>) {
+        hidden.pairs[i] = pack_relu<T>(sums.values[2 * i], sums.values[2 * i + 1]);
+      } else {
+        const Real low = number_at<Real>(sums, 2 * i), high = number_at<Real>(sums, 2 * i + 1);
+        const Taylor a = Activation::at(value_of(low)), b = Activation::at(value_of(high));
+        hidden.pairs[i] = pack<T>(in_row(evaluate(a, low), i), in_row(evaluate(b, high), i));
+        slopes.pairs[i] =
+            pack<T>(in_row(differentiate(a, low), i), in_row(differentiate(b, high), i));
+      }
     }
+    if constexpr (!Weights::couples_groups) recorder.record_values(layer, 0, hidden);
     recorder.record_gates(layer, hidden, slopes);
   };
   activate(0);
@@ -178,7 +187,7 @@ DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows<Real> ro
     });
     activate(layer);
   });
-  recorder.record_values(Shape::n_layers - 1, 0, hidden);
+  if constexpr (Weights::couples_groups) recorder.record_values(Shape::n_layers - 1, 0, hidden);
   return hidden;
 }
 

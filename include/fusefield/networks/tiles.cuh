@@ -291,8 +291,9 @@ struct Stash : Blocked<tile_rows> {
   // sets them only in time for the wgmma.
   template <int Columns>
   DEVICE void store_pairs(int first_column, const Operand<Columns>& operand) const {
+    u32* first = first_pair(first_column);
 #pragma unroll
-    for (int i = 0; i < operand.n_pairs; ++i) *pair(first_column, i) = operand.pairs[i];
+    for (int i = 0; i < operand.n_pairs; ++i) first[pair_offset(i)] = operand.pairs[i];
   }
 
   // Returns what this warp stored there.
@@ -307,8 +308,9 @@ struct Stash : Blocked<tile_rows> {
       }
       __syncwarp();
     } else {
+      const u32* first = first_pair(first_column);
 #pragma unroll
-      for (int i = 0; i < operand.n_pairs; ++i) operand.pairs[i] = *pair(first_column, i);
+      for (int i = 0; i < operand.n_pairs; ++i) operand.pairs[i] = first[pair_offset(i)];
     }
     return operand;
   }
@@ -319,12 +321,14 @@ struct Stash : Blocked<tile_rows> {
            (2 * warp_in_group() + i % 2) * block_bytes;
   }
 
-  DEVICE u32* pair(int first_column, int i) const {
-    return reinterpret_cast<u32*>(block_of_pair(first_column, i)) + lane_index();
+  DEVICE u32* first_pair(int first_column) const {
+    return reinterpret_cast<u32*>(block_of_pair(first_column, 0)) + lane_index();
   }
 
-  DEVICE char* row_for_four_blocks(int first_column, int first_pair) const {
-    return block_of_pair(first_column, lane_index() / 8) + first_pair / 2 * column_stride +
+  DEVICE static int pair_offset(int i) { return (i / 2 * column_stride + i % 2 * block_bytes) / 4; }
+
+  DEVICE char* row_for_four_blocks(int first_column, int pair) const {
+    return block_of_pair(first_column, lane_index() / 8) + pair / 2 * column_stride +
            lane_index() % 8 * 16;
   }
 };
