@@ -16,7 +16,7 @@ struct WeightGradientArgs {
   Verdicts verdicts;
 };
 
-// Stores a pair of OuterSums into a row-major matrix, and returns the sum of its magnitudes.
+// Stores a pair of OuterSums into a row-major matrix, and returns its larger magnitude.
 DEVICE float store_weight_pair(float* matrix, int n_columns, bool transposed, int row, int column,
                                Pair pair) {
   if (transposed) {
@@ -25,7 +25,9 @@ DEVICE float store_weight_pair(float* matrix, int n_columns, bool transposed, in
   } else {
     *reinterpret_cast<Pair*>(matrix + row * n_columns + column) = pair;
   }
-  return fabsf(pair.x) + fabsf(pair.y);
+  // ptxas balances integer and float units over a whole kernel. With floats here, it would crowd
+  // the integer unit in the loop over tiles, which costs deep networks 3%.
+  return __uint_as_float(greater(magnitude_bits(pair.x), magnitude_bits(pair.y)));
 }
 
 // Where wgmma makes the weight gradients, those of hidden biases come with them; see OuterSums.
@@ -72,7 +74,7 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
   static constexpr int end_bias =
       Last == Shape::n_layers ? Shape::n_biases : Shape::has_bias * (Last + 1) * Shape::width;
   static constexpr int n_summed = greater(end_bias - first_summed * Shape::width, 0);
-  using BiasSums = ColumnSums<typename Shape::T, Real, n_summed>;
+  using BiasSums = ColumnSums<typename Shape::T, Real, n_summed, n_summed == 16>;
 
  public:
   // At the end the same memory carries the group's sums to the first group.
@@ -118,12 +120,10 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
           this->activations_.from_column(layer ? Columns::activation_column(layer - 1) : 0);
       layer < Shape::n_layers ? sums.add(deltas, inputs) : sums.add(inputs, deltas);
     };
+    bias_sums_.add(this->deltas_.from_column(Columns::delta_column(first_summed)));
     add_outer_products<Shape::width>(
         [&](auto visit) { sums_.for_each([&](auto& sums, int) { visit(sums); }); },
-        [&] {
-          sums_.for_each(add);
-          bias_sums_.add(this->deltas_.from_column(Columns::delta_column(first_summed)));
-        });
+        [&] { sums_.for_each(add); });
     sync_threads(1 + group_, group_threads);
   }
 
@@ -143,6 +143,7 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
       for_each_value([&](float& value, int i) { value += theirs[i * group_threads]; });
     }
 
+    bias_sums_.join_warps(own, 1);
     float* biases = args_.bias_partials + blockIdx.x * Shape::n_biases;
     float magnitude = bias_sums_.store(biases + first_summed * Shape::width);
     float* partial = args_.partials + blockIdx.x * Shape::n_weights;
