@@ -146,6 +146,14 @@ def test_a_kernel_loads_once_and_its_shared_memory_limit_only_rises(driver):
     assert driver.calls("allow") == [{"context": "100", "shared": n} for n in ("100000", "200000")]
 
 
+def test_a_preloaded_kernel_is_ready_for_its_plan(driver):
+    gpu = Device(0)
+    gpu.preload([LAUNCH, replace(LAUNCH, kernel="Missing", blocks=(0, 1))])
+    assert len(driver.calls("load")) == 1
+    gpu.plan([LAUNCH])
+    assert len(driver.calls("load")) == 1
+
+
 def test_threads_share_kernels_and_plans(driver):
     gpu = Device(0)
     with ThreadPoolExecutor(8) as pool:

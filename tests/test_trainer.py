@@ -58,6 +58,19 @@ def test_fused_step(gpu, network, n_outputs):
     assert_step_follows_the_gradient(model, {"otype": "RelativeL2Luminance"}, x, targets)
 
 
+def test_the_first_step_compiles_the_network_for_predictions_too(any_gpu, monkeypatch):
+    preloaded, planned, plan = [], [], any_gpu.runtime.plan
+    monkeypatch.setattr(any_gpu.runtime, "preload", preloaded.append)
+    trainer = fusefield.Trainer(field(any_gpu), L2, ADAM)
+    for n in (200, 70):
+        trainer.step(random(any_gpu, n, 3), random(any_gpu, n, 3))
+    monkeypatch.setattr(any_gpu.runtime, "plan", lambda each: planned.extend(each) or plan(each))
+    trainer.predict(random(any_gpu, 130, 3))
+    (launches,) = preloaded
+    sources = {launch.file: launch.source for launch in launches}
+    assert "mlp_backward" in sources and sources["mlp_forward"] == planned[-1].source
+
+
 def test_chunks_make_one_step(any_gpu, monkeypatch):
     monkeypatch.setattr(grid_gradient, "MAX_SAMPLES", 128)
     x, targets = random(any_gpu, 300, 3), random(any_gpu, 300, 3, seed=1)

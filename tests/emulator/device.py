@@ -31,6 +31,9 @@ class EmulatedDevice:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             return list(zip(launches, pool.map(self._kernel, launches), strict=True))
 
+    def preload(self, launches):
+        """g++ is too slow to compile what a test may never run."""
+
     def run(self, plan, *values):
         for launch, kernel in plan:
             arguments = _fill_slots(launch, values)

@@ -57,6 +57,10 @@ class Device:
         ]
         return Plan(self._gpu, prepared)
 
+    def preload(self, launches: Sequence[Launch]) -> None:
+        """Compiles the kernels of several plans at once, on more cores than one plan would use."""
+        self._kernels_of([launch for launch in launches if 0 not in launch.blocks])
+
     def run(self, plan: Plan, *values: int) -> None:
         """Issues the plan on this device's current stream, with `values[i]` for `Slot(i)`."""
         plan.run(self._current_stream(self._index), values)

@@ -53,11 +53,21 @@ def largest_chunk(spec: ModelSpec, dtype: torch.dtype, gpu: Device, planner: Pla
 
 
 class Schedule(dict[int, Ready]):
-    """Maps a number of samples, at most `chunk`, to a plan. A dict, because it is on hot paths."""
+    """Maps a number of samples, at most `chunk`, to a plan. A dict, because it is on hot paths.
+
+    The kernels of `likely_next` are compiled along with the first plan's.
+    """
 
     def __init__(
-        self, spec: ModelSpec, dtype: torch.dtype, gpu: Device, planner: Planner, chunk: int = 0
+        self,
+        spec: ModelSpec,
+        dtype: torch.dtype,
+        gpu: Device,
+        planner: Planner,
+        chunk: int = 0,
+        likely_next: Planner | None = None,
     ) -> None:
+        self._likely_next = likely_next
         self._spec, self._dtype, self._gpu, self._planner = spec, dtype, gpu, planner
         self._by_capacity: dict[int, Ready] = {}
         self.chunk = chunk or largest_chunk(spec, dtype, gpu, planner)
@@ -67,7 +77,11 @@ class Schedule(dict[int, Ready]):
         ready = self._by_capacity.get(capacity)
         if ready is None:
             work = Workspace(self._spec, self._dtype, self._gpu.limits, capacity)
-            plan = self._gpu.plan(self._planner(work))
+            launches = self._planner(work)
+            if self._likely_next and not self._by_capacity:
+                other = Workspace(self._spec, self._dtype, self._gpu.limits, capacity)
+                self._gpu.preload([*launches, *self._likely_next(other)])
+            plan = self._gpu.plan(launches)
             n_floats = (work.feature_bytes + work.kept_bytes + work.slope_bytes) // 4
             ready = Ready(plan, work.scratch_bytes, n_floats)
             self._by_capacity[capacity] = ready

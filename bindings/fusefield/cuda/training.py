@@ -7,12 +7,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fusefield.cuda import passes
+from fusefield.cuda import mlp, passes
+from fusefield.cuda.launch import Launch
 from fusefield.cuda.model import ModelKernels, chunk_seed
 from fusefield.cuda.schedule import Schedule
+from fusefield.cuda.workspace import Workspace
 from fusefield.fused_step import FusedStep
 from fusefield.optimizers import Adam, Rule, deferred_adam
 from fusefield.specs.loss import LossSpec
+
+
+def _prediction(work: Workspace) -> list[Launch]:
+    """The part of `Trainer.predict` that is slow to compile, and the same for every batch size."""
+    assert work.spec.network
+    return mlp.forward(work, work.spec.network, torch.float32)
 
 
 class TrainingKernels(FusedStep):
@@ -20,7 +28,9 @@ class TrainingKernels(FusedStep):
 
     def __init__(self, kernels: ModelKernels, loss: LossSpec, rule: Rule) -> None:
         self._gpu = kernels.gpu
-        schedule = partial(Schedule, kernels.spec, kernels.dtype, kernels.gpu)
+        schedule = partial(
+            Schedule, kernels.spec, kernels.dtype, kernels.gpu, likely_next=_prediction
+        )
         self._to_gradient = schedule(partial(passes.train, loss=loss, adam=None))
         if rule.accepts_deferred_gradient:
             planner = partial(passes.train, loss=loss, adam=deferred_adam(rule).spec)
