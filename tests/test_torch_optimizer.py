@@ -275,3 +275,15 @@ def test_bad_input_is_named():
     optimizer.param_groups[0]["lr"] = -1
     with pytest.raises(ValueError, match="learning rate is -1"):
         optimizer.step()
+
+
+def test_zero_grad_drops_or_clears_the_gradients_of_every_group():
+    model, extra = torch.nn.Linear(2, 1), torch.nn.Parameter(torch.ones(1))
+    optimizer = fusefield.Optimizer(model, {"otype": "Adam"})
+    optimizer.add_param_group({"params": [extra]})
+    params = [*model.parameters(), extra]
+    (model(torch.ones(2)) * extra).sum().backward()
+    optimizer.zero_grad(set_to_none=False)
+    assert all(torch.equal(param.grad, torch.zeros_like(param)) for param in params)
+    optimizer.zero_grad()
+    assert all(param.grad is None for param in params)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _has_storage
+from torch._C import _are_functorch_transforms_active, _has_storage
 
 from fusefield.engine import Pair, is_awaited
 from fusefield.kernels import Kernels, SecondOrder
@@ -106,6 +106,7 @@ def _unwrapped_apply(function: Any) -> Callable[..., Any]:
 
 
 _apply_forward = _unwrapped_apply(_Forward)
+_apply_backward = _unwrapped_apply(_Backward)
 _apply_value_and_gradient = _unwrapped_apply(_ValueAndGradient)
 
 
@@ -147,8 +148,10 @@ def _first_order(
         return None, None
     if not torch.is_grad_enabled():
         return kernels.backward(x, params, upstream, kept, wanted, seed)
-    gradients: _Gradients = _Backward.apply(x, params, upstream, kernels, kept, wanted, seed)  # type: ignore[no-untyped-call]
-    return gradients
+    apply: Callable[..., _Gradients] = _apply_backward
+    if _are_functorch_transforms_active():
+        apply = _Backward.apply
+    return apply(x, params, upstream, kernels, kept, wanted, seed)
 
 
 def _higher_order(

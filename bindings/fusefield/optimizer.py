@@ -8,6 +8,7 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _profiler_enabled
 from torch._compile import _disable_dynamo
 
 from fusefield import optimizers
@@ -15,6 +16,7 @@ from fusefield.capture import refuse_capture
 from fusefield.modules import Module
 from fusefield.optimizers.rule import Rule, checked_rate, shortest_decimal
 from fusefield.specs.optimizer import parse_optimizer
+from fusefield.tracing import is_dynamo_compiling
 
 # A parameter's state is its rule's, and these two.
 _APPLIED_RATE = "lr"
@@ -74,6 +76,14 @@ class Optimizer(torch.optim.Optimizer):
                     if param.grad is not None and param.numel() > 0:
                         self._update(param, param.grad, rate)
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch.optim, but without 25 µs for a profiler's label unless one is running."""
+        if not set_to_none or is_dynamo_compiling() or _profiler_enabled():
+            super().zero_grad(set_to_none)
+        else:
+            for param in self._params():
+                param.grad = None
 
     @contextlib.contextmanager
     def inference_weights(self) -> Iterator[None]:
@@ -136,13 +146,13 @@ class Optimizer(torch.optim.Optimizer):
             rule.set_undecayed_rate(rate)
             state[_APPLIED_RATE] = rate
 
-        gradient = gradient.to_dense().to(rule.dtype).contiguous().view(-1)
+        gradient = _flat(gradient.to_dense(), rule.dtype)
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if scale is not None:
             gradient /= scale.to(param.device)
         enabled = None if found_inf is None else (found_inf == 0).to(param.device, torch.int32)
 
-        values = param.contiguous().view(-1)
+        values = _flat(param, param.dtype)
         if param.dtype != rule.dtype:
             master = state[_MASTER]
             # Where the copy no longer rounds to the parameter, someone has written to that.
@@ -201,6 +211,12 @@ class Optimizer(torch.optim.Optimizer):
                     f"but the parameter has {param.numel()}"
                 )
         return rule, state
+
+
+def _flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype is dtype and tensor.dim() == 1 and tensor.is_contiguous():
+        return tensor
+    return tensor.to(dtype).contiguous().view(-1)
 
 
 def _group_rate(group: Mapping[str, Any]) -> float | Tensor:

@@ -7,7 +7,7 @@ on the GPU than in Python, so the way for a single chunk is kept short.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -50,6 +50,7 @@ class ModelKernels(Kernels):
         self.dtype = dtype
         self.gpu = gpu
         self._schedules: dict[object, Schedule] = {}
+        self._empties: dict[torch.dtype, Tensor] = {}
         self._has_grids = bool(spec.grids)
         # A backward pass runs the network again, and a product needs its factors.
         self._needs_features = self._has_grids and (
@@ -65,7 +66,7 @@ class ModelKernels(Kernels):
 
     def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         n = x.shape[0]
-        outputs = _empty(x.device, output_dtype).new_empty(n, self.spec.n_outputs)
+        outputs = self._new_outputs(x, n, output_dtype)
         schedule = self._schedules.get(output_dtype)
         if schedule is None:
             planner = partial(passes.infer, output_dtype=output_dtype)
@@ -73,9 +74,9 @@ class ModelKernels(Kernels):
             self._schedules[output_dtype] = schedule
         if n > schedule.chunk:
             for parts in zip(x.split(schedule.chunk), outputs.split(schedule.chunk), strict=True):
-                self._run(schedule, parts[0], params, parts[1].data_ptr())
+                self._infer_chunk(schedule, len(parts[0]), parts[0], params, parts[1])
         elif n:
-            self._run(schedule, x, params, outputs.data_ptr())
+            self._infer_chunk(schedule, n, x, params, outputs)
         return outputs
 
     def forward(
@@ -85,12 +86,12 @@ class ModelKernels(Kernels):
         records, has_slopes = n <= self._max_recorded_samples, for_inputs and self._has_grids
         if not (n and (self._needs_features or records or has_slopes)):
             return self.infer(x, params, output_dtype), []
-        outputs = _empty(x.device, output_dtype).new_empty(n, self.spec.n_outputs)
+        outputs = self._new_outputs(x, n, output_dtype)
         schedule = self._schedule(passes.forward, records, has_slopes, output_dtype)
-        kept = _allocate_kept(schedule, x)
-        for (x_part, rows), block in zip(_chunks(schedule.chunk, x, outputs), kept, strict=True):
-            start = block.data_ptr()
-            self._run(schedule, x_part, params, rows.data_ptr(), start, 0, 0, start + block.nbytes)
+        if n <= schedule.chunk:
+            return outputs, [self._forward_chunk(schedule, n, x, params, outputs)]
+        parts = zip(x.split(schedule.chunk), outputs.split(schedule.chunk), strict=True)
+        kept = [self._forward_chunk(schedule, len(a), a, params, rows) for a, rows in parts]
         return outputs, kept
 
     def backward(
@@ -171,32 +172,87 @@ class ModelKernels(Kernels):
         """`more` is the directions, the upstream gradient's tangents, and a place for results."""
         dL_dx = torch.empty_like(x) if wanted[0] else None
         dL_dparams = torch.empty_like(params) if wanted[1] else None
-        if not x.shape[0]:
+        n, chunk = x.shape[0], schedule.chunk
+        if not n:
             return dL_dx, None if dL_dparams is None else dL_dparams.zero_()
-        chunks = _chunks(schedule.chunk, x, upstream, dL_dx, *more)
-        for i, (x_part, rows, dL_dx_part, directions, tangents, results) in enumerate(chunks):
-            start, n_bytes = (kept[i].data_ptr(), kept[i].nbytes) if kept else (0, 0)
-            self._run(
-                schedule,
-                x_part,
-                params,
-                rows.data_ptr(),
-                start,
-                chunk_seed(seed, i * schedule.chunk),
-                0 if dL_dx_part is None else dL_dx_part.data_ptr(),
-                start + n_bytes,
-                0 if directions is None else directions.data_ptr(),
-                0 if tangents is None else tangents.data_ptr(),
-                0 if dL_dparams is None else dL_dparams.data_ptr(),
-                i,
-                0 if results is None else results.data_ptr(),
-            )
+        whole = x, upstream, dL_dx, *more
+        if n <= chunk:
+            block = kept[0] if kept else None
+            self._backward_chunk(schedule, n, params, dL_dparams, block, seed, 0, whole)
+            return dL_dx, dL_dparams
+        for i, first in enumerate(range(0, n, chunk)):
+            parts = [None if each is None else each[first : first + chunk] for each in whole]
+            size, block = min(n - first, chunk), kept[i] if kept else None
+            own_seed = chunk_seed(seed, first)
+            self._backward_chunk(schedule, size, params, dL_dparams, block, own_seed, i, parts)
         return dL_dx, dL_dparams
 
-    def _run(self, schedule: Schedule, x: Tensor, params: Tensor, *values: int) -> None:
-        n = x.shape[0]
+    def _new_outputs(self, x: Tensor, n: int, dtype: torch.dtype) -> Tensor:
+        empty = self._empties.get(dtype)  # its `new_empty` needs no keywords, which halves the cost
+        if empty is None:
+            empty = self._empties[dtype] = torch.empty(0, dtype=dtype, device=x.device)
+        return empty.new_empty(n, self.spec.n_outputs)
+
+    def _infer_chunk(
+        self, schedule: Schedule, n: int, x: Tensor, params: Tensor, outputs: Tensor
+    ) -> None:
         plan, scratch_bytes, _ = schedule[n]
-        self.gpu.run_with_scratch(plan, scratch_bytes, x.data_ptr(), n, params.data_ptr(), *values)
+        self.gpu.run_with_scratch(
+            plan, scratch_bytes, x.data_ptr(), n, params.data_ptr(), outputs.data_ptr()
+        )
+
+    def _forward_chunk(
+        self, schedule: Schedule, n: int, x: Tensor, params: Tensor, outputs: Tensor
+    ) -> Tensor:
+        """Returns the block that it keeps."""
+        plan, scratch_bytes, n_kept_floats = schedule[n]
+        block = x.new_empty(n_kept_floats)
+        start = block.data_ptr()
+        self.gpu.run_with_scratch(
+            plan,
+            scratch_bytes,
+            x.data_ptr(),
+            n,
+            params.data_ptr(),
+            outputs.data_ptr(),
+            start,
+            0,
+            0,
+            start + 4 * n_kept_floats,
+        )
+        return block
+
+    def _backward_chunk(
+        self,
+        schedule: Schedule,
+        n: int,
+        params: Tensor,
+        dL_dparams: Tensor | None,
+        block: Tensor | None,
+        seed: int,
+        index: int,
+        parts: Sequence[Any],
+    ) -> None:
+        x, upstream, dL_dx, directions, tangents, results = parts
+        plan, scratch_bytes, _ = schedule[n]
+        start, n_bytes = (0, 0) if block is None else (block.data_ptr(), block.nbytes)
+        self.gpu.run_with_scratch(
+            plan,
+            scratch_bytes,
+            x.data_ptr(),
+            n,
+            params.data_ptr(),
+            upstream.data_ptr(),
+            start,
+            seed,
+            0 if dL_dx is None else dL_dx.data_ptr(),
+            start + n_bytes,
+            0 if directions is None else directions.data_ptr(),
+            0 if tangents is None else tangents.data_ptr(),
+            0 if dL_dparams is None else dL_dparams.data_ptr(),
+            index,
+            0 if results is None else results.data_ptr(),
+        )
 
 
 def address_of(tensor: Tensor | None) -> int:
@@ -210,18 +266,3 @@ def _allocate_kept(schedule: Schedule, x: Tensor) -> list[Tensor]:
         return [x.new_empty(schedule[n].n_kept_floats)]
     sizes = (min(n - first, chunk) for first in range(0, n, chunk))
     return [x.new_empty(schedule[size].n_kept_floats) for size in sizes]
-
-
-@cache
-def _empty(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Its `new_empty` needs no keywords, which halves the cost."""
-    return torch.empty(0, dtype=dtype, device=device)
-
-
-def _chunks(size: int, x: Tensor, *others: Tensor | None) -> Sequence[tuple[Any, ...]]:
-    if x.shape[0] <= size:
-        return ((x, *others),)
-    return [
-        tuple(None if each is None else each[first : first + size] for each in (x, *others))
-        for first in range(0, x.shape[0], size)
-    ]
