@@ -1,6 +1,8 @@
 """Nodes that share work and skip work give what plain autograd gives, whatever a program does."""
 
+import contextvars
 import gc
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fusefield
 from comparing import grid, mlp
 from fusefield import engine
+from fusefield.tracing import HAS_OPERATORS
 
 DEVICES = [
     "cpu",
@@ -33,8 +36,24 @@ def build(device, dtype=torch.float32):
     return field.to(device, dtype), x.to(device, dtype).requires_grad_()
 
 
+OUTPUTS_FIRST = contextvars.ContextVar("OUTPUTS_FIRST", default=False)
+
+
+def grad_with_graph(*arguments):
+    """The engine runs the node with the higher number first, and each thread counts from zero."""
+
+    def in_this_thread():
+        with torch.autograd.set_multithreading_enabled(False):
+            return grad(*arguments, create_graph=True)
+
+    if not OUTPUTS_FIRST.get():
+        return in_this_thread()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(in_this_thread).result()
+
+
 def normals_of(y, x, output=0):
-    return grad(y[:, output].sum(), x, create_graph=True)[0]
+    return grad_with_graph(y[:, output].sum(), x)[0]
 
 
 def loss_of(*tensors):
@@ -73,13 +92,17 @@ def an_upstream_that_depends_on_the_outputs(field, x, y, normals):
 
 def an_upstream_that_is_trained(field, x, y, normals):
     y, upstream = field(x), torch.ones_like(y, requires_grad=True)
-    (normals,) = grad(y, x, upstream, create_graph=True)
+    (normals,) = grad_with_graph(y, x, upstream)
     return grad(loss_of(y, normals), (x, field.params, upstream))
 
 
-def a_loss_on_the_parameter_gradient(field, x, y, normals):
-    y = field(x)
-    return grad(loss_of(y, *grad(y.sum(), (x, field.params), create_graph=True)), field.params)
+def every_loss_on_outputs_and_both_gradients(field, x, y, normals):
+    y, inputs = field(x), (x, field.params)
+    terms = y, *grad_with_graph(y.sum(), inputs)
+    subsets = [each for n in (1, 2, 3) for each in itertools.combinations(terms, n)]
+    return [
+        each for chosen in subsets for each in grad(loss_of(*chosen), inputs, retain_graph=True)
+    ]
 
 
 def normals_outside_the_loss(field, x, y, normals):
@@ -145,7 +168,7 @@ PROGRAMS = [
     a_jacobian,
     an_upstream_that_depends_on_the_outputs,
     an_upstream_that_is_trained,
-    a_loss_on_the_parameter_gradient,
+    every_loss_on_outputs_and_both_gradients,
     normals_outside_the_loss,
     gradients_that_are_none,
     a_third_order,
@@ -158,20 +181,14 @@ PROGRAMS = [
 
 
 def results_of(program, field, x, outputs_first=False):
-    """The engine runs the node with the higher number first, and each thread counts from zero."""
+    def run():
+        OUTPUTS_FIRST.set(outputs_first)
+        for _ in range(16):  # more nodes than a new thread will make
+            x.neg()
+        y = field(x)
+        return program(field, x, y, normals_of(y, x))
 
-    def normals_in_this_thread(y):
-        with torch.autograd.set_multithreading_enabled(False):
-            return normals_of(y, x)
-
-    for _ in range(16):
-        x.neg()
-    y = field(x)
-    if not outputs_first:
-        return program(field, x, y, normals_in_this_thread(y))
-    with ThreadPoolExecutor(1) as pool:
-        normals = pool.submit(normals_in_this_thread, y).result()
-    return program(field, x, y, normals)
+    return contextvars.copy_context().run(run)
 
 
 def assert_all_close(got, want):
@@ -257,6 +274,42 @@ def test_a_gradient_is_never_dropped_in_silence(monkeypatch):
     monkeypatch.setattr(engine, "is_awaited", lambda node: True)
     with pytest.raises(RuntimeError, match="a gradient is incomplete"):
         loss_of(normals).backward()
+
+
+def test_a_failed_pass_keeps_no_gradient_alive():
+    field, x = build("cpu")
+    y, seen = field(x), []
+    normals = normals_of(y, x)
+    normals.register_hook(lambda upstream: seen.append(weakref.ref(upstream)))
+    y.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        loss_of(y, normals).backward(retain_graph=True)
+    gc.collect()
+    assert [each() for each in seen] == [None]
+
+
+@pytest.mark.skipif(not HAS_OPERATORS, reason="needs PyTorch 2.11")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("device", DEVICES)
+def test_compiled_autograd(device):
+    def compiled(field, x, y, normals):
+        loss = loss_of(y, normals)
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            torch.compile(lambda: loss.backward(), backend="eager")()
+        return x.grad, field.params.grad
+
+    want = results_of(both, *build(device, torch.float64))
+    assert_all_close(results_of(compiled, *build(device)), want)
+
+
+def test_features_without_parameters_outlast_an_optimizers_steps():
+    encoding = fusefield.Encoding(3, {"otype": "Frequency"})
+    optimizer = torch.optim.Adam(encoding.parameters())
+    features = encoding(torch.rand(8, 3, device=encoding.params.device))
+    for _ in range(2):
+        features.sum().backward(retain_graph=True)
+        optimizer.step()
+    assert optimizer.state[encoding.params]["step"] == 2
 
 
 def test_a_pair_keeps_no_graph_alive():

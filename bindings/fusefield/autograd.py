@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _has_storage
+from torch.autograd.function import BackwardCFunction
 
 from fusefield.engine import Pair, is_awaited
 from fusefield.kernels import Kernels, SecondOrder
 from fusefield.reference.derivatives import differentiate_gradients
 from fusefield.reference.model import draw_seed
 from fusefield.tensors import as_dense
+from fusefield.tracing import is_dynamo_compiling
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -34,7 +36,7 @@ class _Forward(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> _Gradients:
         kernels, seed = ctx.call
         x, params, *kept = ctx.saved_tensors
-        if ctx.pair and not torch.is_grad_enabled():
+        if _may_share_work(ctx):
             is_rid, left = ctx.pair.meet(ctx, upstream)
             if is_rid:
                 return None, None, None, None
@@ -73,7 +75,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, of_inputs: Tensor | None, of_params: Tensor | None) -> _Gradients:
         saved, wanted, of_outputs = ctx.saved_tensors, _awaited_inputs(ctx, 3), None
-        if ctx.pair and not torch.is_grad_enabled():
+        if _may_share_work(ctx):
             # The other node has no edge to the upstream gradient.
             can_wait = of_inputs is not None and of_params is None and not wanted[2]
             is_rid, of_outputs = ctx.pair.meet(ctx, (saved[2], of_inputs) if can_wait else None)
@@ -135,6 +137,13 @@ def _pair_up(forward: Any, backward: Any) -> None:
         forward.pair = backward.pair = Pair(forward, backward)
 
 
+def _may_share_work(ctx: Any) -> bool:
+    """Compiled autograd runs no engine that could be asked, and passes a stand-in for the node."""
+    if is_dynamo_compiling() or not ctx.pair or torch.is_grad_enabled():
+        return False
+    return isinstance(ctx, BackwardCFunction)
+
+
 def _first_order(
     kernels: Kernels,
     x: Tensor,
@@ -171,7 +180,7 @@ def _higher_order(
     is_batched = not all(map(_has_storage, given))
     if of_outputs is not None and not is_batched:
         of_outputs = as_dense(of_outputs, upstream.dtype)
-        if of_inputs is None:
+        if of_inputs is None and of_params is None:
             return *_first_order(kernels, x, params, of_outputs, kept, wanted[:2], seed), None
     if is_batched or of_inputs is None or of_params is not None or torch.is_grad_enabled():
         tensors, weights = (x, params, upstream), (of_outputs, of_inputs, of_params)

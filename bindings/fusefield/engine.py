@@ -1,5 +1,6 @@
 """What a node can learn from autograd's engine about the backward pass that is running."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -41,7 +42,9 @@ class Pair:
             if not is_awaited(second if node is first else first):
                 return False, None
             if self._left.setdefault(task, own) is own:
-                Variable._execution_engine.queue_callback(lambda: self._require_taken(task))
+                at_the_end = functools.partial(self._require_taken, task)
+                weakref.finalize(at_the_end, self._left.pop, task, None)  # if the pass fails
+                Variable._execution_engine.queue_callback(at_the_end)
                 return work is not None, None
         return False, self._left.pop(task)[0]
 

@@ -48,7 +48,7 @@ def as_dense(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     if address and not address % ALIGNMENT and tensor.dtype is dtype and tensor.is_contiguous():
         return tensor
     if tensor.dtype is dtype and not tensor.numel():  # as are most encodings' params
-        return tensor
+        return tensor.clone()  # or autograd would take an optimizer's step on them for a change
     if tensor._is_zerotensor():  # autograd hands out zeros without memory, as the gradient of sgn
         return torch.zeros(tensor.shape, dtype=dtype, device=tensor.device)
     return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
