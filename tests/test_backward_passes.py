@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fusefield
 from comparing import grid, mlp
 from fusefield import engine
-from fusefield.tracing import HAS_OPERATORS
+from fusefield.tracing import HAS_OPERATORS, is_dynamo_compiling
 
 DEVICES = [
     "cpu",
@@ -291,15 +291,28 @@ def test_a_failed_pass_keeps_no_gradient_alive():
 @pytest.mark.skipif(not HAS_OPERATORS, reason="needs PyTorch 2.11")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("device", DEVICES)
-def test_compiled_autograd(device):
+def test_compiled_autograd_does_not_follow_the_kernels(device, monkeypatch):
     def compiled(field, x, y, normals):
-        loss = loss_of(y, normals)
+        loss = loss_of(y, normals, *field.value_and_gradient(x))
         with torch._dynamo.config.patch(compiled_autograd=True):
             torch.compile(lambda: loss.backward(), backend="eager")()
         return x.grad, field.params.grad
 
-    want = results_of(both, *build(device, torch.float64))
-    assert_all_close(results_of(compiled, *build(device)), want)
+    def eager(field, x, y, normals):
+        return grad(loss_of(y, normals, *field.value_and_gradient(x)), (x, field.params))
+
+    field, x = build(device)
+    kernels, followed = field._runner_for(field.params).kernels, []
+    second_order = kernels.second_order
+
+    def spy(*arguments):
+        followed.append(is_dynamo_compiling())
+        return second_order(*arguments)
+
+    monkeypatch.setattr(kernels, "second_order", spy)
+    want = results_of(eager, *build(device, torch.float64))
+    assert_all_close(results_of(compiled, field, x), want)
+    assert followed == [False, False]
 
 
 def test_features_without_parameters_outlast_an_optimizers_steps():

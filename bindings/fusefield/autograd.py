@@ -16,7 +16,7 @@ from fusefield.kernels import Kernels, SecondOrder
 from fusefield.reference.derivatives import differentiate_gradients
 from fusefield.reference.model import draw_seed
 from fusefield.tensors import as_dense
-from fusefield.tracing import is_dynamo_compiling
+from fusefield.tracing import uncompiled
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -33,6 +33,7 @@ class _Forward(torch.autograd.Function):
         return outputs
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, upstream: Tensor) -> _Gradients:
         kernels, seed = ctx.call
         x, params, *kept = ctx.saved_tensors
@@ -73,6 +74,7 @@ class _Backward(torch.autograd.Function):
         return kernels.backward(x, params, upstream, kept, wanted, seed)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, of_inputs: Tensor | None, of_params: Tensor | None) -> _Gradients:
         saved, wanted, of_outputs = ctx.saved_tensors, _awaited_inputs(ctx, 3), None
         if _may_share_work(ctx):
@@ -96,6 +98,7 @@ class _ValueAndGradient(torch.autograd.Function):
         return outputs, dL_dx
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, of_outputs: Tensor | None, of_inputs: Tensor | None) -> _Gradients:
         saved, wanted = ctx.saved_tensors, _awaited_inputs(ctx, 3)
         return *_higher_order(ctx, saved, wanted, of_outputs, of_inputs, None), None
@@ -139,9 +142,9 @@ def _pair_up(forward: Any, backward: Any) -> None:
 
 def _may_share_work(ctx: Any) -> bool:
     """Compiled autograd runs no engine that could be asked, and passes a stand-in for the node."""
-    if is_dynamo_compiling() or not ctx.pair or torch.is_grad_enabled():
-        return False
-    return isinstance(ctx, BackwardCFunction)
+    return (
+        ctx.pair is not None and not torch.is_grad_enabled() and isinstance(ctx, BackwardCFunction)
+    )
 
 
 def _first_order(

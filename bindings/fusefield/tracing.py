@@ -1,9 +1,11 @@
 """Whether PyTorch is running a call or following it, on every release from 2.1 on."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
 HAS_OPERATORS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 11)
@@ -11,6 +13,16 @@ HAS_OPERATORS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 11)
 is_dynamo_compiling: Callable[[], bool] = getattr(
     torch.compiler, "is_dynamo_compiling", None
 ) or getattr(torch._utils, "is_compiling")  # noqa: B009
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like torch.compiler.disable, but a program that compiles nothing imports no compiler."""
+    disabled = _disable_dynamo(function)
+
+    def call(*arguments: Any) -> Any:
+        return (disabled if is_dynamo_compiling() else function)(*arguments)
+
+    return call
 
 
 def is_building_a_graph() -> bool:
