@@ -21,7 +21,8 @@ struct GridGather {
     float* slopes;
     i64 n_samples;
     int stride;
-    int n_planes;  // of features, and so of the slopes along each axis
+    int n_planes;         // of features, and so of the slopes along each axis
+    int n_active_levels;  // they come first; a level's own flag would be slower to read
     Level levels[max_levels_per_launch];
   };
 
@@ -33,22 +34,37 @@ struct GridGather {
       return widen(narrow<T>(Grid::load_entry(args.params, level, entry)));
     };
 
+    const auto store = [&](int s, int part, const typename Grid::Features& values) {
+      const int i = first + s * step;
+      if (side != part % n_sides || i >= n) return;
+      if (part == 0) {
+        store_features<1>(args.features, args.stride, level.first_feature, i, &values);
+      } else {
+        float* planes = args.slopes + i64(part - 1) * args.n_planes * args.stride;
+        store_features<1>(planes, args.stride, level.first_feature, i, &values);
+      }
+    };
+    if (blockIdx.y >= args.n_active_levels) {
+#pragma unroll 1
+      for (int s = 0; s < SamplesPerThread; ++s) {
+        for (int part = 0; part <= n_slopes; ++part) store(s, part, {});
+      }
+      return;
+    }
+
     typename Grid::Position positions[SamplesPerThread];
-    Vector<typename Grid::Features, 1 + n_slopes> sums[SamplesPerThread] = {};
-    if (level.is_active) {
+    Vector<typename Grid::Features, 1 + n_slopes> sums[SamplesPerThread];
 #pragma unroll
-      for (int s = 0; s < SamplesPerThread; ++s) {
-        positions[s] = Grid::position(args.x, lesser(first + s * step, n - 1));
-      }
-#pragma unroll
-      for (int s = 0; s < SamplesPerThread; ++s) {
-        const auto cell = Grid::locate(level, positions[s]);
-        sums[s] = Grid::template interpolate_side<n_slopes>(level, cell, side, fetch);
-      }
+    for (int s = 0; s < SamplesPerThread; ++s) {
+      positions[s] = Grid::position(args.x, lesser(first + s * step, n - 1));
     }
 #pragma unroll
     for (int s = 0; s < SamplesPerThread; ++s) {
-      const int i = first + s * step;
+      const auto cell = Grid::locate(level, positions[s]);
+      sums[s] = Grid::template interpolate_side<n_slopes>(level, cell, side, fetch);
+    }
+#pragma unroll
+    for (int s = 0; s < SamplesPerThread; ++s) {
 #pragma unroll
       for (int part = 0; part <= n_slopes; ++part) {
         auto& sum = sums[s][part];
@@ -56,13 +72,7 @@ struct GridGather {
 #pragma unroll
           for (int f = 0; f < F; ++f) sum[f] += __shfl_xor_sync(all_lanes, sum[f], 1);
         }
-        if (side != part % n_sides || i >= n) continue;
-        if (part == 0) {
-          store_features<1>(args.features, args.stride, level.first_feature, i, &sum);
-        } else {
-          float* planes = args.slopes + i64(part - 1) * args.n_planes * args.stride;
-          store_features<1>(planes, args.stride, level.first_feature, i, &sum);
-        }
+        store(s, part, sum);
       }
     }
   }

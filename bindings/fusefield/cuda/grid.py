@@ -126,7 +126,7 @@ def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
                 kernel,
                 (n_blocks, len(levels)),
                 _THREADS,
-                (X, PARAMS, *planes, jobs(levels)),
+                (X, PARAMS, *planes, sum(level.is_active for level in levels), jobs(levels)),
                 # In training it follows a kernel that leaves little L1 cache.
                 starts_early=not (for_training and work.is_large),
             )
