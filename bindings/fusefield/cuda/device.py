@@ -13,7 +13,7 @@ from fusefield import _native
 from fusefield._native import Plan
 from fusefield.cuda import nvrtc
 from fusefield.cuda.architectures import OLDEST, PORTABLE, limits_of, require_fit
-from fusefield.cuda.launch import Launch, Limits, pack_arguments
+from fusefield.cuda.launch import Launch, Limits
 from fusefield.errors import KernelError
 
 __all__ = ["Device", "Plan", "device_for"]
@@ -49,7 +49,7 @@ class Device:
                 launch.blocks,
                 launch.threads,
                 launch.shared_bytes,
-                *pack_arguments(launch.arguments),
+                *launch.packed,
                 launch.starts_early and self.limits.arch >= 90,
                 launch.n_tensor_maps,
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 import torch
@@ -69,11 +70,15 @@ class Launch:
     starts_early: bool = True
     n_tensor_maps: int = 0  # how many of the first arguments come from `tensor_map`
 
-    @property
+    @cached_property
+    def packed(self) -> tuple[bytes, list[tuple[int, int]]]:
+        return pack_arguments(self.arguments)
+
+    @cached_property
     def source(self) -> str:
         """The translation unit. Its one entry point is called `file`."""
         headers = [f"fusefield/{name}" for name in self.includes] + [f"{self.file}.cu"]
-        n_bytes = len(pack_arguments(self.arguments)[0])
+        n_bytes = len(self.packed[0])
         return (
             "".join(f'#include "{header}"\n' for header in headers)
             + f"namespace fusefield {{ using Kernel = {self.kernel}; }}\n"
