@@ -1,12 +1,14 @@
 """Whether PyTorch is running a call or following it, on every release from 2.1 on."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
+
+_Result = TypeVar("_Result")
 
 HAS_OPERATORS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 11)
 
@@ -15,12 +17,18 @@ is_dynamo_compiling: Callable[[], bool] = getattr(
 ) or getattr(torch._utils, "is_compiling")  # noqa: B009
 
 
+@_disable_dynamo  # unlike torch.compiler.disable, this imports the compiler only when called
+def outside_the_graph(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    return function(*arguments)
+
+
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Like torch.compiler.disable, but a program that compiles nothing imports no compiler."""
-    disabled = _disable_dynamo(function)
+    """Keeps `function` out of torch.compile's graph, at almost no cost to eager calls."""
 
     def call(*arguments: Any) -> Any:
-        return (disabled if is_dynamo_compiling() else function)(*arguments)
+        if is_dynamo_compiling():
+            return outside_the_graph(function, *arguments)
+        return function(*arguments)
 
     return call
 

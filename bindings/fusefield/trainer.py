@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.autograd.graph import increment_version
 
 from fusefield import checkpoint, checkpoint_file, optimizers
@@ -24,7 +23,7 @@ from fusefield.runners import Runner
 from fusefield.specs.loss import parse_loss
 from fusefield.specs.optimizer import parse_optimizer
 from fusefield.tensors import as_dense, as_rows
-from fusefield.tracing import is_dynamo_compiling
+from fusefield.tracing import is_dynamo_compiling, outside_the_graph
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -104,7 +103,7 @@ class Trainer:
         loss or the gradient is not finite, only `skipped_steps` changes.
         """
         if is_dynamo_compiling():
-            return _outside_the_graph(Trainer.step, self, inputs, targets, pdf)
+            return outside_the_graph(Trainer.step, self, inputs, targets, pdf)  # fused already
         params = self.model._current_params()
         runner = self.model._runner_for(params)
         if runner is not self._runner:
@@ -139,7 +138,7 @@ class Trainer:
     def predict(self, inputs: Tensor) -> Tensor:
         """float32 outputs, from the optimizer's averaged weights if it keeps any."""
         if is_dynamo_compiling():
-            return _outside_the_graph(Trainer.predict, self, inputs)
+            return outside_the_graph(Trainer.predict, self, inputs)
         params = self.model._current_params()
         runner = self.model._runner_for(params)
         if runner is not self._runner:
@@ -275,14 +274,6 @@ class Trainer:
             guard.enabled.mul_(n_joined > 0)
         self._rule.step(master, gradient, guard.enabled)
         return loss
-
-
-def _call(method: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    return method(*arguments)
-
-
-# A step is fused already. This form imports the compiler only when it is called.
-_outside_the_graph = _disable_dynamo(_call)
 
 
 def _checked_batch(inputs: Tensor, targets: Tensor, pdf: Tensor | None) -> Tensor | None:

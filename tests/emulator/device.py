@@ -10,7 +10,6 @@ import torch
 
 from emulator import build
 from fusefield.cuda.architectures import require_fit
-from fusefield.cuda.launch import pack_arguments
 from fusefield.errors import KernelError
 
 _runtime_lock = threading.Lock()  # the runtime's state is global
@@ -56,7 +55,7 @@ class EmulatedDevice:
 
 
 def _fill_slots(launch, values):
-    packed, slots = pack_arguments(launch.arguments)
+    packed, slots = launch.packed
     arguments = bytearray(packed)
     for position, index in slots:
         (offset,) = struct.unpack_from("<q", packed, position)
