@@ -37,6 +37,18 @@ def test_a_cached_cubin_needs_no_compiler(include_dir, monkeypatch):
     assert nvrtc.cached_cubin(SOURCE, 90, 90) == cubin
 
 
+def test_hits_and_misses_come_back_in_order(include_dir, monkeypatch):
+    sources = [SOURCE.replace("+", sign) for sign in "+-*+"]
+    expected = [nvrtc.compile_cubin(source, 80, 80) for source in sources]
+    nvrtc.cached_cubin(sources[1], 80, 80)
+    assert nvrtc.cached_cubins(sources, 80, 80) == expected
+    with monkeypatch.context() as patch:
+        patch.setattr(nvrtc, "cached_cubin", lambda *_: pytest.fail("missed"))
+        assert nvrtc.cached_cubins(sources, 80, 80) == expected
+    (include_dir / "inner.cuh").write_text("constexpr int value = 2;\n")
+    assert not set(nvrtc.cached_cubins(sources, 80, 80)) & set(expected)
+
+
 def test_all_that_shapes_a_cubin_is_in_its_key(include_dir, monkeypatch):
     cubins = [
         nvrtc.cached_cubin(SOURCE, 80, 80),

@@ -31,26 +31,28 @@ def key_of(inputs: object) -> str:
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
 
-def fetch(key: str, build: Callable[[], bytes]) -> bytes:
-    """The entry `key`. One that is missing or damaged is built, and stored if that is possible."""
+def find(key: str) -> bytes | None:
+    """The entry `key`, unless it is missing or damaged."""
     root = directory()
     if root is None:
-        return build()
-    contents = _read(root / key)
-    if contents is None:
-        contents = build()
-        with contextlib.suppress(OSError):
-            _write(root / key, contents)
-    return contents
-
-
-def _read(path: Path) -> bytes | None:
+        return None
     try:
-        entry = path.read_bytes()
+        entry = (root / key).read_bytes()
     except OSError:
         return None
     checksum, contents = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
     return contents if checksum == hashlib.sha256(contents).digest() else None
+
+
+def fetch(key: str, build: Callable[[], bytes]) -> bytes:
+    """The entry `key`. One that is not found is built, and stored if that is possible."""
+    contents = find(key)
+    if contents is None:
+        contents = build()
+        if root := directory():
+            with contextlib.suppress(OSError):
+                _write(root / key, contents)
+    return contents
 
 
 def _write(path: Path, contents: bytes) -> None:

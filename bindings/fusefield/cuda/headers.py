@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from fusefield.errors import KernelError
@@ -15,24 +15,34 @@ _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 
 def headers_of(source: str, search_path: Sequence[Path] = SEARCH_PATH) -> dict[str, str]:
     """Name and text of all that `source` includes, directly or not, whatever `#if` surrounds it."""
-    headers: dict[str, str] = {}
-    unread = _INCLUDE.findall(source)
-    while unread:
-        name = unread.pop()
-        if name not in headers:
-            headers[name] = _read(name, search_path)
-            unread += _includes(headers[name])
-    return headers
+    return headers_of_each([source], search_path)[0]
 
 
-# Kernels share most of their headers, and going through them is much of a start from a full cache.
-_includes = functools.lru_cache(maxsize=256)(_INCLUDE.findall)
-_joined: Callable[[Path, str], Path] = functools.lru_cache(maxsize=256)(Path.joinpath)
+def headers_of_each(
+    sources: Sequence[str], search_path: Sequence[Path] = SEARCH_PATH
+) -> list[dict[str, str]]:
+    """Kernels share most of their headers, and this reads each of those once."""
+
+    @functools.cache
+    def text_and_includes(name: str) -> tuple[str, list[str]]:
+        text = _read(name, search_path)
+        return text, _INCLUDE.findall(text)
+
+    def collect(unread: list[str]) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        while unread:
+            name = unread.pop()
+            if name not in headers:
+                headers[name], includes = text_and_includes(name)
+                unread += includes
+        return headers
+
+    return [collect(_INCLUDE.findall(source)) for source in sources]
 
 
 def _read(name: str, search_path: Sequence[Path]) -> str:
     for directory in search_path:
-        path = _joined(directory, name)
+        path = directory / name
         if path.is_file():
             return path.read_bytes().decode()
     raise KernelError(f"cannot find {name} in {' or '.join(map(str, search_path))}")

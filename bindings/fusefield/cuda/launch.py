@@ -118,7 +118,7 @@ def pack_arguments(arguments: Sequence[Argument]) -> tuple[bytes, list[tuple[int
 def _alignment(argument: Argument) -> int:
     if isinstance(argument, tuple):
         return max(map(_alignment, argument))
-    return 8 if isinstance(argument, Slot | Int64) else 4
+    return 8 if type(argument) in (Slot, Int64) else 4
 
 
 def template(name: str, *arguments: str | int) -> str:

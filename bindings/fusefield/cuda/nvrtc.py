@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fusefield.cuda import cache, cutlass, nvrtc_library
-from fusefield.cuda.headers import headers_of
+from fusefield.cuda.headers import headers_of, headers_of_each
 from fusefield.errors import KernelError
 
 # By compute capability, for the GPUs that came after the oldest NVRTC that serves.
@@ -33,26 +33,37 @@ def compile_cubin(source: str, sm: int, arch: int) -> bytes:
 def cached_cubin(source: str, sm: int, arch: int) -> bytes:
     """`compile_cubin` through the disk cache. A hit does not even load NVRTC."""
     headers, options = headers_of(source), _options(arch)
-    libraries = [nvrtc_library.fingerprint()]
-    if cutlass.is_used_by([source, *headers.values()]):
-        libraries.append(cutlass.fingerprint())
-    key = cache.key_of([source, headers, sm, options, *libraries])
+    key = _key(source, headers, sm, options)
     return cache.fetch(key, lambda: _compile(source, headers, sm, options).cubin)
 
 
 def cached_cubins(sources: Sequence[str], sm: int, arch: int) -> list[bytes]:
-    """`cached_cubin` of each source, on as many threads as there are cores."""
+    """`cached_cubin` of each source. Misses compile on as many threads as there are cores."""
+    cubins = {
+        source: cubin
+        for source, headers in zip(sources, headers_of_each(sources), strict=True)
+        if (cubin := cache.find(_key(source, headers, sm, _options(arch)))) is not None
+    }
+    missing = [source for source in sources if source not in cubins]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         try:
-            cubins = pool.map(lambda source: cached_cubin(source, sm, arch), sources)
+            compiled = pool.map(lambda source: cached_cubin(source, sm, arch), missing)
         except RuntimeError:  # a pool takes no work from a thread that outlives the main one
-            cubins = (cached_cubin(source, sm, arch) for source in sources)
-        return list(cubins)
+            compiled = (cached_cubin(source, sm, arch) for source in missing)
+        cubins.update(zip(missing, compiled, strict=True))
+    return [cubins[source] for source in sources]
 
 
 def ptxas_report(source: str, sm: int, arch: int) -> str:
     """Registers, spills and warnings, such as that wgmma instructions were serialised."""
     return _compile(source, headers_of(source), sm, [*_options(arch), "--ptxas-options=-v"]).log
+
+
+def _key(source: str, headers: dict[str, str], sm: int, options: list[str]) -> str:
+    libraries = [nvrtc_library.fingerprint()]
+    if cutlass.is_used_by([source, *headers.values()]):
+        libraries.append(cutlass.fingerprint())
+    return cache.key_of([source, headers, sm, options, *libraries])
 
 
 def _options(arch: int) -> list[str]:
