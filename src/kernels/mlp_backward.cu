@@ -157,7 +157,6 @@ struct MlpBackward {
     for_each_later_layer<n_layers - lowest>([&](int step) {
       const int layer = n_layers - step;
       deactivate();
-      if constexpr (!Weights::couples_groups) gradients.record_deltas(layer, 0, deltas);
       constexpr bool gates_fit_beside = sizeof(gates) <= 128;
       if (gates_fit_beside) gates = gradients.load_gates(layer - 1);
       Shape::for_each_part([&](auto first, auto columns) {

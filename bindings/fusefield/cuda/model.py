@@ -113,7 +113,8 @@ class ModelKernels(Kernels):
         if self.spec.network is None or x.shape[0] <= self._max_recorded_samples:
             return super().value_and_gradient(x, params, upstream)
         schedule = self._schedule(passes.value_and_gradient, False, True, upstream.dtype)
-        outputs, kept = torch.empty_like(upstream), _allocate_kept(schedule, x)
+        n, chunk, outputs = x.shape[0], schedule.chunk, torch.empty_like(upstream)
+        kept = [x.new_empty(schedule[min(n - i, chunk)].n_kept_floats) for i in range(0, n, chunk)]
         dL_dx, _ = self._run_backward(
             schedule, x, params, upstream, kept, (True, False), 0, (None, None, outputs)
         )
@@ -257,12 +258,3 @@ class ModelKernels(Kernels):
 
 def address_of(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-def _allocate_kept(schedule: Schedule, x: Tensor) -> list[Tensor]:
-    """One block for each chunk."""
-    n, chunk = x.shape[0], schedule.chunk
-    if 0 < n <= chunk:
-        return [x.new_empty(schedule[n].n_kept_floats)]
-    sizes = (min(n - first, chunk) for first in range(0, n, chunk))
-    return [x.new_empty(schedule[size].n_kept_floats) for size in sizes]

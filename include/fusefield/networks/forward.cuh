@@ -91,17 +91,13 @@ DEVICE Operand<Columns> encode_chunk(const Batch& batch, Rows<Real> rows, int fi
 }
 
 // Groups that share streamed weights move in step. If every other one does its stores after its
-// product, then one's stores hide behind the other's product. Other groups have stored already.
+// product, then one's stores hide behind the other's product.
 template <typename Weights, typename Stores, typename Product>
 DEVICE void staggered(Stores stores, Product product) {
-  if constexpr (Weights::couples_groups) {
-    const bool is_late = group_index() % 2;
-    if (!is_late) stores();
-    product();
-    if (is_late) stores();
-  } else {
-    product();
-  }
+  const bool is_late = Weights::couples_groups && group_index() % 2;
+  if (!is_late) stores();
+  product();
+  if (is_late) stores();
 }
 
 // Calls body(layer) for layers [1, End), unrolled unless there are many.
@@ -168,7 +164,6 @@ DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows<Real> ro
             pack<T>(in_row(differentiate(a, low), i), in_row(differentiate(b, high), i));
       }
     }
-    if constexpr (!Weights::couples_groups) recorder.record_values(layer, 0, hidden);
     recorder.record_gates(layer, hidden, slopes);
   };
   activate(0);
@@ -187,7 +182,7 @@ DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows<Real> ro
     });
     activate(layer);
   });
-  if constexpr (Weights::couples_groups) recorder.record_values(Shape::n_layers - 1, 0, hidden);
+  recorder.record_values(Shape::n_layers - 1, 0, hidden);
   return hidden;
 }
 

@@ -293,7 +293,7 @@ struct Stash : Blocked<tile_rows> {
   DEVICE void store_pairs(int first_column, const Operand<Columns>& operand) const {
     u32* first = first_pair(first_column);
 #pragma unroll
-    for (int i = 0; i < operand.n_pairs; ++i) first[pair_offset(i)] = operand.pairs[i];
+    for (int i = 0; i < operand.n_pairs; ++i) first[pair_bytes(i) / 4] = operand.pairs[i];
   }
 
   // Returns what this warp stored there.
@@ -310,22 +310,21 @@ struct Stash : Blocked<tile_rows> {
     } else {
       const u32* first = first_pair(first_column);
 #pragma unroll
-      for (int i = 0; i < operand.n_pairs; ++i) operand.pairs[i] = first[pair_offset(i)];
+      for (int i = 0; i < operand.n_pairs; ++i) operand.pairs[i] = first[pair_bytes(i) / 4];
     }
     return operand;
   }
 
  private:
+  DEVICE static int pair_bytes(int i) { return i / 2 * column_stride + i % 2 * block_bytes; }
+
   DEVICE char* block_of_pair(int first_column, int i) const {
-    return from_column(first_column).bytes + i / 2 * column_stride +
-           (2 * warp_in_group() + i % 2) * block_bytes;
+    return from_column(first_column).bytes + 2 * warp_in_group() * block_bytes + pair_bytes(i);
   }
 
   DEVICE u32* first_pair(int first_column) const {
     return reinterpret_cast<u32*>(block_of_pair(first_column, 0)) + lane_index();
   }
-
-  DEVICE static int pair_offset(int i) { return (i / 2 * column_stride + i % 2 * block_bytes) / 4; }
 
   DEVICE char* row_for_four_blocks(int first_column, int pair) const {
     return block_of_pair(first_column, lane_index() / 8) + pair / 2 * column_stride +

@@ -35,7 +35,7 @@ class Biases {
   static constexpr int bytes = Offset + (Shape::has_bias ? 16 * (Shape::n_biases + 128) : 0);
 
   DEVICE explicit Biases(const float* params) {
-    for (int i = threadIdx.x; i < Shape::n_biases; i += blockDim.x) {
+    for (int i = threadIdx.x; Shape::has_bias && i < Shape::n_biases; i += blockDim.x) {
       Vector<float, 8> parts = {params[Shape::n_weights + i]};
       parts[1] = parts[0] - round_to<T>(parts[0]);
       parts[2] = parts[1] - round_to<T>(parts[1]);
