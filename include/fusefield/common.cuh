@@ -50,6 +50,22 @@ DEVICE u32 block_max(u32 value, u32* scratch) {
   return warp_max(lane_index() < blockDim.x / 32 ? scratch[lane_index()] : 0);
 }
 
+// Calls use(i, load(i)) for i from `first` to below `end`, with several loads under way at once.
+// A loop that is merely unrolled waits for each load before it tests the next index.
+template <int InFlight, typename Load, typename Use>
+DEVICE void for_each_loaded(int first, int end, int step, Load load, Use use) {
+#pragma unroll 1
+  for (; first + (InFlight - 1) * step < end; first += InFlight * step) {
+    decltype(load(0)) loaded[InFlight];
+#pragma unroll
+    for (int k = 0; k < InFlight; ++k) loaded[k] = load(first + k * step);
+#pragma unroll
+    for (int k = 0; k < InFlight; ++k) use(first + k * step, loaded[k]);
+  }
+  // Guarding each load instead would cost short loops more than it saves.
+  if constexpr (InFlight > 1) for_each_loaded<InFlight / 2>(first, end, step, load, use);
+}
+
 // Row i of a matrix that starts on 16 bytes. Known alignment lets the compiler widen accesses.
 template <int Width, typename T>
 DEVICE T* row_of(T* matrix, i64 i) {

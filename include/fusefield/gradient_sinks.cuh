@@ -1,8 +1,8 @@
 // Where a finished parameter gradient goes: into a tensor, or straight into the optimizer.
 //
 // A sink takes the gradient of N parameters at a time, if it `matters`. `load` comes first and on
-// its own, so that a caller can have several in flight. `finish` takes the loss, once. A sink
-// that `admits` nothing must be given nothing but the loss; whole warps ask it that.
+// its own, so that a caller can have several in flight. `finish` takes the loss, once. Unless a
+// sink `admits` its `verdicts`, which whole warps load early, it gets nothing but the loss.
 #pragma once
 
 #include "fusefield/common.cuh"
@@ -20,7 +20,8 @@ struct StoreGradient {
   template <int N>
   using Loaded = Vector<float, N>;
 
-  DEVICE static bool admits(const Args&) { return true; }
+  DEVICE static Verdicts::Share verdicts(const Args&) { return {}; }
+  DEVICE static bool admits(Verdicts::Share) { return true; }
 
   template <int N>
   DEVICE static bool matters(const Args& args, const Vector<float, N>& gradient, bool) {
@@ -55,7 +56,8 @@ struct ApplyAdam : Adam {
     i64* status;  // whether this step was taken, and how many were not; may be null
   };
 
-  DEVICE static bool admits(const Args& args) { return args.verdicts.are_all_finite(); }
+  DEVICE static Verdicts::Share verdicts(const Args& args) { return args.verdicts.load(); }
+  DEVICE static bool admits(Verdicts::Share verdicts) { return verdicts.are_all_finite(); }
 
   DEVICE static void finish(const Args& args, float* loss, float value, bool is_admitted) {
     *loss = value;

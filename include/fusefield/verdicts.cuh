@@ -24,10 +24,15 @@ struct Verdicts {
     if (bytes && !(magnitude < 0x1p100f)) bytes[blockIdx.x % n_bytes] = 1;
   }
 
-  // For whole warps.
-  DEVICE bool are_all_finite() const {
-    const auto words = load_vector<2>(reinterpret_cast<const u32*>(bytes) + 2 * lane_index());
-    return warp_max(words[0] | words[1]) == 0;
+  // A warp's lanes share the bytes out. They can do other work while those arrive.
+  struct Share {
+    Vector<u32, 2> words;
+
+    DEVICE bool are_all_finite() const { return warp_max(words[0] | words[1]) == 0; }
+  };
+
+  DEVICE Share load() const {
+    return {load_vector<2>(reinterpret_cast<const u32*>(bytes) + 2 * lane_index())};
   }
 };
 

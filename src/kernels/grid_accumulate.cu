@@ -55,15 +55,15 @@ struct GridAccumulate {
     };
     const int team = threadIdx.x / team_size, n_teams = blockDim.x / team_size;
     Run next = run_of(team);
-    const bool is_admitted = Sink::admits(args.sink);
+    const auto verdicts = Sink::verdicts(args.sink);
 
     u32 largest = exponent_of(0) + 127;
     for (int source = threadIdx.x; source < n_sources; source += blockDim.x) {
       largest = greater<u32>(largest, exponents[source] + 127);
     }
-    if (!is_admitted) return;
     const Slice slice;
     const int exponent = int(slice.begin(largest)) - 127;
+    if (!Sink::admits(verdicts)) return;
 
     for (int source = team; source < n_sources; source += n_teams) {
       const Run run = next;

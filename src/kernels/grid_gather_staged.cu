@@ -28,11 +28,10 @@ struct GridGatherStaged {
     T* table = shared_memory<T>();
     constexpr int width = Grid::alignment;
     const float* source = args.params + level.first_param;
-    const u32 n_params = level.is_active ? level.n_entries * F : 0;
-#pragma unroll 8
-    for (u32 i = width * threadIdx.x; i < n_params; i += width * blockDim.x) {
-      store_vector(table + i, narrow<T>(load_vector<width>(source + i)));
-    }
+    for_each_loaded<4>(
+        threadIdx.x, level.is_active ? level.n_entries * F / width : 0, blockDim.x,
+        [&](int i) { return load_vector<width>(source + width * i); },
+        [&](int i, const auto& values) { store_vector(table + width * i, narrow<T>(values)); });
     __syncthreads();
 
     const auto fetch = [&](u32 entry) { return widen(load_vector<F>(table + entry * F)); };

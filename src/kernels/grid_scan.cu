@@ -34,7 +34,7 @@ struct GridScan {
     const u32 first_entry = (blockIdx.x - job.first_block) * job.slice_entries;
     const GradientSource& source = args.source;
     const int n = source.n_samples_for(job.level), last = source.n_samples - 1;
-    const bool is_admitted = Sink::admits(args.reduce.sink);
+    const auto verdicts = Sink::verdicts(args.reduce.sink);
 
     u32 largest = 0;
 #pragma unroll 4
@@ -46,9 +46,9 @@ struct GridScan {
         largest = greater(largest, Samples::bound(job.level, position, upstream));
       }
     }
-    if (!is_admitted) return;
     const Slice slice;
     const int exponent = exponent_of(slice.begin(largest));
+    if (!Sink::admits(verdicts)) return;
     const float scale = power_of_two(ExactSums::scale_exponent(exponent));
 
     auto next = Samples::position(source, lesser<int>(threadIdx.x, last));

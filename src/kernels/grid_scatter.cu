@@ -33,18 +33,21 @@ struct GridScatter {
     const int n = source.n_samples_for(job.level);
     const int begin = 4 * global_thread_index(), step = 4 * gridDim.x * blockDim.x;
     typename Samples::Position positions[4];
-    Real values[4];
+    const auto four_upstream = [&](int first) {
+      Vector<Real, 4> values;
+      Samples::four_upstream(values.values, source, job.level, feature, first);
+      return values;
+    };
 
     u32 largest = 0;
-#pragma unroll(is_dual<Real> ? 2 : 8)
-    for (int first = begin; first < n; first += step) {
+    const auto note_largest = [&](int first, const Vector<Real, 4>& values) {
       if constexpr (is_dual<Real>) Samples::four_positions(positions, source, first);
-      Samples::four_upstream(values, source, job.level, feature, first);
 #pragma unroll
       for (int s = 0; s < 4; ++s) {
         largest = greater(largest, Samples::bound(job.level, positions[s], values[s]));
       }
-    }
+    };
+    for_each_loaded<is_dual<Real> ? 1 : 4>(begin, n, step, four_upstream, note_largest);
     const ExactSums sums(shared_memory<int>() + 32, ceil_div(n_entries, 8) * 8);
     sums.clear();
     const int exponent = exponent_of(block_max(largest, shared_memory<u32>()));
@@ -53,7 +56,7 @@ struct GridScatter {
     with_known_indexing(job.level, [&](const Level& level) {
       for (int first = begin; first < n; first += step) {
         Samples::four_positions(positions, source, first);
-        Samples::four_upstream(values, source, level, feature, first);
+        const auto values = four_upstream(first);
         typename Samples::Spot cells[4];
 #pragma unroll
         for (int s = 0; s < 4; ++s) {
@@ -71,13 +74,13 @@ struct GridScatter {
     const float unit = ExactSums::unit(exponent);
 #pragma unroll 4
     for (int entry = threadIdx.x; entry < n_entries; entry += blockDim.x) {
-      partial[entry] = sums.total(entry) * unit;
+      partial[entry] = sums.totals<1>(entry)[0] * unit;
     }
   }
 
   DEVICE static void add_four(const ExactSums& sums, const Level& level,
                               const typename Samples::Spot (&cells)[4], int group,
-                              const Real (&values)[4], float scale) {
+                              const Vector<Real, 4>& values, float scale) {
     constexpr int size = Corners::group_size, n_corners = Corners::n_sides * size;
     float terms[n_corners] = {};
 #pragma unroll

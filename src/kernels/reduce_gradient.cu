@@ -46,8 +46,7 @@ struct ReduceGradient {
     const bool is_owner = p < segment.n_params && first_part == 0;
     typename Sink::template Loaded<Alignment> loaded;
     if (is_owner) loaded = Sink::template load<Alignment>(args.sink, segment.first_param + p);
-
-    const bool is_admitted = Sink::admits(args.sink);
+    const auto verdicts = Sink::verdicts(args.sink);
 
     Vector<float, Alignment> sum = {};
     if (p < segment.n_params) sum = add_parts(segment, p, first_part);
@@ -55,7 +54,7 @@ struct ReduceGradient {
 #pragma unroll
       for (int k = 0; k < Alignment; ++k) sum[k] += __shfl_xor_sync(all_lanes, sum[k], step);
     }
-    if (is_admitted && is_owner && Sink::matters(args.sink, sum, segment.is_matrix)) {
+    if (Sink::admits(verdicts) && is_owner && Sink::matters(args.sink, sum, segment.is_matrix)) {
       Sink::take(args.sink, segment.first_param + p, sum, loaded, segment.is_matrix);
     }
   }
@@ -93,12 +92,12 @@ struct ReduceGradient {
   }
 
   DEVICE static void total_loss(const Args& args) {
+    const auto verdicts = Sink::verdicts(args.sink);
     float sum = 0.f;
-#pragma unroll 8
-    for (int i = threadIdx.x; i < args.n_partial_losses; i += blockDim.x) {
-      sum += args.partial_losses[i];
-    }
-    const bool is_admitted = Sink::admits(args.sink);
+    for_each_loaded<4>(
+        threadIdx.x, args.n_partial_losses, blockDim.x,
+        [&](int i) { return args.partial_losses[i]; }, [&](int, float loss) { sum += loss; });
+    const bool is_admitted = Sink::admits(verdicts);
     float* sums = shared_memory<float>();
     sum = warp_sum(sum);
     if (lane_index() == 0) sums[threadIdx.x / 32] = sum;

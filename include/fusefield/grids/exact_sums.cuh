@@ -48,11 +48,20 @@ class ExactSums {
     }
   }
 
-  DEVICE float total(u32 index) const {
-    const u32 both = wraps_[index / 2];
-    // A negative count in the low half has borrowed from the high half.
-    const int n_wraps = index % 2 ? int(both + 0x8000) >> 16 : int(both << 16) >> 16;
-    return fmaf(float(n_wraps), 0x1p32f, float(low_[index]));
+  // The `run`-th N sums, in one load.
+  template <int N>
+  DEVICE Vector<float, N> totals(u32 run) const {
+    const auto low = load_vector<N>(low_ + N * run);
+    const auto wraps = load_vector<ceil_div(N, 2)>(wraps_ + (N > 1 ? N / 2 * run : run / 2));
+    Vector<float, N> result;
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      const u32 both = wraps[k / 2];
+      // A negative count in the low half has borrowed from the high half.
+      const int n_wraps = (N * run + k) % 2 ? int(both + 0x8000) >> 16 : int(both << 16) >> 16;
+      result[k] = fmaf(float(n_wraps), 0x1p32f, float(low[k]));
+    }
+    return result;
   }
 
  private:

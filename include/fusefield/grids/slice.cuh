@@ -12,6 +12,7 @@ namespace fusefield {
 // Tables start and end at multiples of `Alignment` parameters.
 template <int F, int Alignment, int MaxEntries>
 struct Slice {
+  static_assert(Alignment % F == 0 || F % Alignment == 0);
   static constexpr int in_flight = 2;
   const ExactSums sums = {shared_memory<int>() + 32, MaxEntries * F};
 
@@ -28,30 +29,42 @@ struct Slice {
   DEVICE void drain(const typename Sink::Args& sink, const Level& level, u32 first_entry,
                     u32 n_entries, int exponent) const {
     __syncthreads();
-    const u32 n_params = lesser(level.n_entries - first_entry, n_entries) * F;
+    const u32 n_vectors = lesser(level.n_entries - first_entry, n_entries) * F / Alignment;
     const i64 first_param = level.first_param + i64(first_entry) * F;
     const float unit = ExactSums::unit(exponent);
-    const u32 step = Alignment * blockDim.x;
-    for (u32 first = Alignment * threadIdx.x; first < n_params; first += in_flight * step) {
+    for (u32 first = threadIdx.x; first < n_vectors; first += in_flight * blockDim.x) {
       Vector<float, Alignment> gradients[in_flight];
       typename Sink::template Loaded<Alignment> loaded[in_flight];
       bool matters[in_flight];
 #pragma unroll
       for (int j = 0; j < in_flight; ++j) {
-        const u32 p = first + j * step, read = p < n_params ? p : 0;
-#pragma unroll
-        for (u32 k = 0; k < Alignment; ++k) {
-          gradients[j][k] = sums.total(index((read + k) / F, (read + k) % F)) * unit;
-        }
-        matters[j] = p < n_params && Sink::matters(sink, gradients[j], false);
+        const u32 v = first + j * blockDim.x, p = Alignment * v;
+        gradients[j] = vector_of_totals(lesser(v, n_vectors - 1), unit);
+        matters[j] = v < n_vectors && Sink::matters(sink, gradients[j], false);
         if (matters[j]) loaded[j] = Sink::template load<Alignment>(sink, first_param + p);
       }
 #pragma unroll
       for (int j = 0; j < in_flight; ++j) {
-        if (matters[j])
-          Sink::take(sink, first_param + first + j * step, gradients[j], loaded[j], false);
+        const u32 p = Alignment * (first + j * blockDim.x);
+        if (matters[j]) Sink::take(sink, first_param + p, gradients[j], loaded[j], false);
       }
     }
+  }
+
+ private:
+  // The gradient of `Alignment` parameters, from parameter `Alignment * v` on.
+  DEVICE Vector<float, Alignment> vector_of_totals(u32 v, float unit) const {
+    constexpr int n_entries = greater(Alignment / F, 1), n_features = Alignment / n_entries;
+    constexpr u32 per_entry = F / n_features;
+    Vector<float, Alignment> gradient;
+#pragma unroll
+    for (int f = 0; f < n_features; ++f) {
+      const u32 run = index(0, v % per_entry * n_features + f) / n_entries + v / per_entry;
+      const auto totals = sums.totals<n_entries>(run);
+#pragma unroll
+      for (int e = 0; e < n_entries; ++e) gradient[e * n_features + f] = totals[e] * unit;
+    }
+    return gradient;
   }
 };
 

@@ -11,11 +11,12 @@ namespace fusefield {
 template <typename Shape>
 DEVICE void write_panels(typename Shape::T* panels, const float* params, int thread,
                          int n_threads) {
-#pragma unroll 4
-  for (int unit = thread; unit < Shape::n_weights / 8; unit += n_threads) {
-    const auto values = load_vector<8>(params + Shape::source_of(unit));
-    store_vector(panels + 8 * unit, narrow<typename Shape::T>(values));
-  }
+  for_each_loaded<4>(
+      thread, Shape::n_weights / 8, n_threads,
+      [&](int unit) { return load_vector<8>(params + Shape::source_of(unit)); },
+      [&](int unit, const Vector<float, 8>& values) {
+        store_vector(panels + 8 * unit, narrow<typename Shape::T>(values));
+      });
 }
 
 struct WeightArgs {
