@@ -134,6 +134,25 @@ def test_all_samples_in_one_cell(any_gpu, sign):
     check(any_gpu, module, random(any_gpu, n, 3, low=0.4, high=0.4001), upstream)
 
 
+@pytest.mark.parametrize("n_features", [1, 2, 4, 8])
+@pytest.mark.parametrize("alignment", [1, 2, 4])
+def test_wrapping_sums_in_tables_of_any_alignment(any_gpu, alignment, n_features, strategy):
+    is_chosen = (alignment, n_features) in [(1, 4), (2, 1), (2, 8)] and strategy == "scanned"
+    emulate_only_if(any_gpu, is_chosen)
+    shift = grid(
+        otype="TiledGrid", n_levels=1, n_features_per_level=1, base_resolution=4 + alignment
+    )
+    shifted = {**MIXED, "n_levels": 4, "n_features_per_level": n_features}
+    nested = [{**shift, "dims": [0]}, {**shifted, "dims": [0, 1, 2]}]
+    module = build(any_gpu, 3, {"otype": "Composite", "nested": nested})
+    spec = module._spec
+    assert grid_planner.table_alignment(spec, spec.grids[1]) == alignment
+    n, width = 600, module.n_output_dims
+    signs = random(any_gpu, 1, width, low=-1).sign()
+    upstream = (signs * random(any_gpu, n, width, low=1.9, high=1.99)).half()
+    check(any_gpu, module, random(any_gpu, n, 3, low=0.4, high=0.4001), upstream)
+
+
 @pytest.mark.parametrize("scale", [1e-20, 1e-6, 1e3, 1e20])
 def test_any_gradient_scale(any_gpu, scale):
     module = build(any_gpu, 3, MIXED, dtype=torch.float32)
