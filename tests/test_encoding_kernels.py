@@ -135,3 +135,10 @@ def test_random_configurations(any_gpu, seed):
         network = mlp(16 * draw.randint(1, 8), draw.randint(1, 4), hidden, draw.choice(ACTIVATIONS))
         module = build(any_gpu, n_inputs, encoding, network, draw.choice([1, 3, 16, 20, 70]))
     check(any_gpu, module, inputs(any_gpu, n_inputs))
+
+
+@pytest.mark.parametrize("n_bins", [8, 64])
+def test_a_nan_input_fills_all_its_bins_and_no_others(any_gpu, n_bins):
+    module = build(any_gpu, 2, {"otype": "OneBlob", "n_bins": n_bins})
+    outputs = module(torch.tensor([[torch.nan, 0.3]], device=any_gpu.device))
+    assert outputs[0].isnan().tolist() == [True] * n_bins + [False] * n_bins

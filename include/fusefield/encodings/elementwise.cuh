@@ -16,7 +16,7 @@ struct Elementwise : Featureless {
     const u32 axis = u32(column.index) / Wave::n_columns, k = u32(column.index) % Wave::n_columns;
     const int residue = Wave::n_columns % 8 ? k : column.residue;
     const auto x = sample.input(Inputs::at(axis));
-    return evaluate(Wave::at(value_of(x), Column(k, residue)), x);
+    return evaluate(Wave::at(value_of(x), Column(k, residue, column.is_strided)), x);
   }
 
   template <int Shares, typename S, typename Upstream>
@@ -82,7 +82,7 @@ struct OneBlob {
 
   DEVICE static Taylor at(float x, Column k) {
     constexpr bool has_carry = EdgePeriod > 0;
-    if (NBins < 16 || (has_carry && EdgePeriod < NBins)) return bin(x, k);
+    if (!k.is_strided || NBins < 16 || (has_carry && EdgePeriod < NBins)) return bin(x, k);
     // A blob covers three bins, so of those that are 8 apart only one can be other than zero, but
     // for the carry. A network's thread holds just such bins, and so evaluates one for all.
     const u32 window = u32(__float2int_rd(x * NBins)) - 2;

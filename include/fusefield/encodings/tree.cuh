@@ -79,11 +79,13 @@ struct Sample {
 // residue in all its columns, and saying so lets the compiler share work among them.
 struct Column {
   int index, residue;
+  bool is_strided;  // whether the thread also takes the columns 8, 16 and so on further
 
-  DEVICE Column(int index) : index(index), residue(index) {}
-  DEVICE Column(int index, int residue) : index(index), residue(residue) {}
+  DEVICE Column(int index) : Column(index, index, false) {}
+  DEVICE Column(int index, int residue, bool is_strided = true)
+      : index(index), residue(residue), is_strided(is_strided) {}
   DEVICE operator int() const { return index; }
-  DEVICE Column shifted(int by) const { return {index + by, residue + by}; }
+  DEVICE Column shifted(int by) const { return {index + by, residue + by, is_strided}; }
 };
 
 // Leaves without grid features derive from this.
