@@ -83,7 +83,7 @@ struct MlpBackward {
     float tail_magnitude = 0.f;
 
     for_each_tile<Real, Weights::couples_groups>(n, [&](int tile, int next_tile) {
-      if (!Recorded) prefetch_inputs<Encoding, Real>(args.batch, next_tile);
+      if (!Recorded) prefetch_inputs<Encoding, Real, true>(args.batch, next_tile);
       head.prefetch(next_tile, n);
       const Rows<Real> rows(tile, n);
       const int tangent_exponent = rows.tangent_exponent(args.batch);
@@ -142,7 +142,8 @@ struct MlpBackward {
     weights.finish();
     const float loss_magnitude = head.finish();
     if (Head::judges) args.gradients.verdicts.judge(loss_magnitude + tail_magnitude);
-    gradients.finish();
+    const float gradient_magnitude = gradients.finish();
+    if (Head::judges) args.gradients.verdicts.judge(gradient_magnitude);
   }
 
   // From the derivative by the last hidden layer to the deltas of layer `lowest`.

@@ -23,6 +23,8 @@ template <typename Shape, typename Encoding, typename Activation, typename Outpu
 struct MlpForward {
   static constexpr int min_blocks = 1;
   static_assert(Weights::bytes == SharedBytes);
+  // Grid features only need loading. Beside a few outputs, registers hold the next tile's.
+  static constexpr bool loads_ahead = !Encoding::reads_inputs && Shape::padded_outputs == 16;
 
   struct Args {
     Batch batch;
@@ -33,15 +35,23 @@ struct MlpForward {
 
   DEVICE static void run(const Args& args) {
     const int n = args.batch.n_samples;
-    prefetch_inputs<Encoding, float>(args.batch, group_index() * gridDim.x + blockIdx.x);
+    const auto encode = [&](int tile) {
+      return encode_first_chunk<Encoding>(args.batch, Rows<float>(tile, n));
+    };
+    const int first_tile = group_index() * gridDim.x + blockIdx.x;
+    prefetch_inputs<Encoding, float>(args.batch, first_tile);
+    decltype(encode(0)) first_chunk;
+    if constexpr (loads_ahead) first_chunk = encode(first_tile);
     Weights weights(args.weights);
     Recording recorder(args.records, nullptr);
     for_each_tile<float, Weights::couples_groups>(n, [&](int tile, int next_tile) {
       prefetch_inputs<Encoding, float>(args.batch, next_tile);
       const Rows<float> rows(tile, n);
       recorder.begin_tile(tile);
-      auto hidden = run_hidden_layers<Shape, Encoding, Activation>(
-          args.batch, rows, encode_first_chunk<Encoding>(args.batch, rows), weights, recorder);
+      if constexpr (!loads_ahead) first_chunk = encode(tile);
+      auto hidden = run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, first_chunk,
+                                                                   weights, recorder);
+      if constexpr (loads_ahead) first_chunk = encode(next_tile);
       for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
         Sums<decltype(columns)::value> outputs;
         weights.template begin_layer<float>(outputs, Shape::n_layers * Shape::width + first, hidden,

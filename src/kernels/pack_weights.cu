@@ -13,7 +13,8 @@ struct PackWeights {
   };
 
   DEVICE static void run(const Args& args) {
-    write_panels<Shape>(args.panels, args.params, global_thread_index(), gridDim.x * blockDim.x);
+    write_panels<Shape>(args.panels, args.params, global_thread_index() / 32,
+                        gridDim.x * blockDim.x / 32);
   }
 };
 

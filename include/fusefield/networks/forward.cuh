@@ -38,13 +38,24 @@ DEVICE void for_each_tile(int n_samples, Body body) {
   }
 }
 
-// Asks for a tile's rows of a row-major matrix.
-template <int Width, typename Real, typename T>
+// Asks for a tile's rows of a row-major matrix. `InBulk` takes fewer instructions, which suits a
+// backward pass, but slows a pass that is bound by memory.
+template <int Width, typename Real, bool InBulk, typename T>
 DEVICE void prefetch_rows(const T* matrix, int tile, int n_samples) {
   // The tiles of all groups must fit in the cache, or they are fetched twice.
   if (Width * sizeof(T) > 256) return;
   constexpr int per_line = 128 / sizeof(T), per_tile = Rows<Real>::samples_per_tile;
   const int n_values = lesser(per_tile, n_samples - tile * per_tile) * Width;
+#if FUSEFIELD_ARCH == 90
+  if constexpr (InBulk) {
+    const int n_bytes = n_values * int(sizeof(T)) & ~15;
+    if (threadIdx.x % group_threads == 0 && n_bytes > 0) {
+      prefetch_in_bulk(matrix + i64(tile) * (per_tile * Width), n_bytes);
+    }
+    return;
+  }
+#endif
+  // One round is enough, but with an `if` in its place such a pass measured 1 to 4% slower.
 #pragma unroll 1
   for (int i = threadIdx.x % group_threads * per_line; i < n_values;
        i += group_threads * per_line) {
@@ -52,12 +63,12 @@ DEVICE void prefetch_rows(const T* matrix, int tile, int n_samples) {
   }
 }
 
-template <typename Encoding, typename Real>
+template <typename Encoding, typename Real, bool InBulk = false>
 DEVICE void prefetch_inputs(const Batch& batch, int tile) {
   const int first = tile * Rows<Real>::samples_per_tile;
   if (first >= batch.n_samples) return;
   if constexpr (Encoding::reads_inputs) {
-    prefetch_rows<Encoding::n_inputs, Real>(batch.x.values, tile, batch.n_samples);
+    prefetch_rows<Encoding::n_inputs, Real, InBulk>(batch.x.values, tile, batch.n_samples);
   }
   // A tile has up to two lines in each plane.
   const int plane = threadIdx.x % group_threads / 2, line = threadIdx.x % 2;

@@ -22,7 +22,7 @@ class Head {
   DEVICE explicit Head(const HeadArgs& args) : args_(args) {}
 
   DEVICE void prefetch(int tile, int n_samples) const {
-    prefetch_rows<Outputs, Real>(static_cast<const Row*>(args_.rows), tile, n_samples);
+    prefetch_rows<Outputs, Real, true>(static_cast<const Row*>(args_.rows), tile, n_samples);
   }
 
   template <int Columns>

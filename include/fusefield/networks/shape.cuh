@@ -32,6 +32,12 @@ struct Panel {
   int offset, size;  // in values
 };
 
+// 16x16 weights: where they start in the parameters and in the panels.
+struct Patch {
+  u32 source, destination;
+  u32 panel_rows, matrix_columns;
+};
+
 template <typename Storage, int Inputs, int Width, int HiddenLayers, int Outputs, bool HasBias>
 struct Shape {
   using T = Storage;
@@ -72,20 +78,24 @@ struct Shape {
     });
   }
 
-  // The parameter at the start of the `unit`-th run of 8 values in the panels.
-  DEVICE static int source_of(u32 unit) {
-    if (unit < Width * Inputs / 8) return unit % Width * Inputs + unit / Width * 8;
-    if (unit < last_offset / 8) {
-      const u32 within = (unit - Width * Inputs / 8) % (Width * Width / 8);
-      return 8 * (unit - within) + within % Width * Width + within / Width * 8;
+  // Patches go through the parameters in bands of 16 rows.
+  static constexpr int n_patches = n_weights / 256;
+
+  DEVICE static Patch patch(u32 index) {
+    constexpr u32 n_first = Width * Inputs, n_hidden_rows = Width * (n_layers - 1);
+    if (index < n_first / 256) {
+      const u32 row = index / (Inputs / 16) * 16, column = index % (Inputs / 16) * 16;
+      return {row * Inputs + column, column * Width + 8 * row, Width, Inputs};
     }
-    constexpr u32 n_full = padded_outputs / chunk_columns, full_units = chunk_columns * Width / 8;
-    const u32 within = (unit - last_offset / 8) % full_units;
-    const bool is_full = unit < last_offset / 8 + n_full * full_units;
-    constexpr u32 last_rows = greater(padded_outputs % chunk_columns, 1);
-    const u32 row = is_full ? within % chunk_columns : within % last_rows;
-    const u32 block = is_full ? within / chunk_columns : within / last_rows;
-    return 8 * (unit - within) + row * Width + block * 8;
+    // The later matrices are equally wide, so their rows are counted together.
+    index -= n_first / 256;
+    const u32 row = index / (Width / 16) * 16, column = index % (Width / 16) * 16;
+    const bool is_hidden = row < n_hidden_rows;
+    const u32 within = is_hidden ? row % Width : (row - n_hidden_rows) % chunk_columns;
+    const u32 rows_left = n_hidden_rows + padded_outputs - (row - within);
+    const u32 n_rows = is_hidden ? Width : lesser<u32>(chunk_columns, rows_left);
+    return {n_first + row * Width + column,
+            n_first + (row - within) * Width + column * n_rows + 8 * within, n_rows, Width};
   }
 };
 

@@ -318,17 +318,19 @@ struct Stash : Blocked<tile_rows> {
  private:
   DEVICE static int pair_bytes(int i) { return i / 2 * column_stride + i % 2 * block_bytes; }
 
-  DEVICE char* block_of_pair(int first_column, int i) const {
-    return from_column(first_column).bytes + 2 * warp_in_group() * block_bytes + pair_bytes(i);
+  // Where this thread's accesses start, `offset` bytes into its warp's rows.
+  DEVICE char* own(int offset) const {
+    char* start = bytes + 2 * warp_in_group() * block_bytes + offset;
+    return InShared ? as_base_address(start) : start;
   }
 
   DEVICE u32* first_pair(int first_column) const {
-    return reinterpret_cast<u32*>(block_of_pair(first_column, 0)) + lane_index();
+    return reinterpret_cast<u32*>(own(4 * lane_index()) + first_column / 8 * column_stride);
   }
 
   DEVICE char* row_for_four_blocks(int first_column, int pair) const {
-    return block_of_pair(first_column, lane_index() / 8) + pair / 2 * column_stride +
-           lane_index() % 8 * 16;
+    return own(pair_bytes(lane_index() / 8) + lane_index() % 8 * 16) +
+           (first_column / 8 + pair / 2) * column_stride;
   }
 };
 

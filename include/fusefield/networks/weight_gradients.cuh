@@ -127,8 +127,9 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
     sync_threads(1 + group_, group_threads);
   }
 
-  DEVICE void finish() {
-    if constexpr (Last < 0) return;
+  // Stores the block's sums, and returns the sum of this thread's magnitudes.
+  DEVICE float finish() {
+    if constexpr (Last < 0) return 0.f;
     const float unit = power_of_two(-delta_scale_exponent(exponent_));
     float* own = reinterpret_cast<float*>(this->activations_.bytes) + threadIdx.x % group_threads;
     for_each_value([&](float& value, int i) {
@@ -136,7 +137,7 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
       if (group_ > 0) own[i * group_threads] = value;
     });
     __syncthreads();
-    if (group_ > 0) return;
+    if (group_ > 0) return 0.f;
 #pragma unroll 1
     for (int other = 1; other < blockDim.x / group_threads; ++other) {
       const float* theirs = own + other * bytes_per_group / 4;
@@ -158,7 +159,7 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
                                        layer == Shape::n_layers, row, column, pair);
       });
     });
-    args_.verdicts.judge(magnitude);
+    return magnitude;
   }
 
  private:
@@ -212,7 +213,7 @@ class SpilledGradients
 
   DEVICE void end_records() const {}
   DEVICE void end_tile() const {}
-  DEVICE void finish() const {}
+  DEVICE float finish() const { return 0.f; }
 
  private:
   const WeightGradientArgs& args_;

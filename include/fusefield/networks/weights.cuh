@@ -7,15 +7,25 @@
 
 namespace fusefield {
 
-// Rounds float32 parameters and lays them out as panels. `n_threads` threads take part.
+// Rounds float32 parameters and lays them out as panels. `n_warps` warps take a patch at a time,
+// so that both their loads and their stores are in runs.
 template <typename Shape>
-DEVICE void write_panels(typename Shape::T* panels, const float* params, int thread,
-                         int n_threads) {
-  for_each_loaded<4>(
-      thread, Shape::n_weights / 8, n_threads,
-      [&](int unit) { return load_vector<8>(params + Shape::source_of(unit)); },
-      [&](int unit, const Vector<float, 8>& values) {
-        store_vector(panels + 8 * unit, narrow<typename Shape::T>(values));
+DEVICE void write_panels(typename Shape::T* panels, const float* params, int warp, int n_warps) {
+  const u32 row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 4;
+  for_each_loaded<2>(
+      warp, Shape::n_patches, n_warps,
+      [&](int index) {
+        const Patch patch = Shape::patch(index);
+        const float* upper = params + (patch.source + row * patch.matrix_columns + column);
+        return Vector<Vector<float, 4>, 2>{load_vector<4>(upper),
+                                           load_vector<4>(upper + 8 * patch.matrix_columns)};
+      },
+      [&](int index, const auto& halves) {
+        const Patch patch = Shape::patch(index);
+        const u32 upper =
+            patch.destination + (column / 8 * patch.panel_rows + row) * 8 + column % 8;
+        store_vector(panels + upper, narrow<typename Shape::T>(halves[0]));
+        store_vector(panels + upper + 64, narrow<typename Shape::T>(halves[1]));
       });
 }
 
@@ -62,7 +72,7 @@ class ResidentWeights : public Biases<Shape, 2 * Shape::n_weights> {
   static constexpr bool couples_groups = false;
 
   DEVICE explicit ResidentWeights(const WeightArgs& args) : ResidentWeights::Biases(args.params) {
-    write_panels<Shape>(shared_memory<T>(), args.params, threadIdx.x, blockDim.x);
+    write_panels<Shape>(shared_memory<T>(), args.params, threadIdx.x / 32, blockDim.x / 32);
     publish_operands();
     __syncthreads();
   }

@@ -23,6 +23,11 @@ DEVICE void start_bulk_copy(void* shared, const void* global, u32 n_bytes, u64* 
       : "memory");
 }
 
+// Into the L2 cache, with no report. Address and size are multiples of 16.
+DEVICE void prefetch_in_bulk(const void* global, u32 n_bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(n_bytes));
+}
+
 // `parity` is that of the number of earlier copies that reported there.
 DEVICE void wait_for_bulk_copy(u64* report, u32 parity) {
   u32 is_done;

@@ -14,6 +14,14 @@ DEVICE T* shared_memory() {
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// The same pointer, of which the compiler then knows nothing. Constants added to it go into the
+// accesses themselves, where it would otherwise spend instructions on mixing them with its parts.
+DEVICE char* as_base_address(char* shared) {
+  u32 address = shared_address(shared);
+  asm("" : "+r"(address));
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
 DEVICE void start_copy_of_16_bytes(void* shared, const void* global) {
 #if FUSEFIELD_ARCH >= 80
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),

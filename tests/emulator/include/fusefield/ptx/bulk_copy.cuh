@@ -15,6 +15,10 @@ inline void start_bulk_copy(void* shared, const void* global, u32 n_bytes, u64* 
   ++*report;
 }
 
+inline void prefetch_in_bulk(const void* global, u32 n_bytes) {
+  if (reinterpret_cast<u64>(global) % 16 || n_bytes % 16) __builtin_trap();
+}
+
 inline void wait_for_bulk_copy(u64* report, u32 parity) {
   if (*report % 2 == parity) __builtin_trap();
   emulator::wait_for_copies(0);

@@ -11,6 +11,8 @@ T* shared_memory() {
 
 inline u32 shared_address(const void* pointer) { return emulator::shared_offset(pointer); }
 
+inline char* as_base_address(char* shared) { return shared; }
+
 inline void start_copy_of_16_bytes(void* shared, const void* global) {
   emulator::start_copy(shared, global);
   if (FUSEFIELD_ARCH < 80) {
