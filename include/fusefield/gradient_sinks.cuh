@@ -1,8 +1,9 @@
 // Where a finished parameter gradient goes: into a tensor, or straight into the optimizer.
 //
 // A sink takes the gradient of N parameters at a time, if it `matters`. `load` comes first and on
-// its own, so that a caller can have several in flight. `finish` takes the loss, once. Unless a
-// sink `admits` its `verdicts`, which whole warps load early, it gets nothing but the loss.
+// its own, so that a caller can have several in flight, and `prefetch` may ask for a cache line of
+// that earlier still. `finish` takes the loss, once. Unless a sink `admits` its `verdicts`, which
+// whole warps load early, it gets nothing but the loss.
 #pragma once
 
 #include "fusefield/common.cuh"
@@ -30,6 +31,8 @@ struct StoreGradient {
     for (int k = 0; k < N; ++k) is_zero &= gradient[k] == 0.f;
     return !(args.accumulate && is_zero);
   }
+
+  DEVICE static void prefetch(const Args&, i64) {}
 
   template <int N>
   DEVICE static Loaded<N> load(const Args& args, i64 index) {

@@ -65,8 +65,10 @@ struct GridAccumulate {
     const int exponent = int(slice.begin(largest)) - 127;
     if (!Sink::admits(verdicts)) return;
 
+    int n_records = 0;
     for (int source = team; source < n_sources; source += n_teams) {
       const Run run = next;
+      n_records += run.end - run.begin;
       next = run_of(source + n_teams);
       const Item* records =
           reinterpret_cast<const Item*>(args.store.records) +
@@ -107,6 +109,10 @@ struct GridAccumulate {
         n_held = joins ? n_held + 1 : 1;
       });
       held.add_to(slice);
+    }
+    // With a record for each entry of the bin, to judge by this team's share, few go untouched.
+    if (n_records * n_teams >> job.bin_bits) {
+      Slice::template prefetch<Sink>(args.sink, job.level, first_entry, 1u << job.slice_bits);
     }
     slice.template drain<Sink>(args.sink, job.level, first_entry, 1u << job.slice_bits, exponent);
   }

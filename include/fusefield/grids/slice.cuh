@@ -25,6 +25,15 @@ struct Slice {
   // Features lie apart, so that each atomic instruction can use all banks.
   DEVICE static u32 index(u32 entry, u32 feature) { return feature * MaxEntries + entry; }
 
+  // Asks for this thread's share of what `drain` would load if every entry had a gradient.
+  template <typename Sink>
+  DEVICE static void prefetch(const typename Sink::Args& sink, const Level& level, u32 first_entry,
+                              u32 n_entries) {
+    const u32 own = 32 * threadIdx.x;
+    if (own >= lesser(level.n_entries - first_entry, n_entries) * F) return;
+    Sink::prefetch(sink, level.first_param + i64(first_entry) * F + own);
+  }
+
   template <typename Sink>
   DEVICE void drain(const typename Sink::Args& sink, const Level& level, u32 first_entry,
                     u32 n_entries, int exponent) const {

@@ -62,6 +62,13 @@ struct Adam {
     return has_work && kind.is_optimized;
   }
 
+  DEVICE static void prefetch(const AdamArgs& args, i64 index) {
+    prefetch_to_l2(args.params + index);
+    prefetch_to_l2(args.first_moments + index);
+    prefetch_to_l2(args.second_moments + index);
+    prefetch_to_l2(static_cast<Counter*>(args.n_updates) + index);
+  }
+
   template <int N>
   DEVICE static Loaded<N> load(const AdamArgs& args, i64 index) {
     return {load_vector<N>(args.params + index), load_vector<N>(args.first_moments + index),
