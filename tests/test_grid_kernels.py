@@ -11,11 +11,13 @@ from comparing import (
     check,
     emulate_only_if,
     grid,
+    mlp,
     random,
     skip_if_emulated,
 )
 from fusefield.cuda import grid as grid_planner
-from fusefield.cuda import grid_gradient
+from fusefield.cuda import grid_gradient, passes, reduction
+from fusefield.cuda.workspace import Workspace
 
 # Dense and hashed levels, both small enough for shared memory and not.
 MIXED = grid(n_levels=5, log2_hashmap_size=16, base_resolution=6, per_level_scale=2.0)
@@ -177,6 +179,21 @@ def test_non_finite_upstream_comes_through(any_gpu, poison, level):
     got, want = by_kernels(module, x, upstream)[2], by_reference(module, x, upstream)[2]
     assert not want.isfinite().all()
     assert not got[~want.isfinite()].isfinite().any()
+
+
+@pytest.mark.parametrize("n_samples", [100, 2100], ids=["one_source", "three_sources"])
+@pytest.mark.parametrize("strategy", ["scattered"], indirect=True)
+def test_binning_reduces_partial_sums_as_their_own_launch_would(any_gpu, monkeypatch, n_samples):
+    def gradient(has_own_launch):
+        module = build(any_gpu, 3, MIXED, mlp(16, 1, bias=True))
+        work = Workspace(module._spec, torch.float16, any_gpu.runtime.limits, 4096)
+        launches = passes.backward(work, torch.float16, (False, True))
+        assert any(launch.file == "reduce_gradient" for launch in launches) == has_own_launch
+        return check(any_gpu, module, n_samples)[2]
+
+    lent = gradient(has_own_launch=False)
+    monkeypatch.setattr(reduction, "_MAX_LENT_SUMS", 0)
+    assert torch.equal(gradient(has_own_launch=True), lent)
 
 
 def test_chunks_add_up(any_gpu, monkeypatch):

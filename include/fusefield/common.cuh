@@ -27,12 +27,12 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 
 DEVICE i64 global_thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// The last of `jobs` whose `first_block` is not past this block.
+// The last of `jobs` whose `first_block` is not past `block`.
 template <typename Job, int N>
-DEVICE const Job& job_of_block(const Job (&jobs)[N]) {
+DEVICE const Job& job_of_block(const Job (&jobs)[N], u32 block = blockIdx.x) {
   int index = 0;
 #pragma unroll
-  for (int j = 1; j < N; ++j) index += jobs[j].first_block <= blockIdx.x;
+  for (int j = 1; j < N; ++j) index += jobs[j].first_block <= block;
   return jobs[index];
 }
 

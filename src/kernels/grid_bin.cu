@@ -1,17 +1,20 @@
 // First half of the parameter gradient of large levels: sorts contributions by region of the table.
 //
-// A block takes a run of samples (blockIdx.x) through every gridDim.y-th level, loading the next
-// level's gradients while it works. For each it counts its records per bin, turns the counts into
-// starts, and writes the records in that order through shared memory. A thread handles `Units`
+// A block takes a run of samples (blockIdx.x) through its row's share of the levels, loading the
+// next level's gradients while it works. For each it counts its records per bin, turns the counts
+// into starts, and writes the records in that order through shared memory. A thread handles `Units`
 // groups of corners.
+//
+// The first rows of blocks do reduce_gradient's work instead, which mostly waits.
 #include "fusefield/grids/contributions.cuh"
 #include "fusefield/grids/exact_sums.cuh"
 #include "fusefield/grids/records.cuh"
 #include "fusefield/ptx/memory.cuh"
+#include "reduce_gradient.cu"
 
 namespace fusefield {
 
-template <typename T, typename Grid, typename Real, int Threads, int Units>
+template <typename T, typename Grid, typename Real, int Threads, int Units, typename Reduce>
 struct GridBin {
   static constexpr int min_blocks = 2;
   static constexpr int F = Grid::n_features;
@@ -29,7 +32,9 @@ struct GridBin {
     int n_levels;    // the active ones, which come first
     int n_counters;  // at least store.max_starts, and a multiple of 128
     int n_staged;    // how many records shared memory holds
+    int n_reducing_rows;
     BinnedLevel jobs[max_levels_per_launch];
+    typename Reduce::Args reduce;
   };
 
   struct Unit {
@@ -42,8 +47,9 @@ struct GridBin {
   static constexpr u32 is_split = 1u << 31;
 
   DEVICE static void run(const Args& args) {
-    if (blockIdx.x * samples_per_source >= args.source.n_samples || blockIdx.y >= args.n_levels)
-      return;
+    const int row = blockIdx.y - args.n_reducing_rows, n_rows = gridDim.y - args.n_reducing_rows;
+    if (row < 0) return Reduce::run(args.reduce, blockIdx.y * gridDim.x + blockIdx.x);
+    if (blockIdx.x * samples_per_source >= args.source.n_samples || row >= args.n_levels) return;
     u32* maxima = shared_memory<u32>();
     u32* counts = maxima + 32;
     u32* starts = counts + args.n_counters;
@@ -55,11 +61,11 @@ struct GridBin {
       positions[u] = Samples::position(args.source, loaded_sample(args, u));
     // Backwards, so that grid_accumulate starts with records that are still in the cache.
     const auto level_at = [&](int step) { return args.n_levels - 1 - step; };
-    Upstream next = load_upstream(args, level_at(blockIdx.y));
+    Upstream next = load_upstream(args, level_at(row));
     for (int bin = threadIdx.x; bin < args.n_counters; bin += Threads) counts[bin] = 0;
     __syncthreads();
 
-    for (int step = blockIdx.y; step < args.n_levels; step += gridDim.y) {
+    for (int step = row; step < args.n_levels; step += n_rows) {
       const int index = level_at(step);
       const BinnedLevel job = args.jobs[index];
       const int n_bins = ((job.level.n_entries - 1) >> job.bin_bits) + 1;
@@ -74,7 +80,7 @@ struct GridBin {
       });
 
       const Upstream upstream = next;
-      if (step + gridDim.y < args.n_levels) next = load_upstream(args, level_at(step + gridDim.y));
+      if (step + n_rows < args.n_levels) next = load_upstream(args, level_at(step + n_rows));
       u32 largest = 0;
 #pragma unroll
       for (int k = 0; k < Units * F; ++k) {

@@ -33,15 +33,16 @@ struct ReduceGradient {
     Segment segments[MaxSegments];
   };
 
-  DEVICE static void run(const Args& args) {
-    if (blockIdx.x == 0) {
+  // Other kernels may lend it some of their blocks. Any beyond the last segment do nothing.
+  DEVICE static void run(const Args& args, u32 block = blockIdx.x) {
+    if (block == 0) {
       if (args.n_partial_losses) total_loss(args);
       return;
     }
-    const Segment segment = job_of_block(args.segments);
+    const Segment segment = job_of_block(args.segments, block);
     const int vector_bits = 6 - __ffs(segment.n_lanes), vectors_per_warp = 1 << vector_bits;
     const int first_part = lane_index() >> vector_bits;
-    const u32 warp = ((blockIdx.x - segment.first_block) * blockDim.x + threadIdx.x) / 32;
+    const u32 warp = ((block - segment.first_block) * blockDim.x + threadIdx.x) / 32;
     const u32 p = (warp * vectors_per_warp + (lane_index() & (vectors_per_warp - 1))) * Alignment;
     const bool is_owner = p < segment.n_params && first_part == 0;
     typename Sink::template Loaded<Alignment> loaded;

@@ -25,7 +25,7 @@ from fusefield.cuda.grid import (
 )
 from fusefield.cuda.launch import Argument, Launch, ceil_div, template
 from fusefield.cuda.reduction import Partials, Reduction
-from fusefield.cuda.workspace import N_SAMPLES, DualArray, Sink, Workspace
+from fusefield.cuda.workspace import N_SAMPLES, DualArray, Workspace
 from fusefield.specs.grid import Grid, Level
 
 MAX_SAMPLES = 2**19  # what ExactSums can hold if all of them meet in one entry
@@ -61,10 +61,12 @@ def parameter_gradient(
         left = replace(left, partials=(*left.partials, *partials))
     if large:
         # Partial sums go first, before the large levels push them out of the cache.
-        launches += left.launches()
-        left = Reduction(left.sink)
+        if not left.fits_in_another_launch:
+            launches += left.launches()
+            left = Reduction(left.sink)
         with work.temporarily():
-            launches += _bin_and_accumulate(work, grid, large, upstream, plane_shift, left.sink)
+            launches += _bin_and_accumulate(work, grid, large, upstream, plane_shift, left)
+        left = Reduction(left.sink)
     return launches, left
 
 
@@ -191,9 +193,9 @@ def _bin_and_accumulate(
     large: list[Level],
     upstream: DualArray,
     plane_shift: int,
-    sink: Sink,
+    left: Reduction,
 ) -> list[Launch]:
-    n_features = grid.n_features_per_level
+    sink, n_features = left.sink, grid.n_features_per_level
     pairs_per_sample = ceil_div(_count_written_corners(work, grid), 2)
     group_size = min(pairs_per_sample, 4)
     n_values = 2 * n_features if work.is_dual else n_features
@@ -225,9 +227,7 @@ def _bin_and_accumulate(
     room = max(work.limits.shared_bytes - counter_bytes, 0)
     n_staged = min(n_wanted, room // record_bytes // 4 * 4)
     storage = "float" if work.dtype is torch.float32 else "half"  # records are scaled to fit
-    bin_kernel = template(
-        "GridBin", storage, grid_type(work.spec, grid), work.real_type, threads, units
-    )
+    bin_types = storage, grid_type(work.spec, grid), work.real_type, threads, units
     accumulate_kernel = template(
         "GridAccumulate", storage, n_features, work.real_type, _slice_type(work, grid), sink.type
     )
@@ -244,11 +244,14 @@ def _bin_and_accumulate(
                 for level in levels
             ]
         )
+        reduce_type, n_blocks, reduce_arguments = left.as_kernel(threads)
+        n_reducing_rows = ceil_div(n_blocks, n_sources) if left.partials else 0
+        left = Reduction(sink)
         launches += [
             Launch(
                 "grid_bin",
-                bin_kernel,
-                (n_sources, _split_levels(work, n_sources, len(levels))),
+                template("GridBin", *bin_types, reduce_type),
+                (n_sources, n_reducing_rows + _split_levels(work, n_sources, len(levels))),
                 threads,
                 (
                     gradient_source(work, upstream),
@@ -256,7 +259,9 @@ def _bin_and_accumulate(
                     sum(level.is_active for level in levels),
                     n_counters,
                     n_staged,
+                    n_reducing_rows,
                     jobs,
+                    reduce_arguments,
                 ),
                 counter_bytes + n_staged * record_bytes,
                 starts_early=not work.is_large,

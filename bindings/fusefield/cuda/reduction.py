@@ -13,6 +13,7 @@ _THREADS = 256
 _MAX_SEGMENTS = 18
 _PARTS_IN_FLIGHT = 4
 _MAX_LANES = 16
+_MAX_LENT_SUMS = 2**22  # beyond that, a launch of its own hardly counts
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,19 @@ class Reduction:
         launches = []
         for i, segments in enumerate(in_launches(self.partials, _MAX_SEGMENTS)):
             part = Reduction(self.sink, tuple(segments), None if i else self.losses)
-            kernel, n_blocks, arguments = part.as_kernel(_THREADS, _MAX_SEGMENTS, _MAX_LANES)
+            kernel, n_blocks, arguments = part.as_kernel(_THREADS)
             launches.append(
                 Launch("reduce_gradient", kernel, (n_blocks, 1), _THREADS, arguments, _THREADS // 8)
             )
         return launches
 
+    @property
+    def fits_in_another_launch(self) -> bool:
+        n_sums = sum(each.n_params * each.n_lanes(_MAX_LANES) for each in self.partials)
+        return len(self.partials) <= _MAX_SEGMENTS and n_sums <= _MAX_LENT_SUMS
+
     def as_kernel(
-        self, threads: int, max_segments: int, max_lanes: int
+        self, threads: int, max_segments: int = _MAX_SEGMENTS, max_lanes: int = _MAX_LANES
     ) -> tuple[str, int, tuple[Argument, ...]]:
         """The type, the number of blocks and the arguments."""
         alignment = math.gcd(4, *(n for p in self.partials for n in (p.first_param, p.n_params)))
