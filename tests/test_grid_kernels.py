@@ -56,6 +56,11 @@ def staged(monkeypatch):
     monkeypatch.setattr(grid_planner, "MIN_LOOKUPS_TO_STAGE", 0)
 
 
+def backward_kernels(gpu, module, capacity):
+    work = Workspace(module._spec, torch.float16, gpu.runtime.limits, capacity)
+    return [launch.file for launch in passes.backward(work, torch.float16, (False, True))]
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("n_samples", [0, 1, 127, 129, 100_003])
 def test_batch_sizes(gpu, n_samples, dtype):
@@ -186,14 +191,23 @@ def test_non_finite_upstream_comes_through(any_gpu, poison, level):
 def test_binning_reduces_partial_sums_as_their_own_launch_would(any_gpu, monkeypatch, n_samples):
     def gradient(has_own_launch):
         module = build(any_gpu, 3, MIXED, mlp(16, 1, bias=True))
-        work = Workspace(module._spec, torch.float16, any_gpu.runtime.limits, 4096)
-        launches = passes.backward(work, torch.float16, (False, True))
-        assert any(launch.file == "reduce_gradient" for launch in launches) == has_own_launch
+        assert ("reduce_gradient" in backward_kernels(any_gpu, module, 4096)) == has_own_launch
         return check(any_gpu, module, n_samples)[2]
 
     lent = gradient(has_own_launch=False)
     monkeypatch.setattr(reduction, "_MAX_LENT_SUMS", 0)
     assert torch.equal(gradient(has_own_launch=True), lent)
+
+
+@pytest.mark.parametrize("name", ["one_feature", "eight_features", "nearest", "stochastic"])
+@pytest.mark.parametrize("strategy", ["scattered"], indirect=True)
+def test_small_batches_sort_small_levels_too(any_gpu, name):
+    emulate_only_if(any_gpu, name == "one_feature")
+    n_inputs, config = VARIANTS[name]
+    module = build(any_gpu, n_inputs, {**config, "base_resolution": 16, "n_levels": 3}, mlp(16, 1))
+    assert "grid_scatter" in backward_kernels(any_gpu, module, 2**15)
+    assert "grid_scatter" not in backward_kernels(any_gpu, module, 2**14)
+    check(any_gpu, module, 1100 if any_gpu.emulated else 2**14)
 
 
 def test_chunks_add_up(any_gpu, monkeypatch):

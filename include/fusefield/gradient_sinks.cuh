@@ -32,7 +32,9 @@ struct StoreGradient {
     return !(args.accumulate && is_zero);
   }
 
-  DEVICE static void prefetch(const Args&, i64) {}
+  DEVICE static void prefetch(const Args& args, i64 index) {
+    if (args.accumulate) prefetch_to_l2(args.gradient + index);
+  }
 
   template <int N>
   DEVICE static Loaded<N> load(const Args& args, i64 index) {

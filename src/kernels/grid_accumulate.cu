@@ -111,7 +111,7 @@ struct GridAccumulate {
       held.add_to(slice);
     }
     // With a record for each entry of the bin, to judge by this team's share, few go untouched.
-    if (n_records * n_teams >> job.bin_bits) {
+    if (n_records * lesser(n_teams, n_sources) >> job.bin_bits) {
       Slice::template prefetch<Sink>(args.sink, job.level, first_entry, 1u << job.slice_bits);
     }
     slice.template drain<Sink>(args.sink, job.level, first_entry, 1u << job.slice_bits, exponent);

@@ -38,6 +38,8 @@ _SCAN_THREADS = 1024
 # Each block of a scan visits every corner, and that of a coarse level adds most of them.
 _MAX_SCAN_TERMS = 2**15
 _MAX_SCAN_SEGMENTS = 2
+_MAX_SAMPLES_TO_SORT_ALL = 2**14
+_MIN_SORTED_ENTRIES = 2**12  # fewer make too few slices to share the records
 
 
 def parameter_gradient(
@@ -53,6 +55,8 @@ def parameter_gradient(
 
     room = work.limits.shared_bytes
     small = [level for level in grid.levels if _sums_bytes(level.n_entries) <= room]
+    if len(small) < len(grid.levels) and sorting_all_pays(work, grid):
+        small = []
     large = [level for level in grid.levels if level not in small]
     launches = []
     for levels in in_launches(small):
@@ -86,6 +90,13 @@ def scan_pays(work: Workspace, grid: Grid) -> bool:
     n_corners = work.capacity * _count_written_corners(work, grid)
     fits_one_wave = grid.n_params <= _SLICE_SUMS * work.limits.n_multiprocessors
     return fits_one_wave and n_corners * grid.n_features_per_level <= _MAX_SCAN_TERMS
+
+
+def sorting_all_pays(work: Workspace, grid: Grid) -> bool:
+    """Whether small levels should go with the large ones, and so spare their own launch."""
+    return work.capacity <= _MAX_SAMPLES_TO_SORT_ALL and all(
+        level.n_entries >= _MIN_SORTED_ENTRIES for level in grid.levels
+    )
 
 
 def _scan(
@@ -264,7 +275,8 @@ def _bin_and_accumulate(
                     reduce_arguments,
                 ),
                 counter_bytes + n_staged * record_bytes,
-                starts_early=not work.is_large,
+                # After a kernel that left little L1 cache, an early start costs later ones more.
+                starts_early=not (work.is_large or n_reducing_rows),
             ),
             Launch(
                 "grid_accumulate",

@@ -38,12 +38,15 @@ DEVICE void for_each_tile(int n_samples, Body body) {
   }
 }
 
+// Two tiles of all groups must fit in the cache, or they are fetched twice.
+constexpr int max_prefetched_row_bytes = 256;
+
 // Asks for a tile's rows of a row-major matrix. `InBulk` takes fewer instructions, which suits a
 // backward pass, but slows a pass that is bound by memory.
-template <int Width, typename Real, bool InBulk, typename T>
+template <int Width, typename Real, bool InBulk, int MaxRowBytes = max_prefetched_row_bytes,
+          typename T>
 DEVICE void prefetch_rows(const T* matrix, int tile, int n_samples) {
-  // The tiles of all groups must fit in the cache, or they are fetched twice.
-  if (Width * sizeof(T) > 256) return;
+  if (Width * sizeof(T) > MaxRowBytes) return;
   constexpr int per_line = 128 / sizeof(T), per_tile = Rows<Real>::samples_per_tile;
   const int n_values = lesser(per_tile, n_samples - tile * per_tile) * Width;
 #if FUSEFIELD_ARCH == 90
