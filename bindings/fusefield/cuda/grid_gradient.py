@@ -1,7 +1,7 @@
 """The launches of a grid's parameter gradient. None uses a global atomic.
 
 A level that fits in shared memory is summed there directly. A larger one is first sorted by region.
-A small batch needs neither: each slice of the table goes through all of it.
+A small batch may sort all levels, or with small tables let each slice go through all of it.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ _THREADS = 256
 _MAX_SEGMENTS = 18
 _PARTS_IN_FLIGHT = 4
 _MAX_LANES = 16
-_MAX_LENT_SUMS = 2**22  # beyond that, a launch of its own hardly counts
+_MAX_LENT_SUMS = 2**22  # keeps lent blocks within a launch's 65,535 rows
 
 
 @dataclass(frozen=True)
