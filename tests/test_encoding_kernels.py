@@ -43,6 +43,7 @@ ENCODINGS = {
             HARMONICS,
         ),
     ),
+    "leading_grid": (3, composite(part(grid(n_levels=3, n_features_per_level=4), 2), FREQUENCY)),
     "include_input": (3, grid(include_input=True, n_features_per_level=4)),
     "chosen_dims": (
         4,
@@ -75,7 +76,8 @@ def inputs(gpu, n_inputs, low=0.0, high=1.0):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", ENCODINGS)
 def test_standalone(any_gpu, name, dtype):
-    emulate_only_if(any_gpu, dtype is torch.float32 or name in ("frequency", "nrc", "aligned"))
+    in_16_bits = "frequency", "nrc", "aligned", "leading_grid"
+    emulate_only_if(any_gpu, dtype is torch.float32 or name in in_16_bits)
     n_inputs, config = ENCODINGS[name]
     module = build(any_gpu, n_inputs, config, dtype=dtype)
     check(any_gpu, module, inputs(any_gpu, n_inputs))

@@ -81,10 +81,10 @@ def first_curvature_planes(spec: ModelSpec) -> tuple[dict[Grid, int], int]:
 
 
 def encode(work: Workspace, output_dtype: torch.dtype, rows: Slot) -> Launch:
-    kernel = template(
-        "Encode", encoding_type(work.spec, work.dtype), work.real_type, CUDA_TYPES[output_dtype]
-    )
-    n_blocks = ceil_div(work.capacity * work.spec.encoding.width, 4 * _THREADS)
+    per_thread = 8 if work.spec.encoding.width % 8 == 0 and output_dtype.itemsize == 2 else 4
+    types = encoding_type(work.spec, work.dtype), work.real_type, CUDA_TYPES[output_dtype]
+    kernel = template("Encode", *types, per_thread)
+    n_blocks = ceil_div(work.capacity * work.spec.encoding.width, per_thread * _THREADS)
     n_blocks = min(n_blocks, 32 * work.limits.n_multiprocessors)
     return Launch(
         "encode", kernel, (n_blocks, 1), _THREADS, (work.batch, rows), 0, ENCODING_HEADERS

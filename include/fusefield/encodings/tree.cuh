@@ -222,6 +222,7 @@ struct Encoding {
   using T = Storage;
   using Tree = Root;
   static constexpr int width = Root::width, n_inputs = NInputs, n_features = NFeatures;
+  static constexpr int n_verbatim = NVerbatim;
   static constexpr bool reads_inputs = NVerbatim < width;
 
   template <typename Real = float>
