@@ -75,6 +75,12 @@ def test_a_device_function_computes_the_model(any_gpu, name):
     assert_close(run_in_a_kernel(any_gpu, model, x), want, 2e-5, "outputs")
 
 
+def test_a_nan_input_fills_all_its_bins_in_a_device_function(any_gpu):
+    model = fusefield.Encoding(2, {"otype": "OneBlob", "n_bins": 32}).to(any_gpu.device)
+    outputs = run_in_a_kernel(any_gpu, model, torch.tensor([[torch.nan, 0.3]]).to(any_gpu.device))
+    assert outputs[0].isnan().tolist() == [True] * 32 + [False] * 32
+
+
 def test_two_models_share_a_kernel():
     first, second = fusefield.Encoding(2, grid(n_levels=1)), fusefield.Network(2, 1, mlp(16, 1))
     source = first.device_function("first") + second.device_function("second")
