@@ -13,6 +13,8 @@ struct GridAccumulate {
   using Item = Record<T, F, Real>;
   static constexpr int team_size = 8;
   static constexpr int loads_in_flight = greater(1, 10 / Item::n_words);
+  // Eight features leave no register to count records. Only an optimizer's loads repay the spill.
+  static constexpr bool prefetches = F <= 4 || !is_same<Sink, StoreGradient>;
 
   struct Args {
     i64 n_samples;
@@ -111,7 +113,7 @@ struct GridAccumulate {
       held.add_to(slice);
     }
     // With a record for each entry of the bin, to judge by this team's share, few go untouched.
-    if (n_records * lesser(n_teams, n_sources) >> job.bin_bits) {
+    if (prefetches && n_records * lesser(n_teams, n_sources) >> job.bin_bits) {
       Slice::template prefetch<Sink>(args.sink, job.level, first_entry, 1u << job.slice_bits);
     }
     slice.template drain<Sink>(args.sink, job.level, first_entry, 1u << job.slice_bits, exponent);

@@ -30,16 +30,16 @@ struct Slice {
   DEVICE static void prefetch(const typename Sink::Args& sink, const Level& level, u32 first_entry,
                               u32 n_entries) {
     const u32 own = 32 * threadIdx.x;
-    if (own >= lesser(level.n_entries - first_entry, n_entries) * F) return;
-    Sink::prefetch(sink, level.first_param + i64(first_entry) * F + own);
+    if (own >= count_params(level, first_entry, n_entries)) return;
+    Sink::prefetch(sink, first_param_of(level, first_entry) + own);
   }
 
   template <typename Sink>
   DEVICE void drain(const typename Sink::Args& sink, const Level& level, u32 first_entry,
                     u32 n_entries, int exponent) const {
     __syncthreads();
-    const u32 n_vectors = lesser(level.n_entries - first_entry, n_entries) * F / Alignment;
-    const i64 first_param = level.first_param + i64(first_entry) * F;
+    const u32 n_vectors = count_params(level, first_entry, n_entries) / Alignment;
+    const i64 first_param = first_param_of(level, first_entry);
     const float unit = ExactSums::unit(exponent);
     for (u32 first = threadIdx.x; first < n_vectors; first += in_flight * blockDim.x) {
       Vector<float, Alignment> gradients[in_flight];
@@ -61,6 +61,14 @@ struct Slice {
   }
 
  private:
+  DEVICE static i64 first_param_of(const Level& level, u32 entry) {
+    return level.first_param + i64(entry) * F;
+  }
+
+  DEVICE static u32 count_params(const Level& level, u32 first_entry, u32 n_entries) {
+    return lesser(level.n_entries - first_entry, n_entries) * F;
+  }
+
   // The gradient of `Alignment` parameters, from parameter `Alignment * v` on.
   DEVICE Vector<float, Alignment> vector_of_totals(u32 v, float unit) const {
     constexpr int n_entries = greater(Alignment / F, 1), n_features = Alignment / n_entries;
