@@ -63,15 +63,11 @@ def parameter_gradient(
         launch, partials = _scatter(work, grid, levels, upstream, plane_shift)
         launches.append(launch)
         left = replace(left, partials=(*left.partials, *partials))
-    if large:
-        # Partial sums go first, before the large levels push them out of the cache.
-        if not left.fits_in_another_launch:
-            launches += left.launches()
-            left = Reduction(left.sink)
-        with work.temporarily():
-            launches += _bin_and_accumulate(work, grid, large, upstream, plane_shift, left)
-        left = Reduction(left.sink)
-    return launches, left
+    if not large:
+        return launches, left
+    with work.temporarily():
+        launches += _bin_and_accumulate(work, grid, large, upstream, plane_shift, left)
+    return launches, Reduction(left.sink)
 
 
 def _slice_type(work: Workspace, grid: Grid) -> str:
@@ -206,6 +202,7 @@ def _bin_and_accumulate(
     plane_shift: int,
     left: Reduction,
 ) -> list[Launch]:
+    """Also does what is `left`: first, before the large levels push its sums out of the cache."""
     sink, n_features = left.sink, grid.n_features_per_level
     pairs_per_sample = ceil_div(_count_written_corners(work, grid), 2)
     group_size = min(pairs_per_sample, 4)
@@ -243,8 +240,9 @@ def _bin_and_accumulate(
         "GridAccumulate", storage, n_features, work.real_type, _slice_type(work, grid), sink.type
     )
 
-    launches = []
-    for levels in passes:
+    is_lent = left.fits_in_another_launch
+    launches = [] if is_lent else left.launches()
+    for i, levels in enumerate(passes):
         jobs = fill_array(
             [
                 (
@@ -255,9 +253,9 @@ def _bin_and_accumulate(
                 for level in levels
             ]
         )
-        reduce_type, n_blocks, reduce_arguments = left.as_kernel(threads)
-        n_reducing_rows = ceil_div(n_blocks, n_sources) if left.partials else 0
-        left = Reduction(sink)
+        lent = left if is_lent and i == 0 else Reduction(sink)
+        reduce_type, n_blocks, reduce_arguments = lent.as_kernel(threads)
+        n_reducing_rows = ceil_div(n_blocks, n_sources) if lent.partials else 0
         launches += [
             Launch(
                 "grid_bin",
