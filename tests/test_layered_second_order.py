@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from comparing import assert_close, random, relative_error
-from fusefield.cuda import layered_model
+from fusefield.cuda import layered_model, padded_weights
 from fusefield.kernels import SecondOrder
 from fusefield.reference import model as reference
 from fusefield.reference.model import evaluate
@@ -68,6 +68,13 @@ def distance_field(gpu, precision=FLOAT16, activation="Softplus"):
     gain = {"softplus_beta": 20} if activation == "Softplus" else {}
     network = with_keys(40 if gpu.emulated else 499, 3, activation, skips=[2], **gain)
     return layered(gpu, precision, network, 3, encoding=SMOOTH_GRID)
+
+
+@pytest.mark.parametrize("room", [0, 4000, 2**23], ids=["none", "some", "all"])
+def test_however_many_matrices_are_padded_ahead(any_gpu, monkeypatch, room):
+    monkeypatch.setattr(padded_weights, "_MAX_BYTES_AHEAD", room)
+    network = with_keys(20, 9, "Tanh", "Sigmoid", skips=[4])  # more than one launch takes
+    check(any_gpu, layered(any_gpu, FLOAT32, network), FLOAT32, of_values=1)
 
 
 @pytest.mark.parametrize("activation", ["Softplus", "ReLU"])

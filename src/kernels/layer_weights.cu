@@ -3,12 +3,13 @@
 
 namespace fusefield {
 
-// Rounds a matrix, or its transpose, and pads it with zeros. A thread writes four adjacent values.
-template <typename T>
+// Rounds matrices, or their transposes, and pads them with zeros. blockIdx.y is the matrix, and a
+// thread writes four adjacent values.
+template <typename T, int MaxJobs>
 struct PadWeights {
   static constexpr int min_blocks = 1;
 
-  struct Args {
+  struct Job {
     const float *weights, *biases;
     T* padded;
     float* padded_biases;
@@ -17,27 +18,32 @@ struct PadWeights {
     u32 n_padded_biases;
   };
 
-  DEVICE static float weight(const Args& args, u32 row, u32 column) {
-    if (column >= args.first_of_gap) {
-      if (column < args.end_of_gap) return 0;
-      column -= args.end_of_gap - args.first_of_gap;
+  struct Args {
+    Job jobs[MaxJobs];
+  };
+
+  DEVICE static float weight(const Job& job, u32 row, u32 column) {
+    if (column >= job.first_of_gap) {
+      if (column < job.end_of_gap) return 0;
+      column -= job.end_of_gap - job.first_of_gap;
     }
-    const bool is_inside = row < args.n_rows && column < args.n_columns;
-    return is_inside ? args.weights[i64(row) * args.stride + column] : 0;
+    const bool is_inside = row < job.n_rows && column < job.n_columns;
+    return is_inside ? job.weights[i64(row) * job.stride + column] : 0;
   }
 
   DEVICE static void run(const Args& args) {
+    const Job job = args.jobs[blockIdx.y];
     const i64 i = global_thread_index(), first = 4 * i;
-    if (i < args.n_padded_biases) args.padded_biases[i] = i < args.n_rows ? args.biases[i] : 0;
-    const u32 across = args.transposes ? args.n_padded_rows : args.n_padded_columns;
-    if (first >= i64(args.n_padded_rows) * args.n_padded_columns) return;
+    if (i < job.n_padded_biases) job.padded_biases[i] = i < job.n_rows ? job.biases[i] : 0;
+    const u32 across = job.transposes ? job.n_padded_rows : job.n_padded_columns;
+    if (first >= i64(job.n_padded_rows) * job.n_padded_columns) return;
     const u32 outer = first / across, inner = first % across;
     Vector<float, 4> values;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      values[j] = args.transposes ? weight(args, inner + j, outer) : weight(args, outer, inner + j);
+      values[j] = job.transposes ? weight(job, inner + j, outer) : weight(job, outer, inner + j);
     }
-    store_vector(args.padded + first, narrow<T>(values));
+    store_vector(job.padded + first, narrow<T>(values));
   }
 };
 

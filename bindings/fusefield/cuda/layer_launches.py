@@ -9,10 +9,9 @@ import torch
 
 from fusefield.cuda.gemm import TILE_HEIGHT, Rows, padded
 from fusefield.cuda.launch import CUDA_TYPES, NULL, Int64, Launch, Slot, ceil_div, template
-from fusefield.cuda.workspace import N_SAMPLES, PARAMS, Workspace
+from fusefield.cuda.workspace import N_SAMPLES, Workspace
 from fusefield.specs.network import NetworkSpec
 
-SPARE_BIASES = 256  # products read those of whole tiles
 MAX_COLUMN_SHARES = 64
 THREADS = 256
 _MANY_THREADS = 1024
@@ -60,24 +59,6 @@ def layers_of(network: NetworkSpec) -> list[Layer]:
         layers.append(Layer(own, skip, biases))
         offset, bias_offset = offset + 4 * n_rows * stride, bias_offset + 4 * n_rows
     return layers
-
-
-def pad_weights(
-    work: Workspace, layer: Layer, weights: Slot, biases: Slot | Int64, transposes: bool
-) -> Launch:
-    own = layer.own
-    n_rows, n_columns = layer.padded_shape
-    n_biases = n_rows + SPARE_BIASES if layer.biases else 0
-    sources = PARAMS + own.offset, PARAMS + layer.biases.offset if layer.biases else NULL
-    shape = own.n_rows, own.stride if layer.skip else own.n_columns, own.stride
-    gap = own.n_columns, padded(own.n_columns)
-    return Launch(
-        "layer_weights",
-        template("PadWeights", work.storage_type),
-        (ceil_div(max(n_rows * n_columns // 4, n_biases), THREADS), 1),
-        THREADS,
-        (*sources, weights, biases, *shape, n_rows, n_columns, transposes, *gap, n_biases),
-    )
 
 
 def add_splits(

@@ -70,7 +70,7 @@ def has_curvatures(network: NetworkSpec) -> bool:
 
 
 def second_order(layers: Layers, request: Request) -> list[Launch]:
-    return _DualPasses(layers, request).launches()
+    return layers.weights.ahead_of(_DualPasses(layers, request).launches())
 
 
 class _DualPasses:

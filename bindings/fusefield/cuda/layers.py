@@ -25,6 +25,7 @@ from fusefield.cuda.launch import (
     template,
 )
 from fusefield.cuda.layer_launches import Block, Layer, Scaled
+from fusefield.cuda.padded_weights import PaddedWeights
 from fusefield.cuda.workspace import N_SAMPLES, ROWS, Workspace, X
 
 RECORD, ENCODED_GRADIENT, GRADIENT, ADDS_TO_GRADIENT = (Slot(ROWS.index + i) for i in range(1, 5))
@@ -84,10 +85,7 @@ class Layers:
         slope_bits = _SLOPE_BITS.get(self.network.activation, 8 * work.dtype.itemsize)
         self.slope_bytes = self.gemm.n_tile_elements(self.width) * slope_bits // 8
 
-        shapes = [layer.padded_shape for layer in self.layers]
-        self._weights = work.allocate(max(m * n for m, n in shapes) * work.dtype.itemsize)
-        n_biases = max(m for m, _ in shapes) + between.SPARE_BIASES
-        self._biases = work.allocate(4 * n_biases) if self.network.bias else NULL
+        self.weights = PaddedWeights(work, self.layers)
         self.record_bytes = 0
         self.record = self.new_record(self._extend_record)
 
@@ -114,7 +112,7 @@ class Layers:
         if output_dtype:
             activation = activation_type(self.network, self.network.output_activation)
             launches += self._last_layer(record, ROWS, output_dtype, activation)
-        return launches
+        return self.weights.ahead_of(launches)
 
     def backward(self, upstream_dtype: torch.dtype, wanted: tuple[bool, bool]) -> list[Launch]:
         """To the float32 gradients of the encoded inputs and of the parameters, if `wanted`."""
@@ -123,7 +121,8 @@ class Layers:
         launches, sums = self.output_sums(self.record)
         head, deltas, scales = self.head(upstream_dtype, sums)
         inputs, rule = self.own_inputs(self.record), self.by_slopes(self.record)
-        return launches + head + self.walk_back(deltas, scales, inputs, rule, gradients)
+        launches += head + self.walk_back(deltas, scales, inputs, rule, gradients)
+        return self.weights.ahead_of(launches)
 
     def fill(self, record: Record, curvatures: Sequence[Curvatures] = ()) -> list[Launch]:
         """Runs all but the last layer."""
@@ -142,7 +141,9 @@ class Layers:
             if i < self.network.n_hidden_layers:
                 slopes = record.slopes[i] if record.slopes else NULL
                 others = curvatures[i] if curvatures else (NULL, NULL, 0.0)
-                epilogue = Epilogue(activate, (self._biases, slopes, *others), work.dtype)
+                epilogue = Epilogue(
+                    activate, (self.weights.biases(layer), slopes, *others), work.dtype
+                )
                 launches += self.through(layer, inputs, record.inputs[i + 1], epilogue)
         return launches
 
@@ -151,11 +152,8 @@ class Layers:
     ) -> list[Launch]:
         """The layer's first `n` sums, or all its padded ones."""
         m, k = layer.padded_shape
-        transposes = self.gemm.transposes_weights
-        return [
-            between.pad_weights(self.work, layer, self._weights, self._biases, transposes),
-            self.gemm.by_weights(inputs, self._weights, results, n or m, k, epilogue),
-        ]
+        launches, weights = self.weights.place(layer, self.gemm.transposes_weights)
+        return [*launches, self.gemm.by_weights(inputs, weights, results, n or m, k, epilogue)]
 
     def from_column(self, rows: Rows, column: int) -> Rows:
         return Rows(rows.address + column * self.work.dtype.itemsize, rows.stride)
@@ -250,7 +248,7 @@ class Layers:
     def _last_layer(
         self, record: Record, outputs: Slot, dtype: torch.dtype, activation: str
     ) -> list[Launch]:
-        epilogue = plain_activation(dtype, activation, self._biases)
+        epilogue = plain_activation(dtype, activation, self.weights.biases(self.layers[-1]))
         n_outputs = self.network.n_outputs
         return self.through(self.layers[-1], record.inputs[-1], outputs, epilogue, n_outputs)
 
@@ -267,8 +265,5 @@ class Layers:
         self, block: Block, deltas: Scaled, results: Slot, epilogue: Epilogue
     ) -> list[Launch]:
         (m, n), transposes = block.padded_shape, not self.gemm.transposes_weights
-        alone = Layer(block, None, None)
-        return [
-            between.pad_weights(self.work, alone, self._weights, NULL, transposes),
-            self.gemm.by_weights(deltas.rows, self._weights, results, n, m, epilogue),
-        ]
+        launches, weights = self.weights.place(Layer(block, None, None), transposes)
+        return [*launches, self.gemm.by_weights(deltas.rows, weights, results, n, m, epilogue)]
