@@ -94,6 +94,19 @@ def test_sums_over_samples(real_gpu, precision, n):
         assert_close(got, want, tolerance(precision, torch.float32), f"{n_samples}x{m}")
 
 
+def test_tf32_rounds_to_nearest_and_keeps_inf_and_nan(real_gpu):
+    precision, step = PRECISIONS["tf32"], 2.0**-10
+    precision.skip_unless_on(real_gpu)
+    cases = [(1 + 0.49 * step, 1), (1 + 0.51 * step, 1 + step), (2 - 0.49 * step, 2)]
+    cases += [(2 - 0.51 * step, 2 - step), (0, 0), (torch.inf, torch.inf)]
+    pairs = torch.tensor(cases, device=real_gpu.device)
+    nans = torch.tensor([[2**31 - 1] * 2, [-1] * 2], dtype=torch.int32).view(torch.float32)
+    given, want = torch.cat((pairs, -(2.0**40) * pairs, nans.to(pairs), pairs[:2])).T
+    left = given[None].contiguous()
+    got = over_samples(real_gpu, precision, left, torch.ones_like(left))[:, 0]
+    torch.testing.assert_close(got, want.double(), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("n", RESULT_WIDTHS)
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=["int8", "float8"])
 def test_eight_bits(real_gpu, dtype, n):

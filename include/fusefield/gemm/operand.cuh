@@ -25,14 +25,14 @@ struct Operand {
     const int top = Transposed ? l : first, left = Transposed ? first : l;
     const int rows_left = (Transposed ? k : extent) - top;
     const int columns_left = (Transposed ? extent : k) - left;
-    const T* const corner = matrix + i64(top) * stride + left;
+    const T* const corner = matrix + u64(u32(top)) * u32(stride) + u32(left);
     constexpr int across = n_columns / per_copy;
     static_assert(n_rows * across % Threads == 0);
 #pragma unroll
     for (int round = 0; round < n_rows * across / Threads; ++round) {
       const u32 copy = round * Threads + threadIdx.x % Threads;
       const int row = copy / across, column = copy % across * per_copy;
-      copy_or_clear(&values[row][column], corner + (row * stride + column),
+      copy_or_clear(&values[row][column], corner + u32(row * stride + column),
                     row < rows_left && column < columns_left);
     }
   }

@@ -22,9 +22,11 @@ struct TurnedOperand {
   DEVICE void load(const float* matrix, int stride, int extent, int k, int first, int l) {
     const int top = threadIdx.x / 8, left = threadIdx.x % 8;
     const int rows_left = l < k ? extent - first - top : 0;
-    const float* from = matrix + i64(first + top) * stride + l + left;
+    // Unsigned offsets take fewer instructions, and these run in the innermost loop.
+    const float* const corner = matrix + i64(first + top) * stride + left + u32(l);
 #pragma unroll
-    for (int row = 0; row < tile_height; row += Threads / 8, from += Threads / 8 * stride) {
+    for (int row = 0; row < tile_height; row += Threads / 8) {
+      const float* const from = corner + u32(row * stride);
 #pragma unroll
       for (int column = 0; column < depth; column += 8) {
         float& to = values[left + column][top + row];

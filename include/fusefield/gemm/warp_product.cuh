@@ -71,8 +71,7 @@ struct WarpProduct {
       for (int i = 0; i < 4; ++i) blocks[i] = __float_as_uint(*at(i, lane / 4, lane % 4));
     }
     if constexpr (is_same<T, float>) {
-      // The tensor cores drop 13 bits. Half their range makes that a rounding; NaN must not wrap.
-      for (u32& bits : blocks) bits += fabsf(__uint_as_float(bits)) < 3.4e38f ? 0x1000 : 0;
+      for (u32& bits : blocks) bits = round_to_tf32(bits);
     }
   }
 

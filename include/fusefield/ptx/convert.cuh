@@ -52,6 +52,16 @@ DEVICE Pair unpack(u32 packed) {
   return pair;
 }
 
+// For the tensor cores, which drop the lowest 13 bits.
+DEVICE u32 round_to_tf32(u32 bits) {
+#if FUSEFIELD_ARCH >= 90
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+#else
+  return bits + (fabsf(__uint_as_float(bits)) < 3.4e38f ? 0x1000 : 0);  // NaN must not wrap
+#endif
+}
+
 DEVICE u32 multiply_half_pairs(u32 a, u32 b) {
   asm("mul.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;

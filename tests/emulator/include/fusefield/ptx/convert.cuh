@@ -22,6 +22,12 @@ Pair unpack(u32 packed) {
   return {widen(u16(packed)), widen(packed >> 16)};
 }
 
+inline u32 round_to_tf32(u32 bits) {
+  const bool is_finite = (bits & 0x7f800000) != 0x7f800000;
+  const u32 half_step = FUSEFIELD_ARCH >= 90 ? 0xfff + (bits >> 13 & 1) : 0x1000;
+  return is_finite ? bits + half_step : bits;
+}
+
 inline u32 multiply_half_pairs(u32 a, u32 b) {
   const Pair left = unpack<half>(a), right = unpack<half>(b);
   return pack<half>(left.x * right.x, left.y * right.y);
