@@ -122,3 +122,10 @@ def test_missing_headers_say_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setattr(cutlass, "THIRD_PARTY_DIR", tmp_path)
     with pytest.raises(KernelError, match="CUTLASS's headers.*install Fusefield again"):
         cutlass.fingerprint.__wrapped__()
+
+
+def test_a_pass_pads_its_small_matrices_once_and_before_all_else():
+    network = mlp(20, 2, "Tanh", "Sigmoid", bias=True, skip_connections=[1])
+    launches = second_order_pass(limits_of(90, 132), PRECISIONS["float16"], network)
+    paddings = [(i, each.blocks[1]) for i, each in enumerate(launches) if "Pad" in each.kernel]
+    assert paddings == [(0, 7)]  # three layers forward, and their four blocks back

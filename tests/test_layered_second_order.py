@@ -73,7 +73,7 @@ def distance_field(gpu, precision=FLOAT16, activation="Softplus"):
 @pytest.mark.parametrize("room", [0, 4000, 2**23], ids=["none", "some", "all"])
 def test_however_many_matrices_are_padded_ahead(any_gpu, monkeypatch, room):
     monkeypatch.setattr(padded_weights, "_MAX_BYTES_AHEAD", room)
-    network = with_keys(20, 9, "Tanh", "Sigmoid", skips=[4])  # more than one launch takes
+    network = with_keys(20, 9, "Tanh", "Sigmoid", skips=[4])  # too many for one launch
     check(any_gpu, layered(any_gpu, FLOAT32, network), FLOAT32, of_values=1)
 
 

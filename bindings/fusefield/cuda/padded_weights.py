@@ -27,7 +27,7 @@ class PaddedWeights:
     def __init__(self, work: Workspace, layers: Sequence[Layer]) -> None:
         self._work = work
         sizes = [self._n_bytes(layer) for layer in layers]
-        self._room = min(sum(sizes), _MAX_BYTES_AHEAD)
+        self._room = min(2 * sum(sizes), _MAX_BYTES_AHEAD)  # a pass may need them both ways
         self._next, self._turns = work.allocate(self._room), work.allocate(max(sizes))
         self._biases = {each: work.allocate(4 * _n_biases(each)) for each in layers if each.biases}
         self._places: dict[tuple[Layer, bool], Slot] = {}
