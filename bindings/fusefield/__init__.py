@@ -1,7 +1,7 @@
 """Neural fields for PyTorch: encodings, fused networks, losses and optimizers."""
 
 from fusefield.config.files import load_config
-from fusefield.errors import CheckpointError, ConfigError, KernelError
+from fusefield.errors import CheckpointError, ConfigError, KernelError, StalledError
 from fusefield.loss import Loss
 from fusefield.modules import Encoding, Network, NetworkWithInputEncoding
 from fusefield.optimizer import Optimizer
@@ -20,6 +20,7 @@ __all__ = [
     "NetworkWithInputEncoding",
     "Optimizer",
     "QuantizedModel",
+    "StalledError",
     "Trainer",
     "compile_kernel",
     "load_config",

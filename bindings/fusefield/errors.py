@@ -11,3 +11,7 @@ class ConfigError(ValueError):
 
 class KernelError(RuntimeError):
     """A GPU kernel could not be compiled, loaded or launched."""
+
+
+class StalledError(RuntimeError):
+    """A Trainer has skipped many steps in a row. The message names the cause."""
