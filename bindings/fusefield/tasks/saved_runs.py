@@ -31,6 +31,7 @@ class SavedRun:
     domain: Domain
     checksum: int
     progress: Progress
+    model_follows_data: bool = False
 
     def to_metadata(self) -> dict[str, Any]:
         stored = {
@@ -39,6 +40,7 @@ class SavedRun:
             "domain": self.domain.to_json(),
             "checksum": self.checksum,
             "progress": asdict(self.progress),
+            "model_follows_data": self.model_follows_data,
         }
         return {_KEY: stored}
 
@@ -52,7 +54,8 @@ class SavedRun:
             if stored["format"] != _FORMAT:
                 raise TaskError(f"{path} is from a newer Fusefield; upgrade to read it")
             domain, progress = Domain.from_json(stored["domain"]), Progress(**stored["progress"])
-            return SavedRun(stored["experiment"], domain, stored["checksum"], progress)
+            follows = stored.get("model_follows_data", False)
+            return SavedRun(stored["experiment"], domain, stored["checksum"], progress, follows)
         except (KeyError, TypeError, ValueError) as error:
             raise TaskError(f"{path} has a damaged description of its run: {error!r}") from error
 
