@@ -25,6 +25,15 @@ parser.add_argument("--steps", type=int, default=1000 if on_gpu else 400)
 parser.add_argument("--batch", type=int, default=2**18 if on_gpu else 2**13)
 parser.add_argument("--out", type=Path, default=Path("reconstruction.png"))
 args = parser.parse_args()
+if min(args.steps, args.batch) < 1:
+    parser.error("--steps and --batch must be at least 1")
+if not args.image.is_file():
+    parser.error(f"there is no file {args.image}")
+if args.out.exists() and args.out.samefile(args.image):
+    parser.error(f"the input {args.image} would be overwritten; choose another --out")
+out_format = Image.registered_extensions().get(args.out.suffix.lower())
+if out_format not in Image.SAVE or args.out.is_dir() or not args.out.parent.is_dir():
+    parser.error(f"--out must name a picture in an existing folder, not {args.out}")
 
 with Image.open(args.image) as file:
     if file.mode.startswith(("I", "F")):
@@ -44,9 +53,6 @@ config = fusefield.load_config(DATA_DIR / "config_hash.json")
 model = fusefield.NetworkWithInputEncoding(2, n_channels, config["encoding"], config["network"])
 loss_fn = fusefield.Loss(config["loss"])
 optimizer = fusefield.Optimizer(model, config["optimizer"])
-# On a GPU the output is float16, and so is its gradient, which a mean over a large batch would
-# round to zero without loss scaling. The second name is for PyTorch before 2.3.
-scaler = getattr(torch, "GradScaler", torch.cuda.amp.GradScaler)(enabled=on_gpu)
 
 torch.manual_seed(0)
 for step in range(1, args.steps + 1):
@@ -54,9 +60,8 @@ for step in range(1, args.steps + 1):
     loss = loss_fn(model(points), sample_image(points))
 
     optimizer.zero_grad()
-    torch.autograd.backward(scaler.scale(loss))
-    scaler.step(optimizer)
-    scaler.update()
+    loss.backward()
+    optimizer.step()
     if step % 100 == 0:
         print(f"step {step}: loss {loss.item():.5f}")
 
@@ -64,7 +69,7 @@ x = (torch.arange(width, device=device) + 0.5) / width
 y = (torch.arange(height, device=device) + 0.5) / height
 pixel_centres = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=-1)
 with torch.no_grad():
-    fit = torch.cat([model(rows).float().clamp(0, 1) for rows in pixel_centres.split(32)])
+    fit = torch.cat([model(rows).clamp(0, 1) for rows in pixel_centres.split(32)])
 
 Image.fromarray((fit * 255).round().byte().cpu().numpy()).save(args.out)
 print(f"PSNR {-10 * (fit - image).square().mean().log10():.2f} dB; wrote {args.out}")

@@ -33,6 +33,17 @@ parser.add_argument("--width", type=int, default=400 if on_gpu else 96, help="of
 parser.add_argument("--bound", type=float, help="half the cube's side (default: from the file)")
 parser.add_argument("--out", type=Path, default=Path("nerf.png"))
 args = parser.parse_args()
+if min(args.steps, args.rays, args.samples, args.width) < 1:
+    parser.error("--steps, --rays, --samples and --width must be at least 1")
+out_format = Image.registered_extensions().get(args.out.suffix.lower())
+if out_format not in Image.SAVE or args.out.is_dir() or not args.out.parent.is_dir():
+    parser.error(f"--out must name a picture in an existing folder, not {args.out}")
+
+
+def as_input(path: Path) -> Path:
+    if args.out.exists() and args.out.samefile(path):
+        parser.error(f"the input {path} would be overwritten; choose another --out")
+    return path
 
 
 def camera_rays(pose: Tensor, width: int, height: int, fx: float, fy: float, cx: float, cy: float):
@@ -46,12 +57,12 @@ def camera_rays(pose: Tensor, width: int, height: int, fx: float, fy: float, cx:
 def load_views(folder: Path) -> tuple[list[Tensor], float]:
     """For each view (height, width, 10): rays, then RGBA. Also half the scene's width."""
     names = [folder / "transforms.json", folder / "transforms_train.json"]
-    scene = json.loads(next(filter(Path.exists, names), names[0]).read_bytes())
+    scene = json.loads(as_input(next(filter(Path.exists, names), names[0])).read_bytes())
     views = []
     for frame in scene["frames"]:
         camera = scene | frame  # a frame may have a lens of its own
         path = folder / frame["file_path"].replace("\\", "/")
-        with Image.open(path if path.is_file() else f"{path}.png") as file:
+        with Image.open(as_input(path if path.is_file() else Path(f"{path}.png"))) as file:
             image = file.convert("RGBA")
         w, h = camera.get("w", image.width), camera.get("h", image.height)
         fx = camera.get("fl_x") or w / 2 / math.tan(camera["camera_angle_x"] / 2)

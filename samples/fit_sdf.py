@@ -20,7 +20,6 @@ import fusefield
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-LOSS_SCALE = 1024  # the gradient of float16 outputs would round to zero
 CONFIG = {
     "encoding": {
         "otype": "HashGrid",
@@ -91,7 +90,9 @@ def rough_distances(places: Tensor, points: Tensor, normals: Tensor) -> Tensor:
 
 def fit(points: Tensor, normals: Tensor, n_steps: int, batch: int) -> torch.nn.Module:
     field = fusefield.NetworkWithInputEncoding(3, 1, CONFIG["encoding"], CONFIG["network"])
-    optimizer = fusefield.Optimizer(field, {"otype": "Adam", "learning_rate": 5e-3})
+    # A tiny epsilon, because so are the gradients of a grid's entries.
+    adam = {"otype": "Adam", "learning_rate": 5e-3, "epsilon": 1e-11, "l2_reg": 1e-11}
+    optimizer = fusefield.Optimizer(field, adam)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, n_steps)
     n_levels, n = field.active_levels, batch // 2
     places = 2 * torch.rand(16 * n, 3, device=DEVICE) - 1
@@ -110,7 +111,7 @@ def fit(points: Tensor, normals: Tensor, n_steps: int, batch: int) -> torch.nn.M
             + 0.1 * (gradients.norm(dim=1) - 1).square().mean()
         )
         optimizer.zero_grad()
-        (LOSS_SCALE * loss).backward()
+        loss.backward()
         optimizer.step()
         schedule.step()
     return field
@@ -177,6 +178,11 @@ def main() -> None:
     except ValueError as error:
         parser.error(f"cannot use {args.cloud}: {error}")
     points, normals, centre, scale = cloud
+    for result in (args.out / name for name in ("field.pt", "mesh.obj", "picture.png")):
+        if result.is_dir():
+            parser.error(f"cannot write {result}: it is a folder")
+        if args.cloud and result.exists() and result.samefile(args.cloud):
+            parser.error(f"the input {args.cloud} would be overwritten; choose another --out")
 
     field = fit(points, normals, args.steps, args.batch)
     torch.save({"config": CONFIG, "state": field.state_dict()}, args.out / "field.pt")

@@ -76,12 +76,15 @@ def main() -> None:
     args = parser.parse_args()
     if not 1 <= args.size <= 2**14:
         parser.error(f"--size must be from 1 to {2**14}")
-    if not (args.folder / "field.pt").is_file():
+    source, picture = args.folder / "field.pt", args.folder / "traced.png"
+    if not source.is_file():
         parser.error(f"there is no field.pt in {args.folder}: run samples/fit_sdf.py first")
+    if picture.exists() and picture.samefile(source):
+        parser.error(f"the input {source} would be overwritten, because {picture} is a link to it")
     if not torch.cuda.is_available():
         parser.error("a kernel needs an NVIDIA GPU; fit_sdf.py's picture.png is made without one")
 
-    saved = torch.load(args.folder / "field.pt", map_location="cpu", weights_only=True)
+    saved = torch.load(source, map_location="cpu", weights_only=True)
     config = saved["config"]
     field = fusefield.NetworkWithInputEncoding(3, 1, config["encoding"], config["network"])
     field.load_state_dict(saved["state"])
@@ -89,8 +92,8 @@ def main() -> None:
     trace = fusefield.compile_kernel(field.device_function("field") + TRACER, "trace")
     pixels = torch.empty(args.size, args.size, 3, dtype=torch.uint8, device=field.params.device)
     trace(args.size**2, field.params, pixels, args.size)
-    Image.fromarray(pixels.cpu().numpy()).save(args.folder / "traced.png")
-    print(f"The picture is in {args.folder / 'traced.png'}")
+    Image.fromarray(pixels.cpu().numpy()).save(picture)
+    print(f"The picture is in {picture}")
 
 
 if __name__ == "__main__":

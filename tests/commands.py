@@ -1,7 +1,10 @@
 """Running the `fusefield` command in this process, on small files."""
 
+import csv
 import json
+import runpy
 import signal
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +15,7 @@ from fusefield import Trainer
 from fusefield.cli import main
 from fusefield.resources import DATA_DIR
 
+SAMPLES = Path(__file__).parents[1] / "samples"
 SMALL_CONFIG = {
     "encoding": {"otype": "HashGrid", "n_levels": 2, "log2_hashmap_size": 10},
     "network": {"otype": "FullyFusedMLP", "n_neurons": 16, "n_hidden_layers": 1},
@@ -38,6 +42,39 @@ def workspace(request, tmp_path, monkeypatch):
 def fit(*options, data="photo.png"):
     defaults = ["--config", "small.json", "--steps", "3", "--batch", "256", "--device", "cpu"]
     return main(["fit", data, *defaults, *options])
+
+
+def write_experiment(path="e.json", **keys):
+    usual = {"parent": "small.json", "data": "photo.png", "schedule": {"steps": 20, "batch": 128}}
+    Path(path).write_text(json.dumps(usual | keys))
+
+
+def run(*options, experiment="e.json", device="cpu"):
+    return main(["run", experiment, "--device", device, *options])
+
+
+def table_of(folder):
+    with Path(folder, "sweep.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def fail_at_step(monkeypatch, failing_step, error):
+    real_step, calls = Trainer.step, []
+
+    def step(*arguments):
+        calls.append(None)
+        if len(calls) == failing_step:
+            raise error
+        return real_step(*arguments)
+
+    monkeypatch.setattr(Trainer, "step", step)
+
+
+def run_sample(name, *arguments):
+    """Returns the sample's global names."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [name, *map(str, arguments)])
+        return runpy.run_path(str(SAMPLES / name), run_name="__main__")
 
 
 def read_json(path):

@@ -1,8 +1,6 @@
 """samples/fit_sdf.py and samples/trace_sdf.py."""
 
 import runpy
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,17 +8,7 @@ import torch
 from PIL import Image
 
 import fusefield
-
-SAMPLES = Path(__file__).parents[1] / "samples"
-
-
-@pytest.fixture
-def run(monkeypatch):
-    def run_sample(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        return runpy.run_path(str(SAMPLES / name), run_name="__main__")
-
-    return run_sample
+from commands import SAMPLES, run_sample
 
 
 def read_mesh(path):
@@ -34,13 +22,13 @@ def volume(vertices, triangles):
     return np.linalg.det((vertices - vertices.mean(0))[triangles]).sum() / 6
 
 
-def test_a_cloud_gives_a_closed_mesh_in_its_own_coordinates(run, tmp_path):
+def test_a_cloud_gives_a_closed_mesh_in_its_own_coordinates(tmp_path):
     normals = np.random.default_rng(0).normal(size=(2000, 3))
     normals /= np.linalg.norm(normals, axis=1, keepdims=True)
     centre, radius = np.array([100, -20, 3]), 7
     np.savetxt(tmp_path / "ball.xyz", np.hstack((centre + radius * normals, normals)))
     sizes = "--steps", 50, "--batch", 512, "--resolution", 16
-    run("fit_sdf.py", tmp_path / "ball.xyz", *sizes, "--out", tmp_path)
+    run_sample("fit_sdf.py", tmp_path / "ball.xyz", *sizes, "--out", tmp_path)
 
     vertices, triangles = read_mesh(tmp_path / "mesh.obj")
     assert np.abs(np.linalg.norm(vertices - centre, axis=1) / radius - 1).max() < 0.05
@@ -60,11 +48,11 @@ def test_a_cloud_gives_a_closed_mesh_in_its_own_coordinates(run, tmp_path):
         (None, "cannot use"),
     ],
 )
-def test_a_useless_cloud_is_refused(run, tmp_path, capsys, content, message):
+def test_a_useless_cloud_is_refused(tmp_path, capsys, content, message):
     path = tmp_path / "cloud.npy"
     path.touch() if content is None else np.save(path, content)
     with pytest.raises(SystemExit):
-        run("fit_sdf.py", path, "--out", tmp_path)
+        run_sample("fit_sdf.py", path, "--out", tmp_path)
     assert message in capsys.readouterr().err
 
 
@@ -89,14 +77,14 @@ def test_the_tracer_compiles():
         fusefield.compile_kernel(source, "trace")(1, field.params, field.params, 1)
 
 
-def test_the_default_shape_is_fitted_and_traced(own_gpu, run, tmp_path):
-    distance = run("fit_sdf.py", "--out", tmp_path)["linked_rings"]
+def test_the_default_shape_is_fitted_and_traced(own_gpu, tmp_path):
+    distance = run_sample("fit_sdf.py", "--out", tmp_path)["linked_rings"]
     vertices, triangles = read_mesh(tmp_path / "mesh.obj")
     assert distance(torch.from_numpy(vertices)).abs().max() < 0.005 * 2
     assert volume(vertices, triangles) == pytest.approx(4 * np.pi**2 * 0.46 * 0.15**2, rel=0.01)
 
     stepwise = np.asarray(Image.open(tmp_path / "picture.png"))
-    run("trace_sdf.py", tmp_path, "--size", len(stepwise))
+    run_sample("trace_sdf.py", tmp_path, "--size", len(stepwise))
     traced = np.asarray(Image.open(tmp_path / "traced.png"))
     shapes = [picture.min(2) < 255 for picture in (stepwise, traced)]
     assert (shapes[0] & shapes[1]).sum() > 0.97 * (shapes[0] | shapes[1]).sum()
