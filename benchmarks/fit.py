@@ -4,7 +4,7 @@
 
 quality    PSNR and time of the whole command with its defaults, on the CPU
 scaling    time and peak memory of fitting, and of rendering, at M and at 10 M megapixels
-overhead   on a GPU, the time of its steps over that of as many bare Trainer steps
+overhead   on a GPU, its PSNR, and the time of its steps over that of as many bare Trainer steps
 
 It exits with 1 if a target is missed.
 """
@@ -29,7 +29,8 @@ import fusefield
 from fusefield import cli
 from fusefield.resources import DATA_DIR
 
-MIN_PSNR, MAX_SECONDS = 33, 60
+MIN_PSNR, MAX_SECONDS = 38, 60
+MIN_GPU_PSNR = 39
 MAX_GROWTH = 10
 MAX_OVERHEAD = 1.3
 N_ROUNDS = 3
@@ -114,9 +115,10 @@ def overhead(folder: Path) -> bool:
     rounds = [", ".join(f"{1e6 * each:.1f}" for each in times) for times in (ours, bare)]
     print(
         f"overhead: a step of the fit takes {rounds[0]} us, and a bare one {rounds[1]} us:"
-        f" {ratio:.2f} times, for {metrics['psnr']:.2f} dB; the target is {MAX_OVERHEAD} at most"
+        f" {ratio:.2f} times, for {metrics['psnr']:.2f} dB;"
+        f" the targets are {MAX_OVERHEAD} at most and {MIN_GPU_PSNR} dB"
     )
-    return ratio <= MAX_OVERHEAD
+    return ratio <= MAX_OVERHEAD and metrics["psnr"] > MIN_GPU_PSNR
 
 
 def main() -> int:

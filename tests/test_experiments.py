@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 import signal
@@ -12,7 +11,16 @@ import pytest
 import torch
 from PIL import Image
 
-from commands import read_json, read_metrics, signal_at_step, snapshot, workspace  # noqa: F401
+from commands import (  # noqa: F401
+    read_json,
+    read_metrics,
+    run,
+    signal_at_step,
+    snapshot,
+    table_of,
+    workspace,
+    write_experiment,
+)
 from fusefield import Trainer
 from fusefield.cli import main
 from fusefield.resources import DATA_DIR
@@ -29,15 +37,6 @@ def _experiment(workspace):  # noqa: F811
     write_experiment()
 
 
-def write_experiment(path="e.json", **keys):
-    usual = {"parent": "small.json", "data": "photo.png", "schedule": {"steps": 20, "batch": 128}}
-    Path(path).write_text(json.dumps(usual | keys))
-
-
-def run(*options, experiment="e.json", device="cpu"):
-    return main(["run", experiment, "--device", device, *options])
-
-
 def params_of(folder):
     return Trainer.load(Path(folder, "checkpoint.safetensors"), "cpu").model.params
 
@@ -45,11 +44,6 @@ def params_of(folder):
 def history_of(folder):
     lines = Path(folder, "metrics.jsonl").read_text().splitlines()
     return [{**json.loads(line), "seconds": 0} for line in lines]
-
-
-def table_of(folder):
-    with Path(folder, "sweep.csv").open() as file:
-        return list(csv.DictReader(file))
 
 
 def assert_same_run(folder, other):

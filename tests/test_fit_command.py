@@ -1,8 +1,6 @@
 import errno
 import json
-import runpy
 import signal
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +9,21 @@ import tifffile
 import torch
 from PIL import Image
 
-from commands import SMALL_CONFIG, fit, read_metrics, signal_at_step, snapshot, workspace  # noqa: F401
+from commands import (  # noqa: F401
+    SMALL_CONFIG,
+    fail_at_step,
+    fit,
+    read_metrics,
+    run_sample,
+    signal_at_step,
+    snapshot,
+    workspace,
+)
 from fusefield import Trainer
 from fusefield.cli import main
 from fusefield.tasks import output_folder
 from fusefield.tasks.devices import cpu_threads_for
 from fusefield.tasks.readers import read_data
-
-SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 @pytest.fixture
@@ -33,18 +38,6 @@ def write_config(config):
 def psnr_of(path, original="photo.png"):
     ours, theirs = (np.asarray(Image.open(each)) / 255 for each in (path, original))
     return -10 * np.log10(np.mean((ours - theirs) ** 2))
-
-
-def fail_at_step(monkeypatch, failing_step, error):
-    real_step, calls = Trainer.step, []
-
-    def step(*arguments):
-        calls.append(None)
-        if len(calls) == failing_step:
-            raise error
-        return real_step(*arguments)
-
-    monkeypatch.setattr(Trainer, "step", step)
 
 
 def test_a_fit_learns_the_image_and_reports_it_truly(capsys):
@@ -304,16 +297,9 @@ def test_threads_are_lowered_only_where_they_do_not_pay(
     assert calls == changes
 
 
-def run_sample(monkeypatch, capsys, name, *arguments):
-    """Returns the PSNR that it prints last."""
-    monkeypatch.setattr(sys, "argv", [name, *arguments])
-    runpy.run_path(str(SAMPLES / name), run_name="__main__")
-    return float(capsys.readouterr().out.rpartition("PSNR ")[2].split()[0])
-
-
-def test_the_sample_learns_the_image(monkeypatch, capsys):
-    options = "photo.png", "--steps", "60", "--batch", "512"
-    printed = run_sample(monkeypatch, capsys, "fit_image.py", *options)
+def test_the_sample_learns_the_image(capsys):
+    run_sample("fit_image.py", "photo.png", "--steps", 60, "--batch", 512)
+    printed = float(capsys.readouterr().out.rpartition("PSNR ")[2].split()[0])
     assert psnr_of("reconstruction.png") == pytest.approx(printed, abs=0.05)
     assert printed > 17
 
@@ -324,7 +310,7 @@ def test_the_default_fit_on_a_gpu_reaches_its_quality():
     assert main(["fit"]) == 0
     metrics = read_metrics()
     assert (metrics["backend"], metrics["steps"], metrics["batch"]) == ("cuda", 1000, 2**18)
-    assert metrics["psnr"] >= 37.5
+    assert metrics["psnr"] >= 39
 
 
 def test_the_rate_cools_down_over_the_last_fifth():

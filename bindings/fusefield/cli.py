@@ -4,6 +4,7 @@ import signal
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -11,11 +12,13 @@ import torch
 from fusefield.config.files import load_config
 from fusefield.errors import CheckpointError, ConfigError, KernelError
 from fusefield.tasks import describing, output_folder, rendering, run
+from fusefield.tasks.console import outliving_the_console
 from fusefield.tasks.devices import choose_device
 from fusefield.tasks.errors import TaskError
 from fusefield.tasks.experiment import MODEL_SECTIONS, caching_reader
-from fusefield.tasks.messages import tell
+from fusefield.tasks.messages import print_result, tell
 from fusefield.tasks.options import build_parser
+from fusefield.tasks.plans import plan_alone
 from fusefield.tasks.saved_runs import checkpoint_at
 from fusefield.tasks.sweep import run_sweep
 from fusefield.tasks.team import Team, joining
@@ -28,6 +31,12 @@ EXIT_SIGNALLED = 128  # plus the signal's number, as shells report it
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A failure with a known cause is one line."""
     arguments = build_parser().parse_args(argv)
+    writes_files = arguments.command in ("fit", "run", "render")
+    with outliving_the_console() if writes_files else nullcontext():
+        return _exit_status_of(arguments)
+
+
+def _exit_status_of(arguments: Namespace) -> int:
     commands = {"fit": _fit, "run": _run, "render": _render, "info": _info, "doctor": _doctor}
     told = set[str]()
 
@@ -78,7 +87,7 @@ def _run(arguments: Namespace) -> int:
         outcome = run_sweep(variants, folder, if_exists, caching_reader(), team)
     if team.leads:
         table, plot = folder / output_folder.SWEEP_TABLE, folder / output_folder.SWEEP_PLOT
-        print(f"{outcome.table}\nWrote {table}, {plot} and a folder for each run")
+        print_result(f"{outcome.table}\nWrote {table}, {plot} and a folder for each run")
     if {"interrupted", "not run"} & set(outcome.statuses):
         return _interrupted(outcome.signal_number, team)
     if "finished" not in outcome.statuses:
@@ -88,13 +97,11 @@ def _run(arguments: Namespace) -> int:
 
 def _run_one(variant: Variant, folder: Path, if_exists: output_folder.IfExists, team: Team) -> int:
     read = caching_reader()
-    plan = run.plan(variant, folder, if_exists, read, team)
-    metrics, signal_number = run.run_alone(plan, read, team)
+    plan = plan_alone(variant, folder, if_exists, read, team)
+    result, signal_number = run.run_alone(plan, read, team)
+    metrics = result.metrics
     if metrics["status"] == "diverged":
-        raise TaskError(
-            f"the fit diverged: its loss or output is not finite at step {metrics['steps']}; "
-            f"try a lower optimizer.learning_rate (see {folder / output_folder.METRICS})"
-        )
+        raise TaskError(f"the fit diverged: {result.divergence}")
     if team.leads:
         print(
             "PSNR {psnr:.2f} dB after {steps} steps of {batch} samples in {seconds:.2f} s"
@@ -108,7 +115,7 @@ def _run_one(variant: Variant, folder: Path, if_exists: output_folder.IfExists, 
                 )
             )
         names = sorted(path.name for path in output_folder.results_in(folder))
-        print(f"Wrote {folder}: {', '.join(names)}")
+        print_result(f"Wrote {folder}: {', '.join(names)}")
     return _interrupted(signal_number, team) if metrics["status"] == "interrupted" else 0
 
 
@@ -127,7 +134,7 @@ def _render(arguments: Namespace) -> int:
 
 
 def _info(arguments: Namespace) -> int:
-    print(
+    print_result(
         describing.describe(
             arguments.file, arguments.overrides, arguments.inputs, arguments.outputs
         )

@@ -5,14 +5,19 @@ from pathlib import Path
 from fusefield.errors import ConfigError
 from fusefield.specs.model import ModelSpec
 from fusefield.tasks.data import format_size
+from fusefield.tasks.defaults import bundled_sections, unscaled_grids
 from fusefield.tasks.errors import TaskError, counted
-from fusefield.tasks.experiment import caching_reader, naming, parse_sections, resolve
+from fusefield.tasks.experiment import Choices, caching_reader, naming, parse_sections, resolve
 from fusefield.tasks.messages import format_table
 from fusefield.tasks.saved_runs import SavedRun, checkpoint_at, header_of
 from fusefield.tasks.variants import Assignment, load_variants, locate
 
 DEFAULT_INPUTS, DEFAULT_OUTPUTS = 2, 3
 _BYTES_PER_PARAMETER = 4
+_UNSCALED = (
+    "A grid has no scale, and is shown as a module builds it. fit and run take its finest level"
+    " from the data; to see that, add --set data.path=FILE."
+)
 
 
 def describe(
@@ -29,8 +34,10 @@ def describe(
     for variant in load_variants(locate(path), overrides):
         config = variant.config()
         if "data" in config or not {"encoding", "network"} & set(config):
-            experiment, data = resolve(variant, read, "cpu")
+            experiment, data = resolve(variant, read, "cpu", Choices())
             config, widths = experiment.sections, (data.n_inputs, data.n_outputs)
+            if n_inputs not in (None, data.n_inputs):  # the data says nothing of such a model
+                config = variant.config(bundled_sections(data))
         else:
             widths = DEFAULT_INPUTS, DEFAULT_OUTPUTS
         widths = n_inputs or widths[0], n_outputs or widths[1]
@@ -41,7 +48,11 @@ def describe(
             raise ConfigError(
                 f"{error} (with --inputs {widths[0]} --outputs {widths[1]})"
             ) from error
-        parts.append((f"== {variant.name} ==\n" if variant.name else "") + describe_model(spec))
+        lines = [f"== {variant.name} =="] if variant.name else []
+        lines.append(describe_model(spec))
+        if unscaled_grids(config.get("encoding", {}), widths[0]):
+            lines.append(_UNSCALED)
+        parts.append("\n".join(lines))
     return "\n\n".join(parts)
 
 

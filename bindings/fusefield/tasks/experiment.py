@@ -8,11 +8,10 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fusefield.config.files import load_config
 from fusefield.config.section import Section
 from fusefield.errors import ConfigError
 from fusefield.optimizers.rule import shortest_decimal
@@ -21,6 +20,7 @@ from fusefield.specs.loss import parse_loss
 from fusefield.specs.model import ModelSpec, parse_network_model
 from fusefield.specs.optimizer import parse_optimizer
 from fusefield.tasks.data import KINDS, Data, Raster, slabs
+from fusefield.tasks.defaults import bundled_sections, default_sections, set_finest_levels
 from fusefield.tasks.domain import VALUE_SCALES, default_value_scale
 from fusefield.tasks.readers import read_data
 from fusefield.tasks.variants import Config, Variant
@@ -31,11 +31,11 @@ MAX_STEPS = 10**9
 MAX_BATCH = 2**24
 # Fixed rather than timed, so that a run can be repeated.
 DEFAULT_STEPS = 1000
+RASTER_STEPS_ON_A_CPU = 2000  # its batches are small; scattered samples would only overfit
 DEFAULT_BATCH = {"cuda": 2**18, "cpu": 2**13}
 # A report waits for a GPU to finish its queue, so there they must be rare.
 _DEFAULT_REPORTS = {"cuda": 25, "cpu": 100}
 _MAX_STEPS_BETWEEN_REPORTS = 1000
-_MAX_INPUTS_FOR_A_GRID = 3
 
 Reader = Callable[[Path, str | None], Data]
 
@@ -50,6 +50,16 @@ class Schedule:
 
 
 @dataclass(frozen=True)
+class Choices:
+    """What a stored run chose where its settings were open. Today's defaults may differ."""
+
+    schedules: dict[str, Config] = field(default_factory=dict)
+    """By the kind of data."""
+    model_follows_data: bool = True
+    """If not, it has the bundled configuration, and the modules' default for a grid's scale."""
+
+
+@dataclass(frozen=True)
 class Experiment:
     path: Path
     kind: str
@@ -59,6 +69,7 @@ class Experiment:
     schedule: Schedule
     seed: int
     spec: ModelSpec
+    model_follows_data: bool
 
     def to_json(self) -> Config:
         """An experiment file that repeats this run."""
@@ -74,9 +85,8 @@ def caching_reader() -> Reader:
 
 
 def resolve(
-    variant: Variant, read: Reader, device_type: str, earlier: Config | None = None
+    variant: Variant, read: Reader, device_type: str, choices: Choices
 ) -> tuple[Experiment, Data]:
-    """`earlier` is the schedule of the run to resume, which another device may have chosen."""
     with naming(variant):
         given = variant.config().get("data", {})
         given = {"path": given} if isinstance(given, str) else given
@@ -92,7 +102,8 @@ def resolve(
             raise source.error("held_out", f"be left out, because {path} is not scattered samples")
         source.warn_about_unknown_keys()
 
-        config = variant.config(default_sections(data))
+        follows_data = choices.model_follows_data
+        config = variant.config((default_sections if follows_data else bundled_sections)(data))
         top = Section({key: config[key] for key in config if key != "data"}, "config")
         top.child("data")  # read above, but a misspelling of it should be told its name
         sections: Config = {name: config[name] if name in top else {} for name in MODEL_SECTIONS}
@@ -100,15 +111,20 @@ def resolve(
         seed = top.integer("seed", 1337, 0, 2**32 - 1)
         # A misspelt section would otherwise give way to the defaults unnoticed.
         top.warn_about_unknown_keys()
+        if follows_data:
+            set_finest_levels(sections["encoding"], data)
         experiment = Experiment(
             path=path,
             kind=data.kind,
             values=values,
             held_out=held_out,
             sections=sections,
-            schedule=_parse_schedule(schedule, device_type, earlier or {}),
+            schedule=_parse_schedule(
+                schedule, data, device_type, choices.schedules.get(data.kind, {})
+            ),
             seed=seed,
             spec=parse_sections(sections, data.n_inputs, data.n_outputs),
+            model_follows_data=follows_data,
         )
         return experiment, data
 
@@ -132,21 +148,6 @@ def parse_sections(sections: Config, n_inputs: int, n_outputs: int) -> ModelSpec
     return spec
 
 
-def default_sections(data: Data) -> Config:
-    if data.kind == "image":
-        return load_config(DATA_DIR / "config_hash.json")
-    if not isinstance(data, Raster) and data.n_inputs > _MAX_INPUTS_FOR_A_GRID:
-        return load_config(DATA_DIR / "config_table.json")
-    config = load_config(DATA_DIR / "config_volume.json")
-    if isinstance(data, Raster):
-        finest = max(data.size)
-    else:  # a finer grid would have cells without a sample, and guess between them
-        finest = round(len(data.inputs) ** (1 / data.n_inputs) / 2)
-    grid = config["encoding"]
-    grid["max_resolution"] = max(finest, grid["base_resolution"])
-    return config
-
-
 def checksum(data: Data) -> int:
     total = zlib.crc32(str(data).encode())
     for array in data.arrays.values():
@@ -155,9 +156,11 @@ def checksum(data: Data) -> int:
     return total
 
 
-def _parse_schedule(config: Any, device_type: str, earlier: Config) -> Schedule:
+def _parse_schedule(config: Any, data: Data, device_type: str, earlier: Config) -> Schedule:
     section = Section(config, "schedule")
-    steps = section.integer("steps", earlier.get("steps", DEFAULT_STEPS), 1, MAX_STEPS)
+    is_slow = device_type == "cpu" and isinstance(data, Raster)
+    usual_steps = RASTER_STEPS_ON_A_CPU if is_slow else DEFAULT_STEPS
+    steps = section.integer("steps", earlier.get("steps", usual_steps), 1, MAX_STEPS)
     batch = section.integer("batch", earlier.get("batch", DEFAULT_BATCH[device_type]), 1, MAX_BATCH)
     interval = min(math.ceil(steps / _DEFAULT_REPORTS[device_type]), _MAX_STEPS_BETWEEN_REPORTS)
     schedule = Schedule(

@@ -74,7 +74,8 @@ def _training(parser: argparse.ArgumentParser, default_folder: str) -> None:
         "--steps",
         type=_count_up_to(experiment.MAX_STEPS),
         metavar="N",
-        help=f"training steps (default: {experiment.DEFAULT_STEPS})",
+        help=f"training steps (default: {experiment.DEFAULT_STEPS}, or"
+        f" {experiment.RASTER_STEPS_ON_A_CPU} for an image or a volume on the CPU)",
     )
     parser.add_argument(
         "--batch",

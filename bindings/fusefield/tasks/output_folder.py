@@ -6,7 +6,7 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -22,8 +22,9 @@ LOSS_CURVE = "loss.png"
 COMPARISON = "comparison.png"
 SWEEP_TABLE = "sweep.csv"
 SWEEP_PLOT = "sweep.png"
+OUTDATED = ".outdated-runs.json"
 PREVIOUS = "previous-fit"
-_FILES = (
+RESULT_NAMES = (
     *(CHECKPOINT, METRICS, RESOLVED, VERSIONS, HISTORY, LOSS_CURVE, COMPARISON),
     *(f"reconstruction{suffix}" for suffix in (".png", ".tif", ".exr", ".npy")),
     *("predictions.npz", SWEEP_TABLE, SWEEP_PLOT),
@@ -32,19 +33,36 @@ _FILES = (
 IfExists = Literal["refuse", "resume", "overwrite", "set aside"]
 
 
+class Inputs:
+    """The files that a command reads, whatever names or links lead to them."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._identities = set(map(self._identity, paths)) - {None}
+
+    def __contains__(self, path: Path) -> bool:
+        return self._identity(path) in self._identities
+
+    @staticmethod
+    def _identity(path: Path) -> tuple[int, int] | None:
+        with suppress(OSError):
+            status = path.stat()
+            return status.st_dev, status.st_ino
+        return None
+
+
 def results_in(folder: Path) -> list[Path]:
-    return [folder / name for name in _FILES if os.path.lexists(folder / name)]
+    return [folder / name for name in RESULT_NAMES if os.path.lexists(folder / name)]
 
 
-def check_folder(folder: Path, if_exists: IfExists, inputs: Iterable[Path]) -> None:
+def check_folder(
+    folder: Path, if_exists: IfExists, inputs: Inputs, keeps_resolved: bool = False
+) -> None:
     """Finds out before any long work whether a run may write to `folder`. Changes nothing."""
     results = results_in(folder)
-    input_files = {path.resolve() for path in inputs}
     for path in results:
         if path.is_dir():
             raise TaskError(f"cannot write {path}: it is a folder")
-        is_rewritten_as_it_is = if_exists == "resume" and path.name == RESOLVED
-        if path.resolve() in input_files and not is_rewritten_as_it_is:
+        if path in inputs and not (keeps_resolved and path.name == RESOLVED):
             raise TaskError(f"the input {path} would be overwritten; use another folder")
     if results and if_exists == "refuse":
         raise TaskError(
@@ -78,9 +96,9 @@ def clear(folder: Path) -> None:
             path.unlink()
 
 
-def set_aside(folder: Path) -> None:
+def set_aside(folder: Path, keeps_resolved: bool) -> None:
     """Moves a run's files to a new subfolder."""
-    results = results_in(folder)
+    results = [p for p in results_in(folder) if not (keeps_resolved and p.name == RESOLVED)]
     if not results:
         return
     names = itertools.chain([PREVIOUS], (f"{PREVIOUS}-{i}" for i in itertools.count(2)))

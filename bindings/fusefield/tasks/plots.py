@@ -18,7 +18,9 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 _MARKERS = "osD^vP"
 _DASHES = ("-", "--", ":", "-.")
 _MAX_LEGEND_ENTRIES = len(COLOURS) * len(_DASHES)
+_MAX_NAME_LENGTH = 120
 _STYLE: Any = {
+    "text.usetex": False,  # labels are not TeX, whatever the user's matplotlibrc says
     "font.size": 10,
     "axes.titlesize": 11,
     "axes.spines.top": False,
@@ -69,9 +71,10 @@ def loss_curve(history: Sequence[Record], path: Path) -> None:
 def sweep(runs: Sequence[SweptRun], path: Path) -> None:
     """Quality against time, and against size."""
     listed = sorted(runs, key=lambda run: -run.psnr)[:_MAX_LEGEND_ENTRIES]
-    longest_name = max((len(run.name) for run in listed), default=0)
+    longest_name = max((len(_shortened(run.name)) for run in listed), default=0)
     with drawing(path, 9.6 + 0.075 * longest_name, max(4, 0.23 * len(listed))) as figure:
         by_time, by_size = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+        names = {}
         for i, run in enumerate(runs):
             style: dict[str, Any] = {
                 "color": COLOURS[i % len(COLOURS)],
@@ -80,14 +83,15 @@ def sweep(runs: Sequence[SweptRun], path: Path) -> None:
                 "markersize": 8,
             }
             records = [record for record in run.history if record["seconds"] > 0]
-            by_time.plot(
+            (line,) = by_time.plot(
                 [record["seconds"] for record in records],
                 [record["psnr"] for record in records],
                 linestyle=_DASHES[i // len(COLOURS) % len(_DASHES)],
                 markevery=[-1] if records else None,
-                label=run.name.replace("$", r"\$") if run in listed else None,
                 **style,
             )
+            if run in listed:
+                names[line] = _shortened(run.name)
             by_size.plot(run.n_parameters, run.psnr, **style)
         by_time.set(title="Quality against time", xlabel="Training time (s)", ylabel="PSNR (dB)")
         by_size.set(title="Quality against size", xlabel="Parameters")
@@ -100,7 +104,15 @@ def sweep(runs: Sequence[SweptRun], path: Path) -> None:
             if any(len(line.get_xdata()) for line in axes.lines):
                 _make_logarithmic(axes, labels)
         if listed:
-            figure.legend(loc="outside right center")
+            # As a label, a name would be hidden by a leading underscore, and typeset between $s.
+            legend = figure.legend(list(names), [" "] * len(names), loc="outside right center")
+            for text, name in zip(legend.get_texts(), names.values(), strict=True):
+                text.set(text=name, parse_math=False)
+
+
+def _shortened(name: str) -> str:
+    half = _MAX_NAME_LENGTH // 2
+    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[:half]}...{name[-half:]}"
 
 
 def _make_logarithmic(axes: Any, labels: Any) -> None:

@@ -7,6 +7,7 @@ import json
 import math
 import platform
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,13 +17,14 @@ import numpy as np
 import torch
 
 from fusefield import NetworkWithInputEncoding, Trainer
+from fusefield.errors import StalledError
 from fusefield.tasks import output_folder as files
 from fusefield.tasks.data import Data, Raster
 from fusefield.tasks.devices import cpu_threads_for
 from fusefield.tasks.domain import Domain
-from fusefield.tasks.errors import TaskError
 from fusefield.tasks.experiment import (
     MODEL_SECTIONS,
+    Choices,
     Experiment,
     Reader,
     checksum,
@@ -30,86 +32,56 @@ from fusefield.tasks.experiment import (
     resolve,
 )
 from fusefield.tasks.messages import tell
+from fusefield.tasks.plans import Metrics, Plan
 from fusefield.tasks.saved_runs import SavedRun, load_trainer
 from fusefield.tasks.stopping import StopRequest, catching_signals
-from fusefield.tasks.targets import RasterTarget, SampleTarget, Target
+from fusefield.tasks.targets import RasterTarget, SampleTarget, Target, psnr
 from fusefield.tasks.team import Team
 from fusefield.tasks.training import Progress, Record, train
-from fusefield.tasks.variants import Variant
 from fusefield.tasks.writers import write_text
-
-Metrics = dict[str, Any]
-"""The contents of metrics.json. JSON has no NaN, so None stands for one."""
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A run that has passed every check."""
-
-    variant: Variant
-    experiment: Experiment
-    folder: Path
-    if_exists: files.IfExists
-    saved: SavedRun | None
+class Result:
+    metrics: Metrics
+    divergence: str = ""
+    """If the status is "diverged": why, and what to try."""
 
 
-def plan(
-    variant: Variant, folder: Path, if_exists: files.IfExists, read: Reader, team: Team
-) -> Plan:
-    def look() -> SavedRun | None:
-        checkpoint = folder / files.CHECKPOINT
-        resumes = if_exists == "resume" and checkpoint in files.results_in(folder)
-        return SavedRun.read(checkpoint) if resumes else None
-
-    saved = team.by_leader(look)
-    schedule = saved.experiment["schedule"] if saved else None
-    experiment, data = resolve(variant, read, team.device.type, schedule)
-
-    def check() -> None:
-        inputs = [experiment.path, *filter(None, [variant.source])]
-        files.check_folder(folder, if_exists, inputs)
-        if saved and (change := saved.first_change(experiment, checksum(data))):
-            raise TaskError(
-                f"cannot resume the run in {folder}: {change}; undo that, or start afresh in"
-                " another --out or with --overwrite"
-            )
-
-    team.by_leader(check)
-    return Plan(variant, experiment, folder, if_exists, saved)
-
-
-def run_alone(plan: Plan, read: Reader, team: Team) -> tuple[Metrics, int]:
-    """The metrics, and the number of the signal that stopped the run, or zero."""
+def run_alone(plan: Plan, read: Reader, team: Team) -> tuple[Result, int]:
+    """Also returns the number of the signal that stopped the run, or zero."""
     with catching_signals(announce=team.leads) as stop:
         return execute(plan, read, team, stop), stop.signal_number
 
 
-def execute(plan: Plan, read: Reader, team: Team, stop: StopRequest) -> Metrics:
-    if metrics := team.by_leader(lambda: finished_metrics(plan)):
+def execute(
+    plan: Plan,
+    read: Reader,
+    team: Team,
+    stop: StopRequest,
+    before_writing: Callable[[], None] = lambda: None,
+) -> Result:
+    """The leader calls `before_writing` before it first changes the run's folder."""
+    if metrics := team.by_leader(plan.finished_metrics):
         if team.leads:
             tell(f"the run in {plan.folder} is already finished")
-        return metrics
-    experiment, data = resolve(
-        plan.variant, read, team.device.type, asdict(plan.experiment.schedule)
-    )
+        return Result(metrics)
+    planned = plan.experiment
+    choices = Choices({planned.kind: asdict(planned.schedule)}, planned.model_follows_data)
+    experiment, data = resolve(plan.variant, read, team.device.type, choices)
     if team.leads:
         tell(f"{experiment.path.name} holds {data}")
     with ExitStack() as stack:
-        run = _Run(plan, data, team, stack)
+        run = _Run(plan, data, team, stack, before_writing)
         team.by_leader(lambda: stack.enter_context(files.claiming(plan.folder)))
         stack.enter_context(cpu_threads_for(run.trainer.model.backend, experiment.schedule.batch))
-        schedule, seed = experiment.schedule, experiment.seed
-        train(run.trainer, run.target, schedule, seed, run.progress, team, stop, run.report)
-        return team.by_leader(run.finish)
-
-
-def finished_metrics(plan: Plan) -> Metrics | None:
-    if plan.saved and plan.saved.progress.step == plan.experiment.schedule.steps:
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            metrics: Metrics = json.loads((plan.folder / files.METRICS).read_bytes())
-            if metrics["status"] == "finished":
-                return metrics
-    return None
+        schedule, seed, progress = experiment.schedule, experiment.seed, run.progress
+        try:
+            stall = train(run.trainer, run.target, schedule, seed, progress, team, stop, run.report)
+        except Exception:
+            run.rescue()
+            raise
+        return team.by_leader(lambda: run.finish(stall))
 
 
 def read_history(folder: Path, last_step: float = math.inf) -> list[Record]:
@@ -124,8 +96,16 @@ def read_history(folder: Path, last_step: float = math.inf) -> list[Record]:
 
 
 class _Run:
-    def __init__(self, plan: Plan, data: Data, team: Team, stack: ExitStack) -> None:
-        self.plan, self.team, self._stack = plan, team, stack
+    def __init__(
+        self,
+        plan: Plan,
+        data: Data,
+        team: Team,
+        stack: ExitStack,
+        before_writing: Callable[[], None],
+    ) -> None:
+        self.plan, self.team = plan, team
+        self._stack, self._before_writing = stack, before_writing
         self.folder, self.experiment = plan.folder, plan.experiment
         self.target = _make_target(self.experiment, data, team.device)
         self.checksum = checksum(data)
@@ -145,22 +125,42 @@ class _Run:
             self.progress = Progress()
         self.history = read_history(self.folder, self.progress.step)
         self._has_begun = False
+        self._saved_psnr = self._estimate() if plan.saved else -math.inf
         self._last_saved = time.monotonic()
 
     def report(self, record: Record) -> None:
-        if not self.team.leads:
+        if not (self.team.leads and self._may_write()):
             return
         self._begin()
         self.history.append(record)
         with files.explaining_errors(self.folder):
             self._history_file.write(_as_json(record).encode())
-        if time.monotonic() - self._last_saved >= self.experiment.schedule.checkpoint_seconds:
-            self._save()
+        is_due = time.monotonic() - self._last_saved >= self.experiment.schedule.checkpoint_seconds
+        if is_due and not self.progress.diverged:
+            self._save(record["psnr"])
 
-    def finish(self) -> Metrics:
-        self._begin()
-        self._save()
+    def rescue(self) -> None:
+        """After an error, such as lack of memory or the loss of another process."""
+        first_step = self.plan.saved.progress.step if self.plan.saved else 0
+        with suppress(Exception):  # the first error says more
+            if self.team.leads and self.progress.step > first_step and self._may_write():
+                self._begin()
+                if self._save_if_sound():
+                    tell(f"saved the fit after step {self.progress.step}; --resume carries on")
+
+    def finish(self, stall: StalledError | None) -> Result:
         progress, model = self.progress, self.trainer.model
+        divergence = str(stall or "") or (
+            f"its loss or output is not finite at step {progress.step};"
+            " try a lower optimizer.learning_rate"
+        )
+        if not self._may_write():
+            return Result(
+                {"status": "diverged", "steps": progress.step},
+                f"{divergence} (the earlier run in {self.folder} is kept)",
+            )
+        self._begin()
+        self._save_if_sound()
         scores = self.target.evaluate(self.trainer.predict, self.folder / self.target.result_file)
         is_sound = math.isfinite(scores["psnr"]) and math.isfinite(progress.loss)
         status = "finished" if progress.step == self.experiment.schedule.steps else "interrupted"
@@ -182,42 +182,66 @@ class _Run:
         )
         self._draw(scores["psnr"])
         write_text(self.folder / files.METRICS, text)  # last, because it marks the run as finished
-        metrics: Metrics = json.loads(text)
-        return metrics
+        return Result(json.loads(text), f"{divergence} (see {self.folder / files.METRICS})")
 
-    def _draw(self, psnr: float) -> None:
+    def _draw(self, score: float) -> None:
         from fusefield.tasks import comparisons, plots  # matplotlib takes a second to import
 
         plots.loss_curve(self.history, self.folder / files.LOSS_CURVE)
-        comparisons.compare(self.target, self.trainer.predict, psnr, self.folder / files.COMPARISON)
+        path = self.folder / files.COMPARISON
+        comparisons.compare(self.target, self.trainer.predict, score, path)
+
+    def _may_write(self) -> bool:
+        """Results are deleted only for a run that has taken a step and survived it."""
+        if self._has_begun or self.plan.if_exists != "overwrite":
+            return True
+        has_stepped = self.trainer.skipped_steps < self.progress.step
+        return (has_stepped and not self.progress.diverged) or not files.results_in(self.folder)
 
     def _begin(self) -> None:
         """Called once a step has worked, so that a run which cannot start disturbs nothing."""
         if self._has_begun:
             return
-        self._has_begun = True
+        self._before_writing()
+        keeps_resolved = self.plan.keeps_resolved()
         if self.plan.if_exists == "overwrite":
             files.clear(self.folder)
         elif not self.plan.saved:
-            files.set_aside(self.folder)
+            files.set_aside(self.folder, keeps_resolved)
         with files.explaining_errors(self.folder):
             (self.folder / files.METRICS).unlink(missing_ok=True)  # of the interrupted run
-        write_text(self.folder / files.RESOLVED, _as_json(self.experiment.to_json(), indent=2))
+        if not keeps_resolved:
+            write_text(self.folder / files.RESOLVED, _as_json(self.experiment.to_json(), indent=2))
         write_text(self.folder / files.VERSIONS, _as_json(_versions(self.team), indent=2))
         write_text(self.folder / files.HISTORY, "".join(map(_as_json, self.history)))
         with files.explaining_errors(self.folder):  # kept open, because a GPU idles during a report
             file = (self.folder / files.HISTORY).open("ab", buffering=0)
         self._history_file = self._stack.enter_context(file)
+        self._has_begun = True
 
-    def _save(self) -> None:
-        if self.progress.diverged:  # the last sound checkpoint is worth more
-            return
+    def _estimate(self) -> float:
+        return psnr(self.target.probe_error(self.trainer.predict).item())
+
+    def _save_if_sound(self) -> bool:
+        """Skipped steps leave the parameters as they were, so a diverged run may be worth it."""
+        estimate = self._estimate()
+        is_sound = estimate >= (self._saved_psnr if self.progress.diverged else -math.inf)
+        if is_sound:
+            self._save(estimate)
+        return is_sound
+
+    def _save(self, estimate: float) -> None:
+        experiment, domain = self.experiment, self.target.domain
         saved = SavedRun(
-            self.experiment.to_json(), self.target.domain, self.checksum, self.progress
+            experiment.to_json(),
+            domain,
+            self.checksum,
+            self.progress,
+            experiment.model_follows_data,
         )
         with files.explaining_errors(self.folder):
             self.trainer.save(self.folder / files.CHECKPOINT, saved.to_metadata())
-        self._last_saved = time.monotonic()
+        self._last_saved, self._saved_psnr = time.monotonic(), estimate
 
 
 def _make_target(experiment: Experiment, data: Data, device: torch.device) -> Target:
@@ -251,4 +275,5 @@ def _as_json(values: dict[str, Any], indent: int | None = None) -> str:
         key: None if isinstance(value, float) and not math.isfinite(value) else value
         for key, value in values.items()
     }
-    return json.dumps(finite, indent=indent, ensure_ascii=False) + "\n"
+    text = json.dumps(finite, indent=indent, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode() + "\n"  # for names that are not UTF-8

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as requests to stop between two steps, where a checkpoint is whole."""
+"""Signals as requests to stop between two steps, where a checkpoint is whole."""
 
 from __future__ import annotations
 
@@ -12,6 +12,10 @@ from contextlib import contextmanager, suppress
 
 # Launchers such as torchrun and timeout pass on a Ctrl-C that the process gets by itself too.
 _ECHO_SECONDS = 1
+_STOPPING_SIGNALS = (
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU),  # how batch systems say that time is up
+)
 
 
 class StopRequest:
@@ -35,11 +39,12 @@ class StopRequest:
 
 @contextmanager
 def catching_signals(announce: bool) -> Iterator[StopRequest]:
+    """A signal that is ignored, as SIGHUP is under nohup, stays so."""
     request = StopRequest(announce)
     on_main_thread = threading.current_thread() is threading.main_thread()
     usual = {
         number: signal.signal(number, request.receive)
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in _STOPPING_SIGNALS
         if on_main_thread and signal.getsignal(number) not in (signal.SIG_IGN, None)
     }
     try:

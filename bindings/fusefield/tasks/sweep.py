@@ -1,30 +1,24 @@
 """Several runs in turn, and the table and plot that compare them."""
 
-import csv
-import io
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fusefield.tasks import output_folder as files
 from fusefield.tasks import run
-from fusefield.tasks.experiment import Reader
-from fusefield.tasks.messages import format_table, tell
+from fusefield.tasks.errors import TaskError
+from fusefield.tasks.experiment import Choices, Reader
+from fusefield.tasks.messages import tell
+from fusefield.tasks.outdated_runs import mark_outdated, outdated_in
+from fusefield.tasks.plans import Metrics, Plan, check_folders, make_plan, saved_run_in
+from fusefield.tasks.saved_runs import SavedRun
 from fusefield.tasks.stopping import catching_signals
+from fusefield.tasks.sweep_table import write_table
 from fusefield.tasks.team import Team
-from fusefield.tasks.variants import Variant
-from fusefield.tasks.writers import write_text
+from fusefield.tasks.variants import Config, Variant
 
-# The columns that follow the sweep's axes, and how each is printed.
-_COLUMNS = {
-    "status": "",
-    "psnr": ".2f",
-    "rmse": ".3g",
-    "steps": ",",
-    "seconds": ".3f",
-    "parameters": ",",
-}
+_NOT_RUN: Metrics = {"status": "not run"}
 
 
 @dataclass(frozen=True)
@@ -38,50 +32,92 @@ def run_sweep(
     variants: Sequence[Variant], folder: Path, if_exists: files.IfExists, read: Reader, team: Team
 ) -> Outcome:
     """Checks every run before the first starts. One that diverges does not stop the others."""
-    plans = [run.plan(each, folder / each.folder, if_exists, read, team) for each in variants]
-    inputs = [plan.experiment.path for plan in plans]
-    team.by_leader(lambda: files.check_folder(folder, if_exists, inputs))
-
-    def claim() -> None:
-        stack.enter_context(files.claiming(folder))
-        if if_exists == "overwrite":  # or a later --resume would take old runs for new ones
-            for each in (folder, *(plan.folder for plan in plans)):
-                files.clear(each)
-
+    plans = _plan(variants, folder, if_exists, read, team)
     with ExitStack() as stack:
-        team.by_leader(claim)
+        team.by_leader(lambda: stack.enter_context(files.claiming(folder)))
         stop = stack.enter_context(catching_signals(announce=team.leads))
-        results: list[run.Metrics] = []
-        for number, plan in enumerate(plans, 1):
-            if team.leads:
-                tell(f"run {number} of {len(plans)}: {plan.variant.name}")
-            results.append(run.execute(plan, read, team, stop))
-            if signal_number := team.largest(stop.signal_number):
-                stop.signal_number = signal_number
-                break
-        results += [{"status": "not run"}] * (len(plans) - len(results))
-        table = team.by_leader(lambda: _summarise(plans, results, folder))
+        results = team.by_leader(lambda: [p.finished_metrics() or _NOT_RUN for p in plans])
+        summary = _Summary(plans, results, folder, if_exists)
+        try:
+            for index, plan in enumerate(plans):
+                if team.leads:
+                    tell(f"run {index + 1} of {len(plans)}: {plan.variant.name}")
+                results[index] = {"status": "unfinished"}  # what an error or a kill leaves
+                result = run.execute(plan, read, team, stop, summary.begin)
+                results[index] = result.metrics
+                if team.leads and result.metrics["status"] == "diverged":
+                    tell(f"the run diverged: {result.divergence}")
+                if signal_number := team.largest(stop.signal_number):
+                    stop.signal_number = signal_number
+                    break
+        except Exception:
+            if summary.has_begun:
+                with suppress(TaskError):  # the first error says more
+                    summary.finish()
+            raise
+        table = team.by_leader(summary.finish)
     return Outcome(table, [metrics["status"] for metrics in results], stop.signal_number)
 
 
-def _summarise(plans: Sequence[run.Plan], results: Sequence[run.Metrics], folder: Path) -> str:
-    axes = list(plans[0].variant.labels)
-    stored, printed = [[*axes, *_COLUMNS, "folder"]], [[*axes, *_COLUMNS]]
-    for plan, metrics in zip(plans, results, strict=True):
-        if "seconds" in metrics:
-            metrics = {**metrics, "seconds": metrics["seconds"] - metrics["startup_seconds"]}
-        labels, values = plan.variant.labels.values(), [metrics.get(name) for name in _COLUMNS]
-        stored.append([*labels, *("" if v is None else str(v) for v in values), plan.folder.name])
-        cells = zip(values, _COLUMNS.values(), strict=True)
-        printed.append([*labels, *("" if v is None else format(v, style) for v, style in cells)])
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(stored)
-    write_text(folder / files.SWEEP_TABLE, text.getvalue())
-    _plot(plans, results, folder)
-    return format_table(printed, n_text_columns=len(axes) + 1)
+def _plan(
+    variants: Sequence[Variant], folder: Path, if_exists: files.IfExists, read: Reader, team: Team
+) -> list[Plan]:
+    def look() -> list[tuple[files.IfExists, SavedRun | None]]:
+        outdated = outdated_in(folder) if if_exists == "resume" else set()
+        modes = ["overwrite" if each.folder in outdated else if_exists for each in variants]
+        return [
+            (mode, saved_run_in(folder / each.folder, mode))
+            for each, mode in zip(variants, modes, strict=True)
+        ]
+
+    found = list(zip(variants, team.by_leader(look), strict=True))
+    choices = _shared_choices([(each, saved) for each, (_, saved) in found if saved])
+    plans = [
+        make_plan(each, folder / each.folder, mode, saved, choices, read, team)
+        for each, (mode, saved) in found
+    ]
+    team.by_leader(lambda: files.check_folder(folder, if_exists, check_folders(plans)))
+    return plans
 
 
-def _plot(plans: Sequence[run.Plan], results: Sequence[run.Metrics], folder: Path) -> None:
+def _shared_choices(begun: Sequence[tuple[Variant, SavedRun]]) -> Choices:
+    """Later runs must be comparable with those, though the device or the release may differ."""
+    schedules: dict[str, Config] = {}
+    for variant, saved in begun:
+        given, chosen = variant.config().get("schedule"), saved.experiment["schedule"]
+        for key in {"steps", "batch"}.difference(given if isinstance(given, dict) else ()):
+            schedules.setdefault(saved.domain.kind, {})[key] = chosen[key]
+    return Choices(schedules, all(saved.model_follows_data for _, saved in begun))
+
+
+@dataclass
+class _Summary:
+    """The files in the sweep's own folder, which only the leader writes."""
+
+    plans: Sequence[Plan]
+    results: Sequence[Metrics]
+    folder: Path
+    if_exists: files.IfExists
+    has_begun: bool = False
+
+    def begin(self) -> None:
+        """Called when a run is about to change its folder, and so outdates the table."""
+        if not self.has_begun and self.if_exists == "overwrite":
+            mark_outdated(self.folder, (plan.folder.name for plan in self.plans))
+            files.clear(self.folder)
+        self.has_begun = True
+        write_table(self.plans, self.results, self.folder / files.SWEEP_TABLE)
+
+    def finish(self) -> str:
+        if self.if_exists == "overwrite" and not self.has_begun:
+            raise TaskError(f"no run took a sound step, so {self.folder} is as it was")
+        mark_outdated(self.folder)
+        table = write_table(self.plans, self.results, self.folder / files.SWEEP_TABLE)
+        _plot(self.plans, self.results, self.folder)
+        return table
+
+
+def _plot(plans: Sequence[Plan], results: Sequence[Metrics], folder: Path) -> None:
     from fusefield.tasks import plots  # matplotlib takes a second to import
 
     runs = [

@@ -9,6 +9,7 @@ import torch
 from tqdm import tqdm
 
 from fusefield import Trainer
+from fusefield.errors import StalledError
 from fusefield.tasks.experiment import Schedule
 from fusefield.tasks.stopping import StopRequest
 from fusefield.tasks.targets import Target, psnr
@@ -43,8 +44,11 @@ def train(
     team: Team,
     stop: StopRequest,
     report: Callable[[Record], None],
-) -> None:
-    """Advances `progress` to the end of the schedule, a request to stop, or divergence."""
+) -> StalledError | None:
+    """Advances `progress` to the end of the schedule, a request to stop, or divergence.
+
+    A Trainer that stalls has diverged too. Its error is returned, because that names the cause.
+    """
     steps, first_step, share = schedule.steps, progress.step, team.share(schedule.batch)
     # At a constant rate the PSNR swings by several decibels from step to step, so the result
     # would be a matter of luck. The rate falls linearly towards zero over the last steps.
@@ -75,7 +79,12 @@ def train(
                 trainer.learning_rate = progress.full_rate * (steps - step) / n_cooling
             if team.size > 1:
                 inputs, values = inputs[share], values[share]
-            loss = trainer.step(inputs, values)
+            try:
+                loss = trainer.step(inputs, values)
+            except StalledError as stall:
+                progress.diverged = True
+                read_the_clock(math.nan)
+                return stall
             progress.step = done = step + 1
             bar.update()
 
@@ -109,3 +118,4 @@ def train(
                 break
             if progress.diverged:
                 break
+    return None

@@ -9,7 +9,7 @@ import math
 import os
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,13 @@ from fusefield.config.commented_json import parse_commented_json
 from fusefield.config.files import load_config
 from fusefield.errors import ConfigError
 from fusefield.resources import DATA_DIR
+from fusefield.tasks.output_folder import RESULT_NAMES
+from fusefield.tasks.plain_text import visible
 
 EXPERIMENTS_DIR = DATA_DIR / "experiments"
 MAX_VARIANTS = 10_000
 _MAX_FOLDER_NAME = 100
+_MAX_FOLDER_BYTES = 250  # file systems allow 255, and a number may follow
 _DATA_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".exr", ".hdr", ".npy", ".npz")
 
 Config = dict[str, Any]
@@ -113,16 +116,25 @@ def load_variants(path: Path, overrides: Sequence[Assignment]) -> list[Variant]:
         raise ConfigError(f"the sweep has {n_variants:,} runs; the limit is {MAX_VARIANTS:,}")
 
     prefixes = _prefixes(sweep)
-    variants, folders = [], set[str]()
+    variants, folders = [], set(RESULT_NAMES)
     for choice in itertools.product(*(each.items() for each in axes.values())):
         labels = {axis: label for axis, (label, _) in zip(axes, choice, strict=True)}
         # Whole sections first, so that another axis can adjust them.
         swept = sorted((a for _, each in choice for a in each), key=lambda a: a[0].count("."))
         name = ", ".join(prefixes[axis] + label for axis, label in labels.items())
-        folder = re.sub(r"[^\w.=+-]+", "_", name)[:_MAX_FOLDER_NAME].strip("._") or "run"
-        folder = _unique(folder, folders)
-        variants.append(Variant(base, swept + rest, path, labels, name, folder))
+        folder = _unique(_folder_name(name), folders)
+        variants.append(Variant(base, swept + rest, path, labels, visible(name), folder))
     return variants
+
+
+def lineage(path: Path) -> Iterator[tuple[Path, Config]]:
+    """A configuration that has been loaded and its ancestors, each with its own keys."""
+    while path.is_file():  # a pipe cannot be read twice
+        own = parse_commented_json(path.read_bytes())
+        yield path, own
+        if "parent" not in own:
+            return
+        path = path.parent / own["parent"]
 
 
 def assign(config: Config, path: str, value: object) -> None:
@@ -204,6 +216,11 @@ def _prefixes(sweep: Config) -> dict[str, str]:
     }
 
 
+def _folder_name(name: str) -> str:
+    safe = re.sub(r"[^\w.=+-]+", "_", name)[:_MAX_FOLDER_NAME]
+    return safe.encode()[:_MAX_FOLDER_BYTES].decode(errors="ignore").strip("._") or "run"
+
+
 def _unique(name: str, taken: set[str]) -> str:
     """Some file systems ignore case."""
     candidates = itertools.chain([name], (f"{name}-{i}" for i in itertools.count(2)))
@@ -223,10 +240,8 @@ def _anchored(path: str, value: Any, home: Path) -> Any:
 
 def _home_of(path: Path, section: str, key: str) -> Path:
     """The folder of the file that gives `section.key`: the one at `path`, or an ancestor."""
-    while path.is_file():  # a pipe cannot be read twice
-        own = parse_commented_json(path.read_bytes())
+    for file, own in lineage(path):
         given = own.get(section, {})
         if not isinstance(given, dict) or key in given or "parent" not in own:
-            return path.parent
-        path = path.parent / own["parent"]
+            return file.parent
     return Path()

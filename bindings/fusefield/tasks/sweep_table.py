@@ -1,0 +1,39 @@
+"""The table that compares a sweep's runs, as a file and as printed."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from fusefield.tasks.messages import format_table
+from fusefield.tasks.plain_text import as_cell, as_path_cell
+from fusefield.tasks.plans import Metrics, Plan
+from fusefield.tasks.writers import write_text
+
+# The columns that follow the sweep's axes, and how each is printed.
+_COLUMNS = {
+    "status": "",
+    "psnr": ".2f",
+    "rmse": ".3g",
+    "steps": ",",
+    "seconds": ".3f",
+    "parameters": ",",
+}
+
+
+def write_table(plans: Sequence[Plan], results: Sequence[Metrics], path: Path) -> str:
+    """Returns the table to print."""
+    axes = list(plans[0].variant.labels)
+    stored: list[list[object]] = [[*map(as_cell, axes), *_COLUMNS, "folder"]]
+    printed = [[*axes, *_COLUMNS]]
+    for plan, metrics in zip(plans, results, strict=True):
+        if "seconds" in metrics:
+            metrics = {**metrics, "seconds": metrics["seconds"] - metrics["startup_seconds"]}
+        labels, values = plan.variant.labels.values(), [metrics.get(name) for name in _COLUMNS]
+        stored.append([*map(as_cell, labels), *values, as_path_cell(plan.folder.name)])
+        cells = zip(values, _COLUMNS.values(), strict=True)
+        printed.append([*labels, *("" if v is None else format(v, style) for v, style in cells)])
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(stored)
+    write_text(path, text.getvalue())
+    return format_table(printed, n_text_columns=len(axes) + 1)
