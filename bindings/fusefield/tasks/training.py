@@ -72,15 +72,15 @@ def train(
         progress.loss, progress.seconds = loss, seconds_before + elapsed
 
     with bar:
-        for step, (inputs, values) in zip(range(first_step, steps), batches, strict=False):
+        for step, batch in zip(range(first_step, steps), batches, strict=False):
             if steps - step <= n_cooling:
                 if progress.full_rate is None:
                     progress.full_rate = trainer.learning_rate
                 trainer.learning_rate = progress.full_rate * (steps - step) / n_cooling
             if team.size > 1:
-                inputs, values = inputs[share], values[share]
+                batch = tuple(each[share] for each in batch)
             try:
-                loss = trainer.step(inputs, values)
+                loss = trainer.step(*batch)
             except StalledError as stall:
                 progress.diverged = True
                 read_the_clock(math.nan)
