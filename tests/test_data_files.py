@@ -2,9 +2,9 @@ import io
 import re
 import struct
 import sys
-import zlib
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -14,6 +14,7 @@ from fusefield.resources import DATA_DIR
 from fusefield.tasks.errors import TaskError
 from fusefield.tasks.readers import pictures, read_data
 from fusefield.tasks.writers import write_raster
+from handmade_files import png
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -93,24 +94,11 @@ def test_16_bit_tiff_where_white_is_zero():
     assert_same(save_and_read(Image.fromarray(levels), "a.tif", tiffinfo=tags), 65535 - levels)
 
 
-def write_png_by_hand(size, colour_type, rows):
-    """Of 16 bits, which Pillow cannot write."""
-
-    def chunk(body):
-        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
-
-    Path("deep.png").write_bytes(
-        b"\x89PNG\r\n\x1a\n"
-        + chunk(b"IHDR" + struct.pack(">IIBBBBB", *size, 16, colour_type, 0, 0, 0))
-        + chunk(b"IDAT" + zlib.compress(b"".join(b"\0" + r.astype(">u2").tobytes() for r in rows)))
-        + chunk(b"IEND")
-    )
-
-
 @pytest.mark.parametrize(("n_channels", "colour_type"), [(2, 4), (3, 2), (4, 6)])
 def test_16_bit_colour_keeps_its_bits(n_channels, colour_type):
     levels = noise(5, 7, n_channels, dtype=np.uint16)
-    write_png_by_hand((7, 5), colour_type, levels)
+    rows = [row.astype(">u2").tobytes() for row in levels]
+    Path("deep.png").write_bytes(png((7, 5), 16, colour_type, rows))
     assert_same(read("deep.png"), levels)
 
 
@@ -125,26 +113,33 @@ def test_netpbm_keeps_its_bits(magic, n_channels, white):
     assert_same(read("a.ppm"), (levels / white * np.iinfo(dtype).max).round().astype(dtype))
 
 
-@pytest.mark.parametrize("name", ["a.jp2", "a.avif", "a.sgi"])
-def test_bits_that_other_formats_lose_are_pointed_out(name):
+@pytest.mark.parametrize("bits", [10, 12])
+@pytest.mark.parametrize("name", ["a.jp2", "a.avif"])
+def test_jpeg_2000_and_avif_keep_their_bits(name, bits):
     if Path(name).suffix not in Image.registered_extensions():
         pytest.skip("this Pillow does not know the format")
-    image, deep = Image.fromarray(noise(8, 8, 3)), noise(8, 8, 3, dtype=np.uint16) >> 6
-    save_and_read(image, name)  # without a warning
-    if name == "a.sgi":
-        image.save(name, bpc=2)
-    else:
-        imagecodecs = pytest.importorskip("imagecodecs")
-        encode = imagecodecs.avif_encode if name == "a.avif" else imagecodecs.jpeg2k_encode
-        Path(name).write_bytes(encode(deep, bitspersample=10))
-    with pytest.warns(UserWarning, match="more than 8 bits per channel"):
-        assert read(name).shape == (8, 8, 3)
+    assert save_and_read(Image.fromarray(noise(8, 8, 3)), name).dtype == np.uint8
+    deep = noise(8, 8, 3, dtype=np.uint16) >> (16 - bits)
+    encode = imagecodecs.avif_encode if name == "a.avif" else imagecodecs.jpeg2k_encode
+    Path(name).write_bytes(encode(deep, bitspersample=bits))
+    np.testing.assert_allclose(read(name), deep / (2**bits - 1) * 65535, atol=0.51)
 
 
-def test_a_header_that_promises_too_many_pixels():
-    write_png_by_hand((10**5, 10**5), 2, [])
-    with pytest.raises(TaskError, match="100000x100000 pixels, and the limit is"):
-        read("deep.png")
+def test_sgi_is_read_unless_it_would_lose_bits():
+    image = Image.fromarray(noise(8, 8, 3))
+    assert_same(save_and_read(image, "a.sgi"), noise(8, 8, 3))
+    with pytest.raises(TaskError, match="16 bits per channel are not supported in SGI"):
+        save_and_read(image, "a.sgi", bpc=2)
+
+
+def test_a_texture_of_half_floats_is_not_cut_off_at_white():
+    Image.new("RGB", (4, 4)).save("a.dds")
+    header = bytearray(Path("a.dds").read_bytes()[:128])
+    struct.pack_into("<I4s", header, 80, 4, b"DX10")
+    # A BC6H block in the mode with two plain end points, whose 10 bits a channel are all set.
+    block = (0b00011 | (2**60 - 1) << 5).to_bytes(16, "little")
+    Path("a.dds").write_bytes(header + struct.pack("<5I", 95, 3, 0, 1, 0) + block)
+    assert_same(read("a.dds"), np.full((4, 4, 3), 65504, np.float16))
 
 
 def test_pillows_own_limit_is_lifted_and_put_back(monkeypatch):
@@ -290,11 +285,62 @@ def test_radiance_hdr():
         ((5, 7, 6), None, (5, 7, 6, 1)),
         ((5, 7, 6), "image", (5, 7, 6)),
         ((5, 7, 6, 2), None, (5, 7, 6, 2)),
+        ((500, 4), "image", (500, 4, 1)),
+        ((500, 1), None, (500, 1, 1)),
+        ((32, 200), None, (32, 200, 1)),
+        ((2000, 100), None, (2000, 100, 1)),
+        ((64, 64, 16), None, (64, 64, 16, 1)),
+        ((128, 128, 20), None, (128, 128, 20, 1)),
+        ((8, 64, 64), None, (8, 64, 64, 1)),
+        ((1, 20, 30), None, (1, 20, 30, 1)),
+        ((3, 20, 30), "volume", (3, 20, 30, 1)),
+        ((3, 5, 7, 6), "volume", (3, 5, 7, 6)),
     ],
 )
 def test_an_arrays_shape_chooses_its_kind(shape, kind, expected):
     np.save("a.npy", np.asfortranarray(noise(*shape).astype(">f4")))
     np.testing.assert_array_equal(read("a.npy", kind), noise(*shape).reshape(expected))
+
+
+@pytest.mark.parametrize(
+    ("shape", "choice"),
+    [
+        ((5000, 4), "--kind samples"),
+        ((12, 2), "--kind samples"),
+        ((500, 30), "--kind samples"),
+        ((4, 5000), "a row for each sample"),
+        ((3, 20, 30), "--kind image for 3 channels that come first"),
+        ((64, 64, 8), "--kind image for 8 channels"),
+        ((3, 16, 16, 16), "--kind volume if it has 16 channels"),
+    ],
+)
+def test_an_ambiguous_shape_asks_for_the_kind(shape, choice):
+    np.save("a.npy", noise(*shape))
+    with pytest.raises(TaskError, match=f"ambiguous shape {re.escape(str(shape))}.*{choice}"):
+        read("a.npy")
+
+
+def test_a_tables_last_column_is_its_target():
+    np.save("a.npy", noise(50, 4))
+    samples = read_data(Path("a.npy"), "samples")
+    np.testing.assert_array_equal(samples.inputs, noise(50, 4)[:, :3])
+    np.testing.assert_array_equal(samples.targets, noise(50, 4)[:, 3:])
+
+
+@pytest.mark.parametrize("shape", [(50,), (50, 1), (4, 50), (5, 5, 3)])
+def test_samples_need_a_row_each(shape):
+    np.save("a.npy", noise(*shape))
+    with pytest.raises(TaskError, match="samples must have a row each"):
+        read("a.npy", "samples")
+
+
+def test_channels_that_come_first_are_written_so_too():
+    np.save("a.npy", noise(3, 5, 7))
+    image = read_data(Path("a.npy"), "image")
+    assert_same(image.values, noise(3, 5, 7).transpose(1, 2, 0))
+    tiles = np.split(image.values.reshape(-1, 3), [14])
+    write_raster(Path("b.npy"), (5, 7, 3), "uint8", tiles, header=image.header)
+    assert_same(np.load("b.npy"), noise(3, 5, 7))
 
 
 def test_samples_may_be_single_columns():
@@ -307,14 +353,16 @@ def test_samples_may_be_single_columns():
     ("contents", "message"),
     [
         (np.array([[{}, 1]]), "pickled Python objects"),
-        (np.array([[np.nan, 1], [np.nan, np.inf]]), "2 NaNs and 1 infinite value among its 4"),
+        (np.array([[np.nan, 1], [np.nan, np.inf]]), "has 1 infinite value among its 4"),
         (np.zeros((2, 2), complex), "complex128, but must be real numbers"),
         (np.zeros((0, 4)), "nothing in its array"),
         (np.zeros(4), "shape (4,), but must be"),
         (np.zeros((1, 2, 2, 70)), "last axis counts channels"),
         ({"x": [1], "y": [2]}, "the arrays inputs and targets, but holds x, y"),
         ({"inputs": [{}], "targets": [2]}, "pickled Python objects"),
-        ({"inputs": [1, 2], "targets": [2, np.nan]}, "1 NaN among its 2 targets"),
+        ({"inputs": [1, np.nan], "targets": [2, 3]}, "1 NaN among its 2 inputs"),
+        ({"inputs": [1, 2], "targets": [np.nan] * 2}, "no valid value"),
+        (np.full((2, 2), np.nan), "no valid value"),
         ({"inputs": np.zeros((2, 5)), "targets": np.zeros(5)}, "one row for each sample"),
         ({"inputs": ["a"], "targets": [2]}, "the type of its inputs is <U1"),
     ],

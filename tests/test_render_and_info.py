@@ -101,6 +101,19 @@ def test_a_bad_render_names_the_cause_and_writes_nothing(arguments, message, cap
     assert sorted(Path().rglob("*")) == before
 
 
+@pytest.mark.parametrize("source", ["points.npy", "fit/checkpoint.safetensors"])
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to, None])
+def test_a_render_never_overwrites_its_inputs(source, link, capsys):
+    fit()
+    np.save("points.npy", [[4.5, 10.5]])
+    before, out = Path(source).read_bytes(), "link.npy" if link else f"absent/../{source}"
+    if link:
+        link(Path(out), source)
+    assert main(["render", "fit", "--points", "points.npy", "--out", out, "--overwrite"]) == 1
+    assert f"the input {source} would be overwritten" in capsys.readouterr().err
+    assert Path(source).read_bytes() == before
+
+
 def info(capsys, *arguments):
     capsys.readouterr()
     assert main(["info", *arguments]) == 0

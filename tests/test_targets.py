@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 import torch
 
-from fusefield.tasks import lattice, targets
-from fusefield.tasks.data import Raster, Samples
+import fusefield
+from fusefield.tasks import data, lattice, targets
+from fusefield.tasks.data import Marks, Raster, Samples
 from fusefield.tasks.domain import Domain, default_value_scale
 from fusefield.tasks.errors import TaskError
+from fusefield.tasks.experiment import checksum
 from fusefield.tasks.targets import MAX_PSNR, RasterTarget, SampleTarget, psnr
+from fusefield.tasks.valid_cells import ValidCells
 
 CPU = torch.device("cpu")
 RANDOM = np.random.default_rng(0)
@@ -147,3 +150,115 @@ def test_held_out_samples_are_never_trained_on():
     assert (len(drawn), len(scored), drawn & scored) == (40, 10, set())
     with pytest.raises(TaskError, match="leaves none to train on"):
         SampleTarget(samples, domain, CPU, held_out=0.995)
+
+
+def with_holes(shape, per_channel):
+    random = np.random.default_rng(1)
+    is_hole = random.random(shape if per_channel else (*shape[:-1], 1)) < 0.4
+    return np.where(is_hole, np.nan, random.random(shape)).astype(np.float32)
+
+
+@either_way
+def test_holes_have_no_weight_between_pixels_and_no_part_in_the_range():
+    raster = Raster(np.int16([[100, -9999], [200, 300]])[..., None], ".tif", marks=Marks(-9999))
+    target = RasterTarget(raster, Domain.of(raster, "range"), CPU)
+    points = torch.tensor([[0.45, 0.25], [0.5, 0.5], [0.75, 0.55], [0.75, 0.25]])
+    np.testing.assert_allclose(target.sample(points)[:, 0], [0, 0.5, 1, np.nan], atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 1), (37, 5, 2), (7, 3, 11, 1), (9, 16, 1)])
+def test_valid_cells_are_counted_across_slabs(shape, monkeypatch):
+    monkeypatch.setattr(data, "_VALUES_PER_SLAB", 20)
+    values = with_holes(shape, per_channel=True)
+    values[-1] = 1
+    cells = ValidCells(Raster(values, ".npy"), CPU)
+    expected = np.flatnonzero(~np.isnan(values).all(axis=-1))
+    np.testing.assert_array_equal(cells.numbered(torch.arange(cells.count)), expected)
+
+
+@either_way
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("shape", [(6, 5, 2), (3, 4, 5, 2)])
+def test_batches_cover_what_is_valid_evenly_and_nothing_else(shape, per_channel):
+    values = with_holes(shape, per_channel)
+    points, drawn, *pdf = next(target_of(values).batches(2**16, seed=0))
+    is_known = ~np.isnan(values)
+    counts, _ = np.histogramdd(points.flip(1).numpy(), shape[:-1], [(0, 1)] * points.shape[1])
+    expected = is_known.any(axis=-1)
+    np.testing.assert_allclose(counts / 2**16, expected / expected.sum(), rtol=0.12)
+    assert drawn.isfinite().all()
+    assert len(pdf) == per_channel
+    if per_channel:
+        own_cell = tuple((points.flip(1).numpy() * shape[:-1]).astype(int).T)
+        assert (pdf[0].numpy()[is_known[own_cell]] == 1).all()
+        assert torch.equal(pdf[0] > 1e20, target_of(values).sample(points).isnan())
+
+
+@either_way
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_scores_leave_holes_out(per_channel, tmp_path):
+    def predict(points):
+        return torch.full((len(points), 2), 0.3)
+
+    values = with_holes((90, 100, 2), per_channel)
+    values[0, :2] = [[0, 0], [1, 1]]
+    target, error = target_of(values), np.nanmean((values - 0.3) ** 2)
+    scores = target.evaluate(predict, tmp_path / "a.npy")
+    assert scores == pytest.approx({"psnr": psnr(error), "rmse": error**0.5}, rel=1e-5)
+    assert target.probe_error(predict).item() == pytest.approx(error, rel=0.05)
+    np.testing.assert_array_equal(np.isnan(np.load(tmp_path / "a.npy")), np.isnan(values))
+
+
+@pytest.mark.parametrize("loss", ["L2", "RelativeL2", "L1", "Smape", "Huber", "Variance"])
+def test_a_hole_in_one_channel_has_no_effect_on_a_step(loss):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    target = target_of(with_holes((6, 5, 2), per_channel=True), device=device)
+    points, values, pdf = next(target.batches(512, seed=0))
+
+    def change_by(values):
+        network = {"n_neurons": 16, "n_hidden_layers": 1, "output_activation": "Sigmoid"}
+        model = fusefield.Network(2, 2, network).to(device)
+        before = model.params.detach().clone()
+        fusefield.Trainer(model, {"otype": loss}, {"otype": "SGD"}).step(points, values, pdf)
+        return model.params.detach() - before
+
+    change = change_by(values)
+    assert change.any()
+    torch.testing.assert_close(change_by(values + 9 * (pdf > 1)), change, rtol=0, atol=1e-7)
+
+
+def test_the_knee_of_a_logarithmic_scale_leaves_holes_out():
+    values = np.full((100, 100, 1), 1e-3)
+    values[0, :5, 0] = [1, 2, 3, 4, 5]
+    assert Domain.of(Raster(values, ".tif", marks=Marks(1e-3)), "log").values.knee == 2
+
+
+def test_the_checksum_sees_a_mask_only_if_it_hides_something():
+    def masked(*pixels):
+        mask = np.zeros((*NOISE.shape[:2], 1), bool)
+        mask[0, list(pixels)] = True
+        return checksum(Raster(NOISE, ".tif", marks=Marks(mask=mask)))
+
+    assert masked() == checksum(Raster(NOISE, ".png"))
+    assert len({masked(), masked(0), masked(1)}) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("shape", [(60, 50, 2), (13, 14, 15, 2)])
+def test_a_gpu_draws_among_holes_without_waiting(shape, per_channel):
+    values = with_holes(shape, per_channel)
+    target = target_of(values, device=torch.device("cuda"))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        points, drawn, *pdf = next(target.batches(2**16, seed=0))
+        target.probe_error(lambda x: x[:, :2])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    counts = (pdf[0] == 1 if pdf else torch.ones_like(drawn, dtype=torch.bool)).cpu()
+    expected = target_of(values).sample(points.cpu())
+    assert counts.any(dim=1).all()
+    is_compared = counts & ~expected.isnan()  # a weight at the threshold may round either way
+    assert is_compared.sum() > 0.999 * counts.sum()
+    torch.testing.assert_close(drawn.cpu()[is_compared], expected[is_compared], atol=1e-3, rtol=0)

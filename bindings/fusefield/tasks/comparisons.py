@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from matplotlib import colormaps
 from matplotlib.colors import AsinhNorm, Normalize
 from matplotlib.patches import Rectangle
 
@@ -22,6 +23,7 @@ _MAX_SAMPLES = 6000
 _MAX_SAMPLES_IN_A_SLAB = 2500
 _PANEL_INCHES = 3.4
 _MAX_ASPECT = 4
+_HOLE_COLOUR = (0.65, 0.8, 0.9, 1.0)
 
 View = tuple[str, Sequence[range]]
 """A name, and the pixels along x, y and z that one row of the figure shows."""
@@ -45,7 +47,10 @@ def _compare_rasters(target: RasterTarget, predict: Predictor, title: str, path:
     value_norm = _value_norm(scale, np.concatenate([each[..., 0].ravel() for each, _ in planes]))
 
     # A few lamps would leave the rest of a high-dynamic-range picture dark.
-    white = 1 if scale.knee is None else float(np.quantile(planes[0][0][..., :3], 0.98)) or 1
+    white = 1 if scale.knee is None else _quantile(planes[0][0][..., :3], 0.98)
+    # A fourth channel may also be a measurement, such as infrared.
+    n_shown = 3 if target.raster.header.get("extrasamples", [1])[-1:] == [0] else 4
+    greys, heats = (colormaps[name].with_extremes(bad=_HOLE_COLOUR) for name in ("gray", "magma"))
 
     with drawing(path, 1, 1, layout=None) as figure:
         rows, (value_bar, error_bar) = _lay_out(
@@ -55,10 +60,12 @@ def _compare_rasters(target: RasterTarget, predict: Predictor, title: str, path:
             for axes, unit in zip(row, plane, strict=False):
                 if is_colour:
                     unit[..., :3] /= white
-                    axes.imshow(np.nan_to_num(unit).clip(0, 1))
+                    picture = np.nan_to_num(unit[..., :n_shown]).clip(0, 1)
+                    picture[np.isnan(plane[0]).all(axis=-1)] = _HOLE_COLOUR[: picture.shape[-1]]
+                    axes.imshow(picture)
                 else:
-                    values = axes.imshow(scale.restore(unit)[..., 0], cmap="gray", norm=value_norm)
-            heat = row[2].imshow(error, cmap="magma", norm=error_norm)
+                    values = axes.imshow(scale.restore(unit)[..., 0], cmap=greys, norm=value_norm)
+            heat = row[2].imshow(error, cmap=heats, norm=error_norm)
             row[0].set_ylabel(name)
             for axes in row:
                 axes.set(xticks=[], yticks=[], aspect="auto")
@@ -120,7 +127,7 @@ def _views(size: tuple[int, ...]) -> list[View]:
 def _plane(
     target: RasterTarget, predict: Predictor, ranges: Sequence[range]
 ) -> tuple[Array, Array]:
-    """Unit values of the data and of the field, as (rows, columns, channels)."""
+    """Unit values of the data and of the field, as (rows, columns, channels). Holes are NaN."""
     cells = np.ravel_multi_index(np.ix_(*ranges[::-1]), target.raster.size[::-1])
     if cells.ndim == 3:
         cells = cells.squeeze(cells.shape.index(1))
@@ -128,7 +135,7 @@ def _plane(
     for tile in torch.from_numpy(cells.ravel()).split(POINTS_PER_TILE[target.device.type]):
         points, reference = target.at(tile.to(target.device))
         references.append(reference)
-        fits.append(target.limited(predict(points)))
+        fits.append(target.limited(predict(points)).masked_fill(reference.isnan(), math.nan))
     reference, fit = (torch.cat(each).view(*cells.shape, -1).cpu() for each in (references, fits))
     return reference.numpy(), fit.numpy()
 
@@ -140,8 +147,11 @@ def _outline(detail: Sequence[range], within: Sequence[range]) -> Rectangle:
 
 
 def _compare_samples(target: SampleTarget, predict: Predictor, title: str, path: Path) -> None:
-    """Shows the first target over the first two inputs, at the held-out samples if any."""
+    """Shows one target over the first two inputs, at the held-out samples if any."""
     points, values = target.held_out or target.training
+    column = int(values.isnan().all(dim=0).int().argmin())  # the first that has values
+    label, has_value = f"Target {column}", ~values[:, column].isnan()
+    points, values = points[has_value], values[has_value]
     which = "held-out samples" if target.held_out else "training samples"
     n_inputs, scale = points.shape[1], target.domain.values
     if n_inputs == 3:  # seen through the whole depth, near and far samples would mix
@@ -154,7 +164,7 @@ def _compare_samples(target: SampleTarget, predict: Predictor, title: str, path:
     points, unit_reference = points[shown], values[shown].cpu().numpy()
     unit_fit = predict(points).nan_to_num(math.nan, math.nan, math.nan).cpu().numpy()
     inputs = target.domain.coordinates.restore(points.cpu().numpy())
-    reference, fit = (scale.restore(each)[:, 0] for each in (unit_reference, unit_fit))
+    reference, fit = (scale.restore(each)[:, column] for each in (unit_reference, unit_fit))
     error = _error(unit_fit, unit_reference)
     dots: dict[str, Any] = {
         "s": min(max(40_000 / len(points), 6), 30 if n_inputs in (2, 3) else 12),
@@ -162,16 +172,16 @@ def _compare_samples(target: SampleTarget, predict: Predictor, title: str, path:
     }
 
     with drawing(path, 3 * _PANEL_INCHES + 1, _PANEL_INCHES + 1.3) as figure:
-        figure.suptitle(f"Target 0 at {len(points):,} {which}", fontsize=10, color="0.3")
+        figure.suptitle(f"{label} at {len(points):,} {which}", fontsize=10, color="0.3")
         if n_inputs in (2, 3):
             panels = figure.subplots(1, 3, sharex=True, sharey=True)
-            norm = _value_norm(scale, unit_reference[:, 0])
+            norm = _value_norm(scale, unit_reference[:, column], column)
             for axes, colours in zip(panels, (reference, fit), strict=False):
                 shades = axes.scatter(*inputs.T[:2], c=colours, norm=norm, **dots)
             heat = panels[2].scatter(
                 *inputs.T[:2], c=error, cmap="magma_r", norm=_error_norm(error), **dots
             )
-            _bar(figure, shades, "Target 0", ax=panels[:2], shrink=0.9, aspect=45)
+            _bar(figure, shades, label, ax=panels[:2], shrink=0.9, aspect=45)
             _error_bar(figure, heat, scale, ax=panels[2], shrink=0.9, aspect=22)
             labels = [("Input 0", "Input 1"), ("Input 0", ""), ("Input 0", "")]
         else:
@@ -186,7 +196,7 @@ def _compare_samples(target: SampleTarget, predict: Predictor, title: str, path:
                 panels[1].axline((reference[0],) * 2, slope=1, color="0.6", linewidth=1, zorder=0)
             panels[1].scatter(x, fit, color=COLOURS[0], **dots)
             panels[2].scatter(x, fit - reference, color=COLOURS[1], **dots)
-            first = "Target 0" if n_inputs == 1 else "Samples"
+            first = label if n_inputs == 1 else "Samples"
             labels = [(name, first), (name, "Fit"), (name, "Fit minus reference")]
         for axes, text, (x_label, y_label) in zip(
             panels, ("Reference", title, "Error"), labels, strict=True
@@ -196,18 +206,27 @@ def _compare_samples(target: SampleTarget, predict: Predictor, title: str, path:
 
 
 def _error(fit: Array, reference: Array) -> Array:
-    percent: Array = 100 * np.sqrt(np.square(fit - reference).mean(axis=-1))
+    """Over the channels that the reference has."""
+    is_known = ~np.isnan(reference)
+    squares = np.square(fit - reference).sum(axis=-1, where=is_known)
+    percent: Array = 100 * np.sqrt(squares / is_known.sum(axis=-1))
     return percent
 
 
+def _quantile(values: Array, share: float) -> float:
+    """Of those that are finite, and 1 instead of nothing or zero."""
+    finite = values[np.isfinite(values)]
+    return (finite.size and float(np.quantile(finite, share))) or 1
+
+
 def _error_norm(errors: Array) -> Normalize:
-    finite = errors[np.isfinite(errors)]
-    return Normalize(0, (finite.size and float(np.quantile(finite, 0.995))) or 1)
+    return Normalize(0, _quantile(errors, 0.995))
 
 
-def _value_norm(scale: Scale, unit: Array) -> Normalize:
+def _value_norm(scale: Scale, unit: Array, channel: int = 0) -> Normalize:
     """Over what is shown, since a 16-bit scan may use a small part of its levels."""
-    low, high = scale.restore(np.array([[unit.min()], [unit.max()]]))[:, 0]
+    ends = np.nan_to_num([[np.fmin.reduce(unit)], [np.fmax.reduce(unit)]])
+    low, high = scale.restore(ends)[:, channel]
     high = high if high > low else low + 1
     return Normalize(low, high) if scale.knee is None else AsinhNorm(scale.knee, low, high)
 

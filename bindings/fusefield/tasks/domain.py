@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import base64
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from fusefield.tasks.data import Array, Data, Raster, slabs
+from fusefield.tasks.data import Array, Data, Header, Raster, slab_slices
 from fusefield.tasks.errors import TaskError
-from fusefield.tasks.readers.pictures import has_levels
+from fusefield.tasks.hole_map import HoleMap
+from fusefield.tasks.readers.colours import has_levels
 
 VALUE_SCALES = ("levels", "range", "log")
 _SAMPLES_FOR_KNEE = 2**16
@@ -37,10 +39,16 @@ class Scale:
         return Scale((0.0,) * len(high), tuple(map(float, high)))
 
     @staticmethod
-    def spanning(array: Array) -> Scale:
-        ends = [[(column.min(), column.max()) for column in slab.T] for slab in slabs(array)]
-        low, high = np.array(ends, np.float64).transpose(2, 0, 1)
-        scale = Scale(tuple(low.min(axis=0).tolist()), tuple(high.max(axis=0).tolist()))
+    def spanning(slabs: Iterable[Array], n_shared: int = 0) -> Scale:
+        """NaN does not count. The first `n_shared` columns get one range."""
+        least, most = np.fmin.reduce, np.fmax.reduce
+        ends = [[(least(each), most(each)) for each in slab.T] for slab in slabs if len(slab)]
+        lows, highs = np.array(ends, np.float64).transpose(2, 0, 1)
+        low, high = least(lows), most(highs)
+        if n_shared:
+            low[:n_shared], high[:n_shared] = least(low[:n_shared]), most(high[:n_shared])
+        low, high = np.nan_to_num(low), np.nan_to_num(high)  # of a column that is all holes
+        scale = Scale(tuple(low.tolist()), tuple(high.tolist()))
         if not all(math.isfinite(b - a) for a, b in zip(scale.low, scale.high, strict=True)):
             raise TaskError(f"the data's range, {low.min():g} to {high.max():g}, is too wide")
         return scale
@@ -75,18 +83,30 @@ class Domain:
     size: tuple[int, ...] | None = None
     """The pixels of an image or volume along x, y and z."""
     icc_profile: bytes | None = None
+    header: Header = field(default_factory=dict)
+    holes: HoleMap | None = None
 
     @staticmethod
     def of(data: Data, value_scale: str) -> Domain:
+        values = _value_scale(data, value_scale)
         if isinstance(data, Raster):
-            values = _value_scale(data.values, value_scale, is_image=data.kind == "image")
-            coordinates, dtype = Scale.up_to(data.size), data.values.dtype.name
             return Domain(
-                data.kind, coordinates, values, dtype, data.suffix, data.size, data.icc_profile
+                kind=data.kind,
+                coordinates=Scale.up_to(data.size),
+                values=values,
+                dtype=data.values.dtype.name,
+                suffix=data.suffix,
+                size=data.size,
+                icc_profile=data.icc_profile,
+                header=data.header,
+                holes=HoleMap.of(data, data.holes) if data.holes else None,
             )
-        values = _value_scale(data.targets, value_scale, is_image=False)
         dtype = "float32" if data.targets.dtype.name in ("float16", "float32") else "float64"
-        return Domain(data.kind, Scale.spanning(data.inputs), values, dtype, ".npy")
+        inputs = (data.inputs[rows][data.has_target(rows)] for rows in slab_slices(data.inputs))
+        return Domain(data.kind, Scale.spanning(inputs), values, dtype, ".npy")
+
+    def in_floats(self) -> Domain:
+        return replace(self, dtype=np.promote_types(self.dtype, np.float32).name)
 
     def restore(self, unit: Array) -> Array:
         """Outputs of the field as values of the data's own type."""
@@ -115,6 +135,8 @@ class Domain:
             stored["suffix"],
             size and tuple(size),
             profile and base64.b64decode(profile),
+            dict(stored.get("header", {})),
+            HoleMap.from_json(stored["holes"]) if stored.get("holes") else None,
         )
 
 
@@ -125,7 +147,8 @@ def default_value_scale(data: Data) -> str:
     return "levels" if is_picture else "range"
 
 
-def _value_scale(values: Array, name: str, is_image: bool) -> Scale:
+def _value_scale(data: Data, name: str) -> Scale:
+    values = data.values if isinstance(data, Raster) else data.targets
     n_channels = values.shape[-1]
     if name == "levels":
         if not has_levels(values):
@@ -134,15 +157,21 @@ def _value_scale(values: Array, name: str, is_image: bool) -> Scale:
                 " use 'range' or 'log'"
             )
         return Scale.up_to((np.iinfo(values.dtype).max,) * n_channels)
-    scale = Scale.spanning(values)
-    low, high = list(scale.low), list(scale.high)
-    if is_image and n_channels in (3, 4):  # one range for red, green and blue keeps the colours
-        low[:3], high[:3] = [min(low[:3])] * 3, [max(high[:3])] * 3
-    return Scale(tuple(low), tuple(high), _knee(values) if name == "log" else None)
+    # One range for red, green and blue keeps the colours.
+    is_colour = data.kind == "image" and n_channels in (3, 4)
+    scale = Scale.spanning(data.value_slabs(), n_shared=3 if is_colour else 0)
+    return replace(scale, knee=_knee(data, values)) if name == "log" else scale
 
 
-def _knee(values: Array) -> float:
+def _knee(data: Data, values: Array) -> float:
     """A typical magnitude: the scale is linear below it and logarithmic above."""
-    chosen = np.random.default_rng(0).integers(values.size, size=_SAMPLES_FOR_KNEE)
-    magnitudes = np.abs(values[np.unravel_index(chosen, values.shape)].astype(np.float64))
+    random = np.random.default_rng(0)
+    if data.holes:
+        share = _SAMPLES_FOR_KNEE / (values.size - data.holes.n_values)
+        known = (slab[~np.isnan(slab)] for slab in data.value_slabs())
+        chosen = np.concatenate([each[random.random(len(each)) < share] for each in known])
+    else:
+        places = random.integers(values.size, size=_SAMPLES_FOR_KNEE)
+        chosen = values[np.unravel_index(places, values.shape)]
+    magnitudes = np.abs(chosen.astype(np.float64))
     return float(np.quantile(magnitudes[magnitudes > 0], 0.25)) if magnitudes.any() else 1.0

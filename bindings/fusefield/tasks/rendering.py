@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from fusefield.tasks import lattice
 from fusefield.tasks.data import Array, format_size
 from fusefield.tasks.domain import Domain, Scale
 from fusefield.tasks.errors import TaskError, counted
+from fusefield.tasks.messages import tell
 from fusefield.tasks.readers import read_points
+from fusefield.tasks.readers.radiance import EXR_WINDOWS
 from fusefield.tasks.saved_runs import SavedRun, load_trainer
 from fusefield.tasks.writers import PICTURE_SUFFIXES, write_raster
 
@@ -21,6 +24,8 @@ MAX_SIDE = 2**20
 _DEFAULT_SIDE = {1: 1024, 2: 512, 3: 128}
 
 Crop = Sequence[tuple[float | None, float | None]]
+Tile = tuple[torch.Tensor, Array | None]
+"""Points of the unit cube, and the same in the data's pixels if it has holes."""
 
 
 class SavedField:
@@ -44,7 +49,7 @@ class SavedField:
         is_picture = out.suffix.lower() in PICTURE_SUFFIXES
         size = self._size(size, high - low, is_picture)
         corner, far_corner = (self._to_unit(each) for each in (low, high))
-        domain = self._domain_for(out.suffix.lower())
+        domain = self._domain_for(out.suffix.lower(), not crop and size == self.domain.size)
         shape = (*size[::-1], self.n_outputs)
         axes = list(range(self.n_inputs))
         if self.n_inputs == 3 and is_picture and 1 in size:
@@ -52,15 +57,18 @@ class SavedField:
             axes.append(axes.pop(flat))
             shape = (size[axes[1]], size[axes[0]], self.n_outputs)
 
-        def points() -> Iterator[torch.Tensor]:
+        def points() -> Iterator[Tile]:
             sides, back = [size[axis] for axis in axes], np.argsort(axes).tolist()
             for rows in lattice.tiles(sides, self.device, "Rendering"):
                 within = lattice.row_centres(rows, sides)[:, back]
-                yield torch.lerp(corner, far_corner, within).float()
+                unit = torch.lerp(corner, far_corner, within)
+                yield unit.float(), unit.cpu().numpy() * domain.size if domain.holes else None
 
         is_bounded = domain.size is not None or domain.dtype != self.domain.dtype
         tiles = self._values(points(), domain, lattice.clamped if is_bounded else lambda v: v)
-        write_raster(out, shape, domain.dtype, tiles, domain.icc_profile)
+        write_raster(
+            out, shape, domain.dtype, tiles, domain.icc_profile, domain.header, domain.holes
+        )
         return f"{format_size(size)} with {counted(self.n_outputs, 'channel')} of {domain.dtype}"
 
     def evaluate(self, out: Path, points_file: Path) -> str:
@@ -73,27 +81,35 @@ class SavedField:
         if out.suffix.lower() != ".npy":
             raise TaskError(f"cannot write {out}: values at points need a .npy file")
         step = lattice.POINTS_PER_TILE[self.device.type]
-        unit = (
-            torch.from_numpy(self.domain.coordinates.normalise(points[start : start + step]))
-            for start in range(0, len(points), step)
-        )
-        dtype = np.promote_types(self.domain.dtype, np.float32).name
-        limit = lattice.clamped if self.domain.size else lambda v: v
-        tiles = self._values(unit, replace(self.domain, dtype=dtype), limit)
-        write_raster(out, (len(points), self.n_outputs), dtype, tiles)
+        parts = (points[start : start + step] for start in range(0, len(points), step))
+        domain = self.domain.in_floats()
+        unit = ((torch.from_numpy(domain.coordinates.normalise(part)), part) for part in parts)
+        tiles = self._values(unit, domain, lattice.clamped if domain.size else lambda v: v)
+        write_raster(out, (len(points), self.n_outputs), domain.dtype, tiles, holes=domain.holes)
         return f"{counted(len(points), 'point')} with {counted(self.n_outputs, 'value')} each"
 
     def _values(
         self,
-        points: Iterator[torch.Tensor],
+        points: Iterator[Tile],
         domain: Domain,
         limit: Callable[[torch.Tensor], torch.Tensor],
     ) -> Iterator[Array]:
-        for tile in points:
+        if domain.holes and domain.holes.stride > 1:
+            tell(
+                f"the data's holes were too ragged for {self.checkpoint} to keep each; only whole"
+                f" blocks of {domain.holes.stride} pixels a side are marked, and the field fills"
+                " the others"
+            )
+        for tile, pixels in points:
             unit = limit(self._trainer.predict(tile.to(self.device))).cpu().numpy()
             if not np.isfinite(unit).all():
                 raise TaskError(f"the field in {self.checkpoint} gives values that are not finite")
-            yield domain.restore(unit)
+            values = domain.restore(unit)
+            if domain.holes and pixels is not None:
+                values = np.ma.array(
+                    values, mask=domain.holes.at(pixels) | np.zeros_like(unit, bool)
+                )
+            yield values
 
     def _box(self, crop: Crop | None) -> tuple[Array, Array]:
         """In the data's own coordinates."""
@@ -147,15 +163,24 @@ class SavedField:
         unit = (corner - self.domain.coordinates.low) / np.where(extent, extent, math.inf)
         return torch.from_numpy(unit).to(self.device)
 
-    def _domain_for(self, suffix: str) -> Domain:
-        """PNG has only levels, so it shows other values from the lowest to the highest."""
-        if suffix == ".png" and self.domain.dtype not in ("uint8", "uint16"):
-            return replace(self.domain, values=Scale.up_to((255,) * self.n_outputs), dtype="uint8")
-        return self.domain
+    def _domain_for(self, suffix: str, is_like_the_data: bool) -> Domain:
+        domain = self.domain
+        header = domain.header if suffix.replace(".tiff", ".tif") == domain.suffix else {}
+        if not is_like_the_data:  # the data's windows count its own pixels
+            header = {name: value for name, value in header.items() if name not in EXR_WINDOWS}
+        domain = replace(domain, header=header)
+        # PNG has only levels, so it shows other values from the lowest to the highest.
+        if suffix == ".png" and domain.dtype not in ("uint8", "uint16"):
+            return replace(domain, values=Scale.up_to((255,) * self.n_outputs), dtype="uint8")
+        needs_nan = domain.holes and suffix in (".npy", ".exr")
+        return domain.in_floats() if needs_nan and np.dtype(domain.dtype).kind != "f" else domain
 
 
 def check_free(out: Path, overwrite: bool, inputs: Sequence[Path]) -> None:
-    if out.resolve() in {path.resolve() for path in inputs}:
-        raise TaskError(f"the input {out} would be overwritten; choose another --out")
+    for path in inputs:
+        # The real path is where writing ends up, also from a name such as absent/../points.npy.
+        with suppress(OSError):
+            if path.samefile(os.path.realpath(out)):
+                raise TaskError(f"the input {path} would be overwritten; choose another --out")
     if os.path.lexists(out) and not overwrite:
         raise TaskError(f"{out} exists; replace it with --overwrite, or choose another --out")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ import torch
 from fusefield import Trainer
 from fusefield.checkpoint import Header, read_header
 from fusefield.tasks import output_folder
+from fusefield.tasks.data import Data, Marks, Raster
 from fusefield.tasks.domain import Domain
 from fusefield.tasks.errors import TaskError
-from fusefield.tasks.experiment import Experiment
+from fusefield.tasks.experiment import Experiment, Reader, checksum
+from fusefield.tasks.readers.arrays import AmbiguousShapeError
 from fusefield.tasks.training import Progress
 from fusefield.tasks.variants import Config
 
@@ -65,6 +68,33 @@ class SavedRun:
         if saved is None:
             raise TaskError(f"{path} was not written by fusefield fit or run, and cannot resume")
         return saved
+
+    def reader(self, read: Reader) -> Reader:
+        """Reads the data as it was read when this run began."""
+
+        def read_as_before(path: Path, kind: str | None) -> Data:
+            try:
+                data = read(path, kind)
+            except AmbiguousShapeError:
+                data = read(path, self.domain.kind)
+            if not isinstance(data, Raster) or self.domain.holes:
+                return data
+            if not data.holes and data.suffix == self.domain.suffix:
+                return data
+            # The weights belong to the range that the run began with, and so to the same values.
+            header = data.header if data.suffix == self.domain.suffix else {}
+            before = replace(data, suffix=self.domain.suffix, header=header, marks=Marks())
+            if checksum(before) != self.checksum:
+                return data
+            if data.holes:
+                warnings.warn(
+                    f"this run began by fitting the holes in {path} as data, and carries on so;"
+                    " a new run leaves them out",
+                    stacklevel=1,
+                )
+            return before
+
+        return read_as_before
 
     def first_change(self, experiment: Experiment, checksum: int) -> str | None:
         """How `experiment` would compute something else than this run."""

@@ -1,24 +1,28 @@
 """Image and array files that are written as their rows arrive, so that size costs no memory."""
 
+import math
 import struct
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from fusefield.atomic_file import replacing
-from fusefield.tasks.data import MAX_IMAGE_CHANNELS, Array
+from fusefield.tasks.data import MAX_IMAGE_CHANNELS, Array, Header
 from fusefield.tasks.errors import TaskError
-from fusefield.tasks.readers.radiance import EXR_CHANNELS, import_openexr
+from fusefield.tasks.hole_map import HoleMap
+from fusefield.tasks.readers.radiance import EXR_CHANNELS, EXR_WINDOWS, import_openexr
+from fusefield.tasks.readers.tiff_holes import NO_DATA_TAG
 
 PICTURE_SUFFIXES = (".png", ".exr")
 SUFFIXES = (*PICTURE_SUFFIXES, ".tif", ".tiff", ".npy")
 _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 _PNG_FILTER_SUB = 1
+_MAX_TIFF_BYTES = 2**32 - 2**25  # with room for the tags
 
 
 @contextmanager
@@ -42,9 +46,15 @@ def write_raster(
     dtype: str,
     tiles: Iterable[Array],
     icc_profile: bytes | None = None,
+    header: Header | None = None,
+    holes: HoleMap | None = None,
 ) -> None:
-    """`shape` ends in the channels. `tiles` are (pixels, channels), in order and of whole rows."""
-    suffix = path.suffix.lower()
+    """`shape` ends in the channels. `tiles` are (pixels, channels), in order and of whole rows.
+
+    With `holes` the tiles are masked arrays. What they mask becomes transparent in PNG, is
+    marked as it was in the data in TIFF, and is NaN elsewhere.
+    """
+    suffix, header = path.suffix.lower(), header or {}
     if suffix not in SUFFIXES:
         raise TaskError(f"cannot write {path}: its name must end in {', '.join(SUFFIXES)}")
     if suffix in PICTURE_SUFFIXES and (len(shape) != 3 or shape[-1] > MAX_IMAGE_CHANNELS):
@@ -56,65 +66,134 @@ def write_raster(
         raise TaskError(f"cannot write {path}: an array of shape {shape} needs a .npy file")
     with writing(path) as draft:
         if suffix == ".png":
+            if holes:
+                shape, tiles = (*shape[:-1], shape[-1] + shape[-1] % 2), _transparent(tiles)
             with draft.open("wb") as file:
-                _write_png(file, shape, dtype, tiles, icc_profile)
-        elif suffix == ".exr":
-            _write_exr(draft, shape, tiles)
+                _write_png(file, shape, dtype, tiles, icc_profile, header)
+        elif suffix.startswith(".tif"):
+            _write_tiff(draft, shape, dtype, tiles, icc_profile, header, holes)
         else:
-            stored = shape[:-1] if shape[-1] == 1 else shape
-            if suffix == ".npy":
-                offset = _begin_npy(draft, stored, dtype)
+            tiles = (np.ma.filled(tile, np.nan) for tile in tiles)
+            if suffix == ".exr":
+                _write_exr(draft, shape, tiles, header)
             else:
-                offset = _begin_tiff(draft, stored, shape[-1], dtype, icc_profile)
-            with draft.open("r+b") as file:
-                file.seek(offset)
-                file.writelines(tile.tobytes() for tile in tiles)
+                _write_npy(draft, shape, dtype, tiles, header)
 
 
-def _begin_npy(path: Path, shape: tuple[int, ...], dtype: str) -> int:
+def _write_npy(
+    path: Path, shape: tuple[int, ...], dtype: str, tiles: Iterable[Array], header: Header
+) -> None:
+    *sides, n_channels = shape
+    channels_first = header.get("channels_first", False)
+    stored = (n_channels, *sides) if channels_first else _squeezed(shape)
     with path.open("wb") as file:
-        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(file, header)
-        return file.tell()
+        layout = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": stored}
+        np.lib.format.write_array_header_1_0(file, layout)
+        if channels_first:
+            _write_planes(file, math.prod(sides), tiles)
+        else:
+            file.writelines(tile.tobytes() for tile in tiles)
 
 
-def _begin_tiff(
-    path: Path, shape: tuple[int, ...], n_channels: int, dtype: str, icc_profile: bytes | None
-) -> int:
+def _write_planes(file: BinaryIO, n_pixels: int, tiles: Iterable[Array]) -> None:
+    """One whole channel after another."""
+    start = file.tell()
+    for tile in tiles:
+        for channel, values in enumerate(tile.T):
+            file.seek(start + channel * n_pixels * tile.itemsize)
+            file.write(values.tobytes())
+        start += len(tile) * tile.itemsize
+    file.flush()
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[:-1] if shape[-1] == 1 else shape
+
+
+def _write_tiff(
+    path: Path,
+    shape: tuple[int, ...],
+    dtype: str,
+    tiles: Iterable[Array],
+    icc_profile: bytes | None,
+    header: Header,
+    holes: HoleMap | None,
+) -> None:
     import tifffile
 
+    *sides, n_channels = shape
+    no_data, has_mask = (holes.no_data, holes.has_mask) if holes else (None, False)
+    axes = ("ZYXS" if n_channels > 1 else "ZYX")[-len(_squeezed(shape)) :]
     place = tifffile.imwrite(
         path,
-        shape=shape,
+        shape=_squeezed(shape),
         dtype=dtype,
-        photometric="rgb" if n_channels in (3, 4) else "minisblack",
+        photometric=header.get("photometric", "rgb" if n_channels in (3, 4) else "minisblack"),
+        extrasamples=header.get("extrasamples") or None,
         planarconfig="contig" if n_channels > 1 else None,
-        metadata={"axes": ("ZYXS" if n_channels > 1 else "ZYX")[-len(shape) :]},
+        metadata=None if has_mask else {"axes": axes},  # which would have to list the masks too
         iccprofile=icc_profile,
+        extratags=[(NO_DATA_TAG, "s", 0, no_data, False)] if no_data else None,
+        bigtiff=math.prod(shape) * (np.dtype(dtype).itemsize + has_mask / 8) > _MAX_TIFF_BYTES,
         returnoffset=True,
     )
     assert place is not None
-    return place[0]
+    with tempfile.TemporaryFile(dir=path.parent) as scratch:
+        with path.open("r+b") as file:
+            file.seek(place[0])
+            for tile in tiles:
+                file.write((_marked(tile, no_data) if holes else tile).tobytes())
+                if has_mask:
+                    scratch.write((~np.ma.getmaskarray(tile).all(axis=1)).tobytes())
+        if has_mask:
+            scratch.flush()
+            is_shown = np.memmap(scratch, bool, "r", shape=tuple(sides))
+            mask: dict[str, Any] = {"photometric": "mask", "subfiletype": 4, "metadata": None}
+            tifffile.imwrite(path, is_shown, append=True, compression="zlib", **mask)
 
 
-def _write_exr(path: Path, shape: tuple[int, ...], tiles: Iterable[Array]) -> None:
+def _marked(tile: Array, no_data: str | None) -> Array:
+    """A fitted value that happens to be the no-data value moves to the next one."""
+    values, kind = np.ma.getdata(tile), tile.dtype.type
+    is_float = tile.dtype.kind == "f"
+    if no_data is None:
+        return np.ma.filled(tile, np.nan if is_float else 0)
+    mark = kind(no_data)
+    if is_float:
+        neighbour = np.nextafter(mark, kind(-np.inf if mark > 0 else np.inf))
+    else:
+        neighbour = mark - kind(1) if mark > 0 else mark + kind(1)
+    return np.where(np.ma.getmaskarray(tile), mark, np.where(values == mark, neighbour, values))
+
+
+def _write_exr(path: Path, shape: tuple[int, ...], tiles: Iterable[Array], header: Header) -> None:
     openexr = import_openexr()
     height, width, n_channels = shape
     # The library takes whole channels, so they are gathered in a file that the system can page.
     with tempfile.TemporaryFile(dir=path.parent) as scratch:
-        planes = np.memmap(scratch, np.float32, "w+", shape=(n_channels, height * width))
-        start = 0
-        for tile in tiles:
-            planes[:, start : start + len(tile)] = tile.T
-            start += len(tile)
-        channels = dict(
-            zip(EXR_CHANNELS[n_channels], planes.reshape(-1, height, width), strict=True)
-        )
-        header = {"compression": openexr.ZIP_COMPRESSION, "type": openexr.scanlineimage}
+        _write_planes(scratch, height * width, (tile.astype(np.float32) for tile in tiles))
+        planes = np.memmap(scratch, np.float32, "r+", shape=(n_channels, height, width))
+        names = header.get("channels", EXR_CHANNELS[n_channels])
+        attributes = {"compression": openexr.ZIP_COMPRESSION, "type": openexr.scanlineimage}
+        for name, value in header.items():
+            if name in EXR_WINDOWS:
+                attributes[name] = tuple(np.array(value, np.int32))
+            elif name != "channels":
+                attributes[name] = tuple(value) if isinstance(value, list) else value
         try:
-            openexr.File(header, channels).write(str(path))
+            openexr.File(attributes, dict(zip(names, planes, strict=True))).write(str(path))
         except RuntimeError as error:
             raise OSError(str(error)) from error
+
+
+def _transparent(tiles: Iterable[Array]) -> Iterator[Array]:
+    """With an alpha channel, which is zero where a pixel is missing altogether."""
+    for tile in tiles:
+        values = np.ma.filled(tile, 0)
+        if tile.shape[1] % 2:
+            values = np.insert(values, tile.shape[1], np.iinfo(tile.dtype).max, axis=1)
+        values[np.ma.getmaskarray(tile).all(axis=1), -1] = 0
+        yield values
 
 
 def _write_png(
@@ -123,6 +202,7 @@ def _write_png(
     dtype: str,
     tiles: Iterable[Array],
     icc_profile: bytes | None,
+    header: Header,
 ) -> None:
     """Pillow writes neither in pieces nor 16-bit colour."""
 
@@ -137,6 +217,8 @@ def _write_png(
     chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0))
     if icc_profile:
         chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(icc_profile))
+    for name, body_in_hex in header.items():
+        chunk(name.encode(), bytes.fromhex(body_in_hex))
     compressor, pixel_bytes = zlib.compressobj(3), n_channels * stored.itemsize
     for tile in tiles:
         rows = np.ascontiguousarray(tile, stored).view(np.uint8).reshape(-1, width * pixel_bytes)

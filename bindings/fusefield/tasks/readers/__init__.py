@@ -3,14 +3,14 @@
 import io
 import unicodedata
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from fusefield.tasks.data import Array, Data, slabs
+from fusefield.tasks.data import Array, Data, Samples, slabs
 from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.readers import arrays, pictures, radiance, tiff
 
@@ -24,7 +24,7 @@ def read_data(path: Path, kind: str | None = None) -> Data:
     with _opened(path) as (file, start):
         data: Data
         if start.startswith(_NPY):
-            data = arrays.read_raster(file, path, kind)
+            data = arrays.read_array(file, path, kind)
         elif start.startswith(_ZIP):
             data = arrays.read_samples(file)
         elif start.startswith(_TIFF):
@@ -37,8 +37,7 @@ def read_data(path: Path, kind: str | None = None) -> Data:
             data = pictures.read_picture(file, path)
         if kind not in (None, data.kind):
             raise ValueError(f"the kind is given as {kind}, but it holds {data}")
-        for name, array in data.arrays.items():
-            _check_finite(name, array)
+        _check_values(data)
         return data
 
 
@@ -63,6 +62,8 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, bytes]]:
                 raise ValueError("it is empty")
             file.seek(0)
             yield file, start
+    except arrays.AmbiguousShapeError:
+        raise
     except MemoryError:
         raise TaskError(f"cannot read {path}: it does not fit in memory") from None
     except Exception as error:  # decoders raise many kinds of error on a damaged file
@@ -84,15 +85,32 @@ def _lookalike(path: Path) -> Path | None:
     return next((each for each in others if folded(each) == folded(path)), None)
 
 
+def _check_values(data: Data) -> None:
+    if isinstance(data, Samples):
+        _check_finite("inputs", data.inputs)
+    name, array = (
+        ("targets", data.targets) if isinstance(data, Samples) else ("values", data.values)
+    )
+    if data.holes and data.holes.n_values == array.size:
+        raise ValueError(f"it has no valid value: it holds {data}")
+    if array.dtype.kind == "f" and (n_infinite := _count(np.isinf, data.value_slabs())):
+        raise ValueError(
+            f"it has {counted(n_infinite, 'infinite value')} among its {array.size:,} {name};"
+            " replace them, with NaN if they are to be left out"
+        )
+
+
 def _check_finite(name: str, array: Array) -> None:
+    """A place cannot be missing, as a value can."""
     if array.dtype.kind != "f":
         return
-    n_nan = n_infinite = 0
-    for slab in slabs(array):
-        n_nan += int(np.count_nonzero(np.isnan(slab)))
-        n_infinite += int(np.count_nonzero(np.isinf(slab)))
-    counts = ((n_nan, "NaN"), (n_infinite, "infinite value"))
-    if found := " and ".join(counted(n, noun) for n, noun in counts if n):
+    tests = {"NaN": np.isnan, "infinite value": np.isinf}
+    counts = {noun: _count(test, slabs(array)) for noun, test in tests.items()}
+    if found := " and ".join(counted(n, noun) for noun, n in counts.items() if n):
         raise ValueError(
             f"it has {found} among its {array.size:,} {name}; remove or replace what is not finite"
         )
+
+
+def _count(test: np.ufunc, pieces: Iterable[Array]) -> int:
+    return sum(int(np.count_nonzero(test(piece))) for piece in pieces)

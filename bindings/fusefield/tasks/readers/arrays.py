@@ -1,37 +1,44 @@
 """NumPy's files. Nothing is ever unpickled."""
 
 import io
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 import numpy as np
 
-from fusefield.tasks.data import MAX_IMAGE_CHANNELS, Array, Raster, Samples
+from fusefield.tasks.data import MAX_IMAGE_CHANNELS, Array, Data, Raster, Samples
+from fusefield.tasks.errors import TaskError
+from fusefield.tasks.readers import limits
 
 MAX_CHANNELS = 64
+_MAX_USUAL_BANDS = 16
 
 
-def read_raster(file: BinaryIO, path: Path, kind: str | None) -> Raster:
-    values = as_numbers(_read_npy(file, path), "array")
-    shape = values.shape
+class AmbiguousShapeError(TaskError):
+    """An array may be more than one kind of data, and none was named."""
+
+
+def read_array(file: BinaryIO, path: Path, kind: str | None) -> Data:
+    array = _read_npy(file, path)
     if kind == "samples":
-        raise ValueError("samples must be in a .npz file with the arrays inputs and targets")
+        return _as_samples(array)
+    values, shape = as_numbers(array, "array"), array.shape
     if values.ndim not in (2, 3, 4):
         raise ValueError(
             f"its array has the shape {shape}, but must be (height, width) or"
             " (depth, height, width), and may have a last axis of channels"
         )
+    if kind is None and (readings := _readings(shape)):
+        raise AmbiguousShapeError(
+            f"{path} has the ambiguous shape {shape}; say what it holds with {readings}"
+            " (in an experiment, with data.kind)"
+        )
+    if values.ndim == 3 and kind == "image" and _may_have_channels_first(shape):
+        return Raster(np.moveaxis(values, 0, -1), ".npy", header={"channels_first": True})
     if values.ndim == 3 and kind is None:
         kind = "image" if shape[-1] <= MAX_IMAGE_CHANNELS else "volume"
-        if kind == "volume" and shape[0] <= MAX_IMAGE_CHANNELS:
-            warnings.warn(
-                f"{path} has the shape {shape}, and is read as a volume of depth {shape[0]};"
-                " an image must have its channels last",
-                stacklevel=1,
-            )
     if values.ndim == 2 or (values.ndim == 3 and kind == "volume"):
         values = values[..., None]
     if values.shape[-1] > MAX_CHANNELS:
@@ -67,21 +74,80 @@ def as_numbers(array: Array, name: str) -> Array:
     return array * np.uint8(255) if array.dtype.kind == "b" else array
 
 
+def _readings(shape: tuple[int, ...]) -> str | None:
+    """The choices, if a shape is as usual for one kind of data as for another."""
+    first, *_, last = shape
+    if len(shape) == 2 and _is_like_a_table(first, last):
+        return "--kind samples for a table whose last column is the target, or --kind image"
+    if len(shape) == 2 and _is_like_a_table(last, first):
+        return "--kind image, or save a table with a row for each sample and use --kind samples"
+    if len(shape) == 3 and first > 1 and _may_have_channels_first(shape):
+        return f"--kind image for {first} channels that come first, or --kind volume"
+    has_many_channels = MAX_IMAGE_CHANNELS < last <= MAX_CHANNELS
+    if len(shape) == 3 and has_many_channels and last <= _MAX_USUAL_BANDS:
+        is_thin = min(shape[:2]) > 4 * last
+        return f"--kind image for {last} channels, or --kind volume" if is_thin else None
+    if len(shape) == 4 and has_many_channels and min(shape[:2]) <= MAX_IMAGE_CHANNELS:
+        return f"--kind volume if it has {last} channels, or else save it with its channels last"
+    return None
+
+
+def _is_like_a_table(n_rows: int, n_columns: int) -> bool:
+    """A few columns are odd for any picture, and a few dozen for a long one."""
+    return 2 <= n_columns <= MAX_CHANNELS and n_rows >= (3 if n_columns <= 8 else 10) * n_columns
+
+
+def _may_have_channels_first(shape: tuple[int, ...]) -> bool:
+    return shape[0] <= MAX_IMAGE_CHANNELS < shape[-1]
+
+
+def _as_samples(array: Array) -> Samples:
+    if array.ndim != 2 or array.shape[1] < 2 or _is_like_a_table(*array.shape[::-1]):
+        raise ValueError(
+            f"its array has the shape {array.shape}, but samples must have a row each, with the"
+            " inputs and then the target in its columns"
+        )
+    table = _as_table(array, "array")
+    return Samples(table[:, :-1], table[:, -1:])
+
+
+def _declared(file: IO[bytes], length: int) -> tuple[tuple[int, ...], int]:
+    """The shape and the bytes of a value, from the header of a .npy file of that length."""
+    formats = np.lib.format
+    is_first_version = formats.read_magic(file) == (1, 0)
+    read = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
+    shape, _, dtype = read(file)
+    if dtype.hasobject:
+        raise ValueError(
+            "it holds pickled Python objects, which are never loaded; save an array of numbers"
+        )
+    n_bytes, n_stored = math.prod(shape) * dtype.itemsize, length - file.tell()
+    if n_bytes > n_stored:
+        raise EOFError(f"an array of shape {shape} takes {n_bytes:,} bytes, but has {n_stored:,}")
+    return shape, dtype.itemsize
+
+
 def _read_npy(file: BinaryIO, path: Path) -> Array:
-    with _explaining_numpy():
-        if isinstance(file, io.BytesIO):
-            return np.asarray(np.load(file, allow_pickle=False))
-        # Mapped, so that a volume may be larger than memory.
-        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    _declared(file, limits.length_of(file))
+    file.seek(0)
+    if isinstance(file, io.BytesIO):
+        return np.asarray(np.load(file, allow_pickle=False))
+    # Mapped, so that a volume may be larger than memory.
+    return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
 
 
 def _read_tables(file: BinaryIO, names: Sequence[str]) -> list[Array]:
-    with _explaining_numpy(), np.load(file, allow_pickle=False) as archive:
+    with np.load(file, allow_pickle=False) as archive:
         if not set(names) <= set(archive.files):
             raise ValueError(
                 f"it must hold the arrays {' and '.join(names)},"
                 f" but holds {', '.join(archive.files[:10]) or 'none'}"
             )
+        for member in archive.zip.infolist():
+            if member.filename.removesuffix(".npy") in names:
+                with archive.zip.open(member) as stream:
+                    shape, itemsize = _declared(stream, member.file_size)
+                limits.check_array(file, shape[:1], math.prod(shape[1:]), itemsize)
         return [_as_table(archive[name], name) for name in names]
 
 
@@ -93,17 +159,3 @@ def _as_table(array: Array, name: str) -> Array:
             " (samples, columns)"
         )
     return array.reshape(len(array), -1)
-
-
-@contextmanager
-def _explaining_numpy() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if "Python objects" in str(error) or "allow_pickle" in str(error):
-            raise ValueError(
-                "it holds pickled Python objects, which are never loaded; save an array of numbers"
-            ) from error
-        if "mmap length" in str(error):
-            raise EOFError("the array's data is incomplete") from error
-        raise

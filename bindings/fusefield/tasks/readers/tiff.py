@@ -1,111 +1,193 @@
 """TIFF: pictures of any depth, and stacks of pages as volumes."""
 
 import logging
+import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from fusefield.tasks.data import Array, Raster
-from fusefield.tasks.readers import pictures
-from fusefield.tasks.readers.arrays import as_numbers
+from fusefield.tasks.data import Array, Marks, Raster
+from fusefield.tasks.readers import limits, pictures, tiff_colours, tiff_holes
+from fusefield.tasks.readers.tiff_colours import GREY, LAB, NOT_ALPHA, WHITE_IS_ZERO
 
-_WHITE_IS_ZERO, _GREY, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
-_JPEG = 7
-_PREMULTIPLIED = 1
-_ICC_TAG = 34675
+Part = Any
+"""One page, or a series of pages whose axes the file's description names."""
+
+_WEBP = 50001
 
 
 def read_tiff(file: BinaryIO, path: Path, kind: str | None) -> Raster:
     import tifffile
 
     with _refusing_damage(), tifffile.TiffFile(file, name=path.name) as tiff:
-        if not tiff.series:
-            raise EOFError("no page was found")
-        page: Any = tiff.series[0].keyframe
-        stack = [series for series in tiff.series if series.shape == tiff.series[0].shape]
-        if len(stack) < len([s for s in tiff.series if not s.keyframe.is_reduced]):
-            warnings.warn(
-                f"{path} has pages of several sizes, and only those like the first are read",
-                stacklevel=1,
-            )
-        is_one_page = len(stack) == 1 and stack[0].size == page.size and page.imagedepth == 1
-        if is_one_page and page.index == 0 and _suits_pillow(page):
-            file.seek(0)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".* frames, and only the first")
-                return pictures.read_picture(file, path)
+        parts = _stack(tiff, path)
+        page = parts[0].keyframe
+        layouts = [_layout(part) for part in parts]
+        n_slices, (_, height, width, n_channels) = sum(each[0] for each in layouts), layouts[0]
+        if n_slices > 1 and kind == "image":
+            pictures.warn_about_frames(path, n_slices)
+        is_image = kind == "image" or (n_slices == 1 and not kind)
+        limits.check_picture(width, height)
+        for each in (part.keyframe for part in parts):
+            limits.check_picture(each.tilewidth, each.tilelength * each.tiledepth)
+        itemsize = max(part.dtype.itemsize for part in parts)
+        limits.check_array(file, (width, height, n_slices), n_channels, itemsize)
 
-        parts = [_to_slices(series.asarray(), series.axes) for series in stack]
-        slices = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        if len(slices) > 1 and kind == "image":
-            pictures.warn_about_frames(path, len(slices))
-        values = slices[0] if kind == "image" or (len(slices) == 1 and not kind) else slices
-        values = _as_shown(values, page, is_measured=tiff.is_imagej)
-        values = pictures.upright(values, page.tags.valueof(pictures.ORIENTATION_TAG))
-        icc_profile = None if page.photometric == _CMYK else page.tags.valueof(_ICC_TAG)
-        return Raster(values, pictures.suffix_for(values), icc_profile)
+        orientation = page.tags.valueof(pictures.ORIENTATION_TAG)
 
+        def arranged(slices: Array) -> Array:
+            return pictures.upright(slices[0] if is_image else slices, orientation)
 
-def _suits_pillow(page: Any) -> bool:
-    """Pillow knows more ways to store 8-bit colour, and starts faster than tifffile's codecs."""
-    usual_channels = {_WHITE_IS_ZERO: 1, _GREY: 1}.get(page.photometric, 4)
-    is_unsigned = page.dtype is not None and page.dtype.name in ("bool", "uint8")
-    return bool(is_unsigned and page.samplesperpixel <= usual_channels)
-
-
-def _to_slices(values: Array, axes: str) -> Array:
-    """(slices, height, width, channels), from axes that tifffile names by letter."""
-    channels = [i for i, name in enumerate(axes) if name in "CS"]
-    plane = [axes.index(name) for name in "YX" if name in axes]
-    stacked = [i for i in range(values.ndim) if i not in channels + plane]
-    if len(plane) < 2 or sum(values.shape[i] > 1 for i in stacked) > 1:
-        raise ValueError(
-            f"it has the axes {axes} of lengths {values.shape}, but must be an image or one stack"
-            " of images"
+        no_data = tiff_holes.no_data_of(page, path)
+        values = None
+        if is_image and n_slices == 1 and _suits_pillow(parts[0]):
+            # What Pillow cannot decode, tifffile may, and else it names the cause.
+            with suppress(OSError, ValueError, SyntaxError):
+                values = pictures.first_frame(file)
+        if values is None:
+            values = arranged(_shown(parts[:1] if is_image else parts, no_data, is_image))
+        masks = [
+            tiff_holes.mask_of(tiff, path, _pages_of(parts), (n_slices, height, width)),
+            _hidden_by_colour(parts, no_data),
+        ]
+        hidden = [arranged(each[..., None]) for each in masks if each is not None]
+        marks = Marks(
+            _shown_no_data(page, no_data, is_image), np.any(hidden, 0) if hidden else None
         )
-    n_channels = int(np.prod([values.shape[i] for i in channels]))
-    height, width = (values.shape[i] for i in plane)
-    return values.transpose(stacked + plane + channels).reshape(-1, height, width, n_channels)
+        return _raster(values, page, marks)
 
 
-def _as_shown(values: Array, page: Any, is_measured: bool) -> Array:
-    """Grey or RGB. A microscope's colour table is only a way to show its measurements."""
-    photometric, bits = page.photometric, page.bitspersample
-    if photometric == _PALETTE and not is_measured:
-        table = page.colormap.T
-        colours: Array = (table >> 8 if table.max() > 255 else table).astype(np.uint8)
-        return np.take(colours, values[..., 0], axis=0)
-    values = as_numbers(values, "pixels")
-    white = np.iinfo(values.dtype).max if values.dtype.kind in "ui" else 1
-    if pictures.has_levels(values) and bits in range(2, 8 * values.itemsize):
-        top = 2**bits - 1
-        if values.ndim == 3:  # a picture of 12 bits would be nearly black in 16
-            values = _rounded_like(values * np.float32(white / top), values)
-        else:
-            white = top
-    if photometric == _WHITE_IS_ZERO and values.dtype.kind == "u":
-        values[..., 0] = white - values[..., 0]
-    elif photometric == _CMYK:
-        paper = (white - values[..., 3:4]) / np.float32(white)
-        colours = _rounded_like((white - values[..., :3]) * paper, values)
-        return np.concatenate([colours, values[..., 4:]], axis=-1)
-    elif photometric not in (_WHITE_IS_ZERO, _GREY, _RGB, _PALETTE) and not (
-        photometric == _YCBCR and page.compression == _JPEG  # which decodes to RGB
-    ):
-        name = getattr(photometric, "name", photometric)
-        raise ValueError(f"its {name} pixels are not supported; save it as RGB")
-    if tuple(page.extrasamples) == (_PREMULTIPLIED,) and pictures.has_levels(values):
-        gain = np.float32(white) / np.maximum(values[..., -1:], 1)
-        values[..., :-1] = _rounded_like(np.minimum(values[..., :-1] * gain, white), values)
-    return values
+def _raster(values: Array, page: Any, marks: Marks) -> Raster:
+    header, profile = tiff_colours.header_of(page, values), tiff_colours.profile_of(page)
+    raster = Raster(values, ".tif", profile, header=header, marks=marks)
+    # PNG would take the last of two or four channels for alpha.
+    has_false_alpha = values.shape[-1] % 2 == 0 and header.get("extrasamples", [])[-1:] == [
+        NOT_ALPHA
+    ]
+    if raster.holes or has_false_alpha or pictures.suffix_for(values) == ".tif":
+        return raster
+    return Raster(values, ".png", profile)
 
 
-def _rounded_like(values: Array, original: Array) -> Array:
-    return (values if original.dtype.kind == "f" else values.round()).astype(original.dtype)
+def _stack(tiff: Any, path: Path) -> list[Part]:
+    """Those like the first, in the file's order. Masks, overviews and thumbnails are not data."""
+    parts: list[Part] = []
+    for series in tiff.series:
+        # tifffile groups pages by how they are stored, which says nothing about their order.
+        is_described = series.kind not in ("generic", "uniform")
+        parts += [series] if is_described else [page.aspage() for page in series.pages]
+    parts = [part for part in parts if not tiff_holes.is_mask(part.keyframe)]
+    parts = [part for part in parts if not part.keyframe.is_reduced] or parts
+    if not parts:
+        raise EOFError("no page was found")
+    parts.sort(key=lambda part: part.keyframe.treeindex)
+
+    def form(part: Part) -> tuple[object, ...]:
+        return part.shape, part.keyframe.photometric == tiff_colours.PALETTE
+
+    stack = [part for part in parts if form(part) == form(parts[0])]
+    if len(stack) < len(parts):
+        warnings.warn(
+            f"{path} has pages of several sizes or kinds, and only those like the first are read",
+            stacklevel=1,
+        )
+    for page in (part.keyframe for part in stack):
+        if page.dtype is None:
+            raise ValueError(
+                f"its pixels of {page.bitspersample} bits in the sample format"
+                f" {page.sampleformat} are not supported"
+            )
+    return stack
+
+
+def _pages_of(parts: Sequence[Part]) -> list[Any]:
+    from tifffile import TiffPageSeries
+
+    return [
+        page for part in parts for page in (part if isinstance(part, TiffPageSeries) else [part])
+    ]
+
+
+def _suits_pillow(part: Part) -> bool:
+    """Pillow knows more ways to store 8-bit colour, and starts faster than tifffile's codecs."""
+    page = part.keyframe
+    usual_channels = {WHITE_IS_ZERO: 1, GREY: 1}.get(page.photometric, 4)
+    return bool(
+        part.size == page.size
+        and page.treeindex == (0,)
+        and page.dtype.name in ("bool", "uint8")
+        and page.samplesperpixel <= usual_channels
+        and page.photometric != LAB  # which it converts through a coarse table
+        and page.compression != _WEBP  # which its wheels lack, and say so on stderr
+        and all(page.databytecounts)  # it would make up the tiles that a sparse file leaves out
+        and NOT_ALPHA not in page.extrasamples  # which Pillow would drop
+    )
+
+
+def _axis_groups(part: Part) -> tuple[list[int], ...]:
+    """Those of the slices, rows, columns and channels. tifffile names them by letter."""
+    rows, columns, channels = (
+        [i for i, name in enumerate(part.axes) if name in names] for names in ("Y", "X", "CS")
+    )
+    stacked = [i for i in range(len(part.shape)) if i not in rows + columns + channels]
+    if not (rows and columns) or sum(part.shape[i] > 1 for i in stacked) > 1:
+        raise ValueError(
+            f"it has the axes {part.axes} of lengths {part.shape}, but must be an image or one"
+            " stack of images"
+        )
+    return stacked, rows, columns, channels
+
+
+def _layout(part: Part) -> tuple[int, ...]:
+    return tuple(math.prod(part.shape[i] for i in group) for group in _axis_groups(part))
+
+
+def _stored(part: Part, no_data: float | None) -> Array:
+    """(slices, height, width, channels)."""
+    if no_data is not None:  # fills the tiles that a sparse file leaves out
+        with np.errstate(over="ignore"):
+            part.keyframe.nodata = part.dtype.type(no_data)
+    order = [axis for group in _axis_groups(part) for axis in group]
+    values = np.asarray(part.asarray()).reshape(part.shape)
+    tiff_holes.restore_lerc_nans(values, _pages_of([part]))
+    return values.transpose(order).reshape(_layout(part))
+
+
+def _shown(parts: Sequence[Part], no_data: float | None, is_image: bool) -> Array:
+    shown = (tiff_colours.as_shown(_stored(p, no_data), p.keyframe, is_image) for p in parts)
+    first = next(shown)
+    if len(parts) == 1:
+        return first
+    stack = np.empty((len(parts), *first.shape), first.dtype)  # joining would take twice the memory
+    stack[0] = first
+    for i, slices in enumerate(shown, start=1):
+        stack = stack.astype(np.promote_types(stack.dtype, slices.dtype), copy=False)
+        stack[i] = slices
+    return stack.reshape(-1, *first.shape[1:])
+
+
+def _shown_no_data(page: Any, no_data: float | None, is_image: bool) -> float | None:
+    if no_data is None or not tiff_colours.keeps_values_apart(page):
+        return None
+    if page.dtype.kind == "f":
+        return no_data
+    return int(tiff_colours.as_shown(np.array([no_data], page.dtype), page, is_image)[0])
+
+
+def _hidden_by_colour(parts: Sequence[Part], no_data: float | None) -> Array | None:
+    """A mask, for what no single shown value can stand for, such as an entry of a palette."""
+    page = parts[0].keyframe
+    colour = tiff_holes.no_data_colour_of(page)
+    if colour is None and no_data is not None and not tiff_colours.keeps_values_apart(page):
+        colour = [no_data]
+    if colour is None:
+        return None
+    wanted = np.array(colour, page.dtype if page.dtype.kind == "f" else None)
+    return np.concatenate([(_stored(part, no_data) == wanted).all(axis=-1) for part in parts])
 
 
 @contextmanager
@@ -115,6 +197,8 @@ def _refusing_damage() -> Iterator[None]:
 
     def note(record: logging.LogRecord) -> bool:
         message = record.getMessage().rpartition("> ")[2]
+        if "shaped series metadata" in message:  # another program has added a mask or an overview
+            return False
         if any(sign in message for sign in ("invalid page offset", "corrupted", "missing")):
             complaints.append(message)
         return False

@@ -1,0 +1,43 @@
+"""The sizes that a file may declare. A reader asks before it decodes anything."""
+
+import io
+import math
+import os
+from collections.abc import Sequence
+from typing import BinaryIO
+
+from fusefield.tasks.data import MAX_IMAGE_CHANNELS, format_size
+
+MAX_PIXELS = 2**30
+# A stack or table beyond the limit is believed if its file is large too.
+_MAX_COMPRESSION = 256
+
+
+def check_picture(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"it has {width}x{height} pixels, and the limit is {MAX_PIXELS:,}")
+
+
+def check_array(file: BinaryIO, size: Sequence[int], n_channels: int, itemsize: int) -> None:
+    n_cells = math.prod(size)
+    n_bytes, n_stored = n_cells * n_channels * itemsize, length_of(file)
+    declared = f"it declares {format_size((*size, n_channels))} values"
+    is_large = n_cells > MAX_PIXELS or n_cells * n_channels > MAX_PIXELS * MAX_IMAGE_CHANNELS
+    if is_large and n_bytes > _MAX_COMPRESSION * n_stored:
+        raise ValueError(
+            f"{declared} in only {n_stored:,} bytes, and the limit is {MAX_PIXELS:,} pixels or"
+            f" rows of {MAX_IMAGE_CHANNELS} channels for a file that is compressed more than"
+            f" {_MAX_COMPRESSION} times"
+        )
+    if n_bytes > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise ValueError(
+            f"{declared}, whose {n_bytes:,} bytes do not fit in memory; a .npy file would be"
+            " mapped instead of loaded"
+        )
+
+
+def length_of(file: BinaryIO) -> int:
+    place = file.tell()
+    length = file.seek(0, io.SEEK_END)
+    file.seek(place)
+    return length
