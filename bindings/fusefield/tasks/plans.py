@@ -76,6 +76,7 @@ def make_plan(
     if saved:
         schedules = {saved.domain.kind: saved.experiment["schedule"]}
         choices = Choices(schedules, saved.model_follows_data)
+        read = saved.reader(read)
     experiment, data = resolve(variant, read, team.device.type, choices)
 
     def check() -> None:

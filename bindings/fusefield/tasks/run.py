@@ -68,6 +68,7 @@ def execute(
         return Result(metrics)
     planned = plan.experiment
     choices = Choices({planned.kind: asdict(planned.schedule)}, planned.model_follows_data)
+    read = plan.saved.reader(read) if plan.saved else read
     experiment, data = resolve(plan.variant, read, team.device.type, choices)
     if team.leads:
         tell(f"{experiment.path.name} holds {data}")
