@@ -114,7 +114,7 @@ def compare_eight_bits(width: int) -> None:
             return microseconds(lambda i: model(x[i]))
 
     for name, dtype in (("int8", torch.int8), ("float8", torch.float8_e4m3fn)):
-        quantized = fusefield.quantize(network, x[0, :4096], dtype)
+        quantized = fusefield.quantize(network, x[0, :4096], dtype, max_error=None)
         report(width, name, "against_our_float16", inference(quantized), inference(network))
 
 

@@ -56,6 +56,42 @@ def test_outputs_stay_near_the_models(network, dtype, bound):
     assert 1e-5 < relative_error(quantized(x).detach(), model(x).detach()) < bound
 
 
+@both_types
+def test_the_error_is_measured_and_a_large_one_refused(dtype):
+    model, x = field(mlp(64, 2)), points(1000)
+    quantized = quantize(model, x, dtype)
+    error = relative_error(quantized(x).detach(), model(x).detach())
+    assert quantized.error == pytest.approx(error, rel=1e-3)
+    with pytest.raises(ValueError, match=f"{error:.1%} off on calibration_inputs.*max_error"):
+        quantize(model, x, dtype, max_error=error / 2)
+    quantized.load_state_dict(quantized.state_dict())
+    assert quantized.error is None
+
+    chaotic = field(with_keys(32, 6, "Sine", sine_frequency=30))
+    chaotic.params.data *= 4
+    with pytest.raises(ValueError, match="the limit is 10%"):
+        quantize(chaotic, x, dtype)
+    assert quantize(chaotic, x, dtype, max_error=None).error > 0.1
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(INT8, 0.01), (FLOAT8, 0.05)], ids=["int8", "float8"])
+def test_a_siren_keeps_its_phases(dtype, bound):
+    model = fusefield.Network(3, 1, with_keys(128, 4, "Sine", sine_frequency=30)).cpu()
+    quantized, x = quantize(model, points(4000), dtype), points(1000, seed=1)
+    assert relative_error(quantized(x).detach(), model(x).detach()) < bound
+
+
+@pytest.mark.parametrize("silent", ["features", "neurons"])
+def test_one_side_of_a_skip_connection_may_be_all_zeros(silent):
+    model, x = field(with_keys(64, 3, skips=[2])), points(1000, seed=1)
+    if silent == "features":
+        model.active_levels = 0
+    else:
+        model.layers[1].bias.data.fill_(-100)
+    quantized = quantize(model, points(4000), INT8)
+    assert relative_error(quantized(x).detach(), model(x).detach()) < 0.02
+
+
 def test_levels_and_neurons_of_any_size_keep_their_digits():
     model, x = field(mlp(64, 2)), points(1000, seed=1)
     first, second = model.params.data[: 64 * 80].split([64 * 16, 64 * 64])

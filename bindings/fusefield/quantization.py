@@ -12,6 +12,8 @@ from fusefield.cuda.quantized_model import QuantizedKernels, has_kernels
 from fusefield.errors import ConfigError
 from fusefield.modules import Module
 from fusefield.reference import quantized as reference
+from fusefield.reference.calibration import calibrate
+from fusefield.reference.model import evaluate
 from fusefield.reference.quantized import Quantized
 from fusefield.tensors import as_dense, as_rows
 from fusefield.tracing import is_dynamo_compiling, needs_plain_operations
@@ -22,12 +24,17 @@ CANNOT_TRAIN = (
 )
 
 
-def quantize(model: Module, calibration_inputs: Tensor, dtype: torch.dtype) -> QuantizedModel:
+def quantize(
+    model: Module, calibration_inputs: Tensor, dtype: torch.dtype, max_error: float | None = 0.1
+) -> QuantizedModel:
     """An 8-bit copy of `model`, in torch.int8 or torch.float8_e4m3fn.
 
     `calibration_inputs` should be some thousands of typical inputs. They set each neuron's range,
-    beyond which it saturates.
+    beyond which it saturates. The copy's `error` is its relative L2 error on them. One above
+    `max_error` raises a ValueError; None allows any.
     """
+    if max_error is not None and not max_error >= 0:
+        raise ValueError(f"max_error is {max_error!r}, but must be None or a share such as 0.1")
     quantized = QuantizedModel(model, dtype)
     params = model.params.detach().float()
     x = as_rows(calibration_inputs, model.n_input_dims, params.device, "calibration_inputs")
@@ -36,8 +43,22 @@ def quantize(model: Module, calibration_inputs: Tensor, dtype: torch.dtype) -> Q
     for name, values in (("calibration_inputs", x), ("the model's params", params)):
         if not values.isfinite().all():
             raise ValueError(f"{name} must be finite")
+    x, tensors = x.detach().float(), quantized._tensors()
     with torch.autocast(x.device.type, enabled=False):
-        reference.calibrate(model._spec, params, x.detach().float(), quantized._tensors())
+        calibrate(model._spec, params, x, tensors)
+        wanted = evaluate(model._spec, x, params, torch.float32).double()
+        distance = (reference.evaluate(quantized._spec, x, tensors) - wanted).norm()
+    quantized.error = float(distance / wanted.norm()) if distance else 0.0
+    if max_error is not None and not quantized.error <= max_error:
+        other = (
+            "Try torch.int8, which has more digits"
+            if dtype is not torch.int8
+            else "Keep the model as it is"
+        )
+        raise ValueError(
+            f"in {dtype} the model is {quantized.error:.1%} off on calibration_inputs, and the"
+            f" limit is {100 * max_error:g}%. {other}, or allow more with max_error"
+        )
     return quantized
 
 
@@ -46,6 +67,8 @@ class QuantizedModel(torch.nn.Module):
 
     Made directly it has the shape of `model` and holds zeros, ready for `load_state_dict`.
     """
+
+    error: float | None = None  # as `quantize` measured it; a state_dict does not hold it
 
     def __init__(self, model: Module, dtype: torch.dtype) -> None:
         super().__init__()
@@ -91,6 +114,10 @@ class QuantizedModel(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_kernels": {}}  # loaded kernels belong to this process
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self.error = None
 
     def _infer(self, rows: Tensor) -> Tensor:
         kernels = None if needs_plain_operations() else self._kernels_for(rows.device)

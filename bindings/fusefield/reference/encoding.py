@@ -8,7 +8,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from fusefield.reference.grid import encode_grid
+from fusefield.reference.grid import Seed, encode_grid
 from fusefield.reference.harmonics import spherical_harmonics
 from fusefield.reference.rounding import round_to
 from fusefield.specs.encoding import (
@@ -27,9 +27,16 @@ from fusefield.specs.grid import Grid
 
 
 def encode(
-    spec: EncodingSpec, x: Tensor, params: Tensor, storage: torch.dtype, seed: int
+    spec: EncodingSpec, x: Tensor, params: Tensor, storage: torch.dtype, seed: Seed
 ) -> Tensor:
     """[batch, inputs] to [batch, width], in the dtype of `params`, rounded to `storage`."""
+    return round_to(encode_unrounded(spec, x, params, storage, seed), storage)
+
+
+def encode_unrounded(
+    spec: EncodingSpec, x: Tensor, params: Tensor, storage: torch.dtype, seed: Seed
+) -> Tensor:
+    """Only the grids' tables and features are rounded."""
 
     def columns_of(node: EncodingSpec) -> Tensor:
         if isinstance(node, Composite):
@@ -51,7 +58,7 @@ def encode(
 
     sizes = [leaf.n_params for leaf in spec.leaves if isinstance(leaf, Grid)]
     tables: Iterator[Tensor] = iter(params.split(sizes) if sizes else ())
-    return round_to(columns_of(spec), storage)
+    return columns_of(spec)
 
 
 def _encode_fixed(leaf: Leaf, x: Tensor) -> Tensor:

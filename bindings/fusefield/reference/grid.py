@@ -20,8 +20,12 @@ CONVERSION_BASE = 2531011
 SAMPLE_SALT = 0x9E3779B1
 AXIS_SALT = 0x85EBCA77
 
+# Of stochastic interpolation; its low 32 bits count. One that a CUDA graph must renew is an int64
+# on the device.
+Seed = int | Tensor
 
-def encode_grid(grid: Grid, x: Tensor, params: Tensor, storage: torch.dtype, seed: int) -> Tensor:
+
+def encode_grid(grid: Grid, x: Tensor, params: Tensor, storage: torch.dtype, seed: Seed) -> Tensor:
     """`x` holds this grid's inputs, and `params` its tables. Positions keep the dtype of `x`."""
     n_features = grid.n_features_per_level
     tables = params.split([level.n_entries * n_features for level in grid.levels])
@@ -35,11 +39,13 @@ def encode_grid(grid: Grid, x: Tensor, params: Tensor, storage: torch.dtype, see
         else table.new_zeros((x.shape[0], n_features))
         for level, table in zip(grid.levels, tables, strict=True)
     ]
+    if grid.live_count is not None:
+        features = [each.where(i < grid.live_count, 0) for i, each in enumerate(features)]
     return round_to(torch.cat(features, dim=1), storage)
 
 
 def _encode_level(
-    grid: Grid, level: Level, axes: Tensor, table: Tensor, storage: torch.dtype, seed: int
+    grid: Grid, level: Level, axes: Tensor, table: Tensor, storage: torch.dtype, seed: Seed
 ) -> Tensor:
     def look_up(vertices: list[Tensor]) -> Tensor:
         entries = entries_of(grid, level, vertices)
@@ -117,7 +123,7 @@ def entries_of(grid: Grid, level: Level, vertices: list[Tensor]) -> Tensor:
     return hashes & (level.n_entries - 1)  # a hashed level's size is a power of two
 
 
-def _draws(seed: int, level: Level, cells: Tensor) -> Tensor:
+def _draws(seed: Seed, level: Level, cells: Tensor) -> Tensor:
     """Uniform numbers that differ by seed, sample, level and axis."""
     n_dims, batch = cells.shape
     axes = torch.arange(n_dims, device=cells.device)[:, None] + 8 * level.first_feature

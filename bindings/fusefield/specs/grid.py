@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from torch import Tensor
 
 from fusefield.config.section import Point, Section, to_float32
 from fusefield.errors import ConfigError
@@ -48,6 +49,8 @@ class Grid(Leaf):
     to_unit_cube: tuple[tuple[float, float], ...] | None = None
     # The box's lowest and highest corner as given, which the factors no longer tell exactly.
     bounds: tuple[Point, Point] | None = field(default=None, compare=False)
+    # For a CUDA graph: an int32 on the GPU that leaves only so many levels active.
+    live_count: Tensor | None = field(default=None, compare=False, repr=False)
 
     @property
     def width(self) -> int:
@@ -65,9 +68,9 @@ class Grid(Leaf):
     def n_params(self) -> int:
         return self.n_features_per_level * sum(level.n_entries for level in self.levels)
 
-    def with_active_levels(self, n_active: int) -> Grid:
+    def with_active_levels(self, n_active: int, live_count: Tensor | None = None) -> Grid:
         levels = (replace(level, is_active=i < n_active) for i, level in enumerate(self.levels))
-        return replace(self, levels=tuple(levels))
+        return replace(self, levels=tuple(levels), live_count=live_count)
 
 
 def parse_grid(
