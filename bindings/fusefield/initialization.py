@@ -1,6 +1,10 @@
-"""Seeded initial parameters. With only tiny-cuda-nn's keys, they equal its own bit for bit."""
+"""Seeded initial parameters.
+
+With only tiny-cuda-nn's keys they equal its own bit for bit, but for a Product of grids.
+"""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -9,7 +13,8 @@ from fusefield import _native
 from fusefield.config.section import to_float32
 from fusefield.reference.network import split_layers
 from fusefield.specs.columns import constants_of
-from fusefield.specs.encoding import EncodingSpec
+from fusefield.specs.encoding import Composite, EncodingSpec
+from fusefield.specs.grid import Grid
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.network import NetworkSpec
 from fusefield.sphere_initialization import reshape_into_sphere
@@ -22,9 +27,12 @@ def initial_params(spec: ModelSpec, seed: int) -> Tensor:
     params = torch.empty(spec.n_params, dtype=torch.float32, device="cpu")
     if spec.network:
         _fill_network(params[: spec.n_network_params], spec.network, spec.encoding, seed)
-    for grid in spec.grids:
+    for grid, centre, amplitude in _grid_ranges(spec.encoding, GRID_AMPLITUDE, False):
         start = spec.n_network_params + grid.levels[0].first_param
-        _fill_grid(params[start : start + grid.n_params], seed, start)
+        table = params[start : start + grid.n_params]
+        _fill_grid(table, seed, start, amplitude)
+        if centre:
+            table.add_(centre)
     if spec.network and spec.network.init == "sphere":
         reshape_into_sphere(params, spec, seed)
     return params
@@ -72,9 +80,31 @@ def _siren_amplitudes(
     return math.sqrt(6 / fan) / network.sine_frequency if layer else 1 / fan, 1 / math.sqrt(fan)
 
 
-def _fill_grid(params: Tensor, seed: int, first_draw: int) -> None:
+def _grid_ranges(
+    node: EncodingSpec, size: float, is_factor: bool
+) -> Iterator[tuple[Grid, float, float]]:
+    """Each grid with the centre and amplitude of its values, so that `node` is about `size`.
+
+    Grids that multiply each other share that size, or their product would round to zero. Their values
+    are mostly positive: random signs pull against each other, and equal ones start on a saddle.
+    """
+    if not isinstance(node, Composite):
+        (leaf,) = node.leaves
+        if isinstance(leaf, Grid):
+            yield (leaf, size, 1.5 * size) if is_factor else (leaf, 0.0, size)
+        return
+    parts = [each for each in node.children if any(isinstance(lf, Grid) for lf in each.leaves)]
+    for part in parts:
+        if node.reduction == "Product":
+            yield from _grid_ranges(part, size ** (1 / len(parts)), is_factor or len(parts) > 1)
+        else:
+            adds_up = node.reduction == "Sum" and is_factor
+            yield from _grid_ranges(part, size / len(parts) if adds_up else size, is_factor)
+
+
+def _fill_grid(params: Tensor, seed: int, first_draw: int, amplitude: float) -> None:
     """Consecutive draws go to the four quarters of the table in turn."""
     quarter = 128 * -(-len(params) // 512)
     for i, part in enumerate(params.split(quarter)):
         _draw(part, seed, first_draw + i, 4)
-    params.sub_(0.5).mul_(2 * GRID_AMPLITUDE)  # the difference is exact, so this rounds once
+    params.sub_(0.5).mul_(2 * amplitude)  # the difference is exact, so this rounds once
