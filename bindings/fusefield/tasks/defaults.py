@@ -91,4 +91,5 @@ def _finest_resolution(grid: Grid, data: Data) -> int:
 
 def _supported_resolution(samples: Samples) -> int:
     """A finer grid would have cells without a sample, and guess between them."""
-    return round(math.pow(len(samples.inputs), 1 / samples.n_inputs) / 2)
+    n_samples = int(samples.has_target(slice(None)).sum())
+    return round(math.pow(n_samples, 1 / samples.n_inputs) / 2)

@@ -39,8 +39,8 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=Path,
         metavar="FILE",
-        help="an image, a volume (.npy or multi-page TIFF), or a .npz with the arrays inputs and"
-        " targets (default: the bundled photograph)",
+        help="an image, a volume (.npy or multi-page TIFF), or samples: a .npz with the arrays"
+        " inputs and targets, or a .npy table (default: the bundled photograph)",
     )
     parser.add_argument(
         "--config",
