@@ -57,12 +57,11 @@ def compile_ahead(workloads: Iterable[Workload]) -> None:
         if spec.network and not can_fuse(spec.network, torch.float16, gpu.limits):
             continue
         work = Workspace(spec, torch.float16, gpu.limits, min(workload["batch"], 2**18))
-        launches += passes.forward(work, torch.float16)
-        launches += passes.backward(work, torch.float16, (False, True))
+        launches += passes.forward(work, torch.float32)
+        launches += passes.backward(work, torch.float32, (False, True))
         if spec.network:
             adam = parse_optimizer(config["optimizer"])
             assert isinstance(adam, AdamSpec)
-            launches += passes.forward(work, torch.float32)
             launches += passes.train(work, parse_loss(config["loss"]), adam)
     gpu.plan(launches)
 

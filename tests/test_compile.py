@@ -174,7 +174,7 @@ def test_opcheck(any_gpu, model):
     torch.library.opcheck(ops.value_and_gradient, (x, params, upstream, text, 4, "second_order"))
     x, params = x.detach(), params.detach()
     ticket = ops.evaluate(x, params, text, 4, torch.float16, "inputs")[1]
-    call = ticket, text, 4, "inputs"
+    call = ticket, text, 4, "inputs", torch.float16
     torch.library.opcheck(ops.backward, (x, params, upstream, *call, [True, True]))
     arguments = x, params, upstream, x.flip(0), None, *call, [False, True, False]
     torch.library.opcheck(ops.second_order, arguments)

@@ -112,11 +112,11 @@ def assert_finds_every_bad_value(device):
     cases = [(0, math.nan), (2502, math.inf), (4999, -math.inf), (5002, math.nan)]
     for n_skipped, (index, value) in enumerate(cases):
         guard.check(loss, gradient)
-        assert guard.status.tolist() == [1, n_skipped]
+        assert guard.status.tolist() == [1, n_skipped, 0]
         spoiled = gradient.clone()
         spoiled[index] = value
         guard.check(loss, spoiled)
-        assert guard.status.tolist() == [0, n_skipped + 1]
+        assert guard.status.tolist() == [0, n_skipped + 1, 1]
     guard.check(loss * math.inf, gradient[:0])
     assert (guard.enabled, guard.n_skipped) == (0, 5)
 

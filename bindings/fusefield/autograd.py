@@ -14,6 +14,7 @@ from torch.autograd.function import BackwardCFunction
 from fusefield.engine import Pair, is_awaited
 from fusefield.kernels import Kernels, SecondOrder
 from fusefield.reference.derivatives import differentiate_gradients
+from fusefield.reference.grid import Seed
 from fusefield.reference.model import draw_seed
 from fusefield.tensors import as_dense
 from fusefield.tracing import uncompiled
@@ -28,7 +29,7 @@ class _Forward(torch.autograd.Function):
     ) -> Tensor:
         outputs, kept = kernels.forward(x, params, output_dtype, ctx.needs_input_grad[0])
         ctx.save_for_backward(x, params, *kept)
-        ctx.call = kernels, draw_seed(kernels.spec)
+        ctx.call = kernels, draw_seed(kernels.spec, x.device)
         ctx.output_dtype, ctx.pair = output_dtype, None
         return outputs
 
@@ -66,7 +67,7 @@ class _Backward(torch.autograd.Function):
         kernels: Kernels,
         kept: list[Tensor],
         wanted: tuple[bool, bool],
-        seed: int,
+        seed: Seed,
     ) -> tuple[Tensor | None, Tensor | None]:
         ctx.save_for_backward(x, params, upstream, *kept)
         ctx.set_materialize_grads(False)
@@ -94,7 +95,7 @@ class _ValueAndGradient(torch.autograd.Function):
         outputs, dL_dx, kept = kernels.value_and_gradient(x, params, upstream)
         ctx.save_for_backward(x, params, upstream, *kept)
         ctx.set_materialize_grads(False)
-        ctx.call = kernels, draw_seed(kernels.spec)
+        ctx.call = kernels, draw_seed(kernels.spec, x.device)
         return outputs, dL_dx
 
     @staticmethod
@@ -154,7 +155,7 @@ def _first_order(
     upstream: Tensor,
     kept: Sequence[Tensor],
     wanted: Any,
-    seed: int,
+    seed: Seed,
 ) -> _Gradients:
     if not (wanted[0] or wanted[1]):
         return None, None

@@ -4,10 +4,8 @@ import torch
 
 
 def is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+    """A capture makes its own GPU the current one."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def refuse_capture(device: torch.device, what: str, reason: str) -> None:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from fusefield.optimizers import Adam
+from fusefield.reference.grid import Seed
 
 
 class FusedStep(ABC):
@@ -20,7 +21,7 @@ class FusedStep(ABC):
 
     @abstractmethod
     def loss_and_gradient(
-        self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: int
+        self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: Seed
     ) -> tuple[Tensor, Tensor]:
         """The mean loss and its gradient by `params`, with any Inf or NaN left in them.
 
@@ -33,13 +34,13 @@ class FusedStep(ABC):
         targets: Tensor,
         pdf: Tensor | None,
         params: Tensor,
-        seed: int,
+        seed: Seed,
         adam: Adam,
         status: Tensor,
     ) -> Tensor:
         """Updates `params` and `adam.state` while it finds the gradient, and returns the loss.
 
-        `status` holds two int64. The first becomes 1 if loss and gradient are finite. Otherwise it
-        becomes 0, the second grows by 1, and nothing else changes.
+        It notes in `status`, that of optimizers/status.py, whether loss and gradient are finite.
+        If they are not, nothing else changes.
         """
         raise NotImplementedError

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusefield.reference.derivatives import differentiate_gradients
+from fusefield.reference.grid import Seed
 from fusefield.specs.model import ModelSpec
 
 
@@ -52,7 +53,7 @@ class Kernels(ABC):
         upstream: Tensor,
         kept: Sequence[Tensor],
         wanted: tuple[bool, bool],
-        seed: int,
+        seed: Seed,
     ) -> tuple[Tensor | None, Tensor | None]:
         """The gradients of `x` and `params`, each if `wanted`."""
 
@@ -72,7 +73,7 @@ class Kernels(ABC):
         scalar: SecondOrder,
         kept: Sequence[Tensor],
         wanted: tuple[bool, bool, bool],
-        seed: int,
+        seed: Seed,
     ) -> tuple[Tensor | None, ...]:
         """The float32 gradients of `x`, `params` and `scalar.upstream`, each if `wanted`."""
         weights = scalar.value_upstream, scalar.directions, None

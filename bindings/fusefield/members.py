@@ -10,7 +10,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from fusefield import capture
 from fusefield.cuda.device_function import device_function
+from fusefield.live_levels import LiveLevels
 from fusefield.plain.to_torch import to_torch
 from fusefield.runners import Runner
 from fusefield.specs.model import ModelSpec
@@ -22,7 +24,7 @@ from fusefield.views import Layer, Level, layers_of, levels_of
 T = TypeVar("T")
 
 # Kept beside the modules, so that it is neither copied nor pickled with them, and goes with them.
-_variations: WeakKeyDictionary[FieldMembers, TotalVariation] = WeakKeyDictionary()
+_variations: WeakKeyDictionary[FieldMembers, dict[object, TotalVariation]] = WeakKeyDictionary()
 
 
 class _Parts(Generic[T]):
@@ -47,6 +49,7 @@ class FieldMembers(torch.nn.Module):
     params: torch.nn.Parameter
     _spec: ModelSpec
     _runners: dict[object, Runner]
+    _live_levels: LiveLevels
 
     layers: _Parts[tuple[Layer, ...]] = _Parts(layers_of)
     levels: _Parts[tuple[Level, ...]] = _Parts(levels_of)
@@ -67,6 +70,7 @@ class FieldMembers(torch.nn.Module):
             rule = f"be from 0 to {n_levels}" if n_levels else "be 0, as this model has no grid"
             raise ValueError(f"active_levels is {count}, but must {rule}")
         if count != self._spec.n_active_levels:
+            self._live_levels.change(count)
             self._change_spec(self._spec.with_active_levels(count))
 
     def total_variation(
@@ -80,14 +84,18 @@ class FieldMembers(torch.nn.Module):
         if n_samples < 1:
             raise ValueError(f"n_samples is {n_samples}, but must be at least 1")
         params = self._checked_params()
-        key = self._spec, n_samples, params.device
+        device, n_active = params.device, self._spec.n_active_levels
         if needs_plain_operations():  # a tracer's constants must not last
-            return TotalVariation(*key)(params, generator)
-        variation = _variations.get(self)
-        if variation is None or variation.key != key:
+            return TotalVariation(self._spec, n_samples, device)(params, n_active, generator)
+        known, key = _variations.get(self, {}), (n_samples, device)
+        if key not in known:
+            known = _variations[self] = {k: each for k, each in known.items() if each.is_in_a_graph}
             with torch.inference_mode(False):  # later calls may need its tensors for a gradient
-                variation = _variations[self] = TotalVariation(*key)
-        return variation(params, generator)
+                known[key] = TotalVariation(self._spec, n_samples, device)
+        if self._spec.grids and capture.is_capturing(device):
+            known[key].is_in_a_graph = True
+            return known[key](params, self._live_levels.on(device), generator)
+        return known[key](params, n_active, generator)
 
     def to_torch(self) -> torch.nn.Module:
         """A copy in ordinary PyTorch layers, which exports through `torch.export` and ONNX."""

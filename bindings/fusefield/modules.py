@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
+from fusefield import capture
 from fusefield._native import getenv
 from fusefield.backend import choose_runner
 from fusefield.initialization import initial_params
+from fusefield.live_levels import LiveLevels
 from fusefield.members import FieldMembers
 from fusefield.operators import GraphModel
 from fusefield.plain.from_torch import network_from_torch
 from fusefield.runners import Runner
 from fusefield.specs.mismatch import explain_size_mismatch
 from fusefield.specs.model import ModelSpec, parse_encoding_model, parse_network_model
+from fusefield.specs.releases import doubt_about, release_of
 from fusefield.tensors import check_params, chosen_device
 from fusefield.tracing import (
     HAS_OPERATORS,
@@ -37,8 +40,11 @@ class Module(FieldMembers):
     `params` is read anew on every call, and computation follows its device.
     """
 
+    _has_voiced_doubt = False
+
     def __init__(self, spec: ModelSpec, seed: int | None, dtype: torch.dtype | None) -> None:
         super().__init__()
+        self._live_levels = LiveLevels(spec.n_active_levels)
         Module._change_spec(self, spec)
         self.n_input_dims = spec.n_inputs
         self.n_output_dims = spec.n_outputs
@@ -51,6 +57,7 @@ class Module(FieldMembers):
             else:
                 params = initial_params(spec, self.seed).to(device)
             self.params = torch.nn.Parameter(params)
+        self._place_live_levels()
 
     def reset_parameters(self) -> None:
         """Gives `params` the values that `seed` stands for, as is needed after `to_empty`."""
@@ -60,7 +67,10 @@ class Module(FieldMembers):
 
     @property
     def dtype(self) -> torch.dtype:
-        """The precision of outputs and stored activations. None stands for the device's default."""
+        """The precision of stored activations, and if it was given of outputs too.
+
+        Assigning None chooses float16 on a GPU and float32 elsewhere, both with float32 outputs.
+        """
         return self._dtype_for(self.params)
 
     @dtype.setter
@@ -79,7 +89,7 @@ class Module(FieldMembers):
         if is_building_a_graph():
             return self._forward_in_graph(x, params)
         runner = self._runner_for(params)
-        return runner(x, params, runner.dtype)
+        return runner(x, params, self._output_dtype_for(runner.dtype))
 
     def value_and_gradient(self, x: Tensor, output: int = 0) -> tuple[Tensor, Tensor]:
         """The outputs, and the gradient of output number `output` by `x`, from one pass.
@@ -92,7 +102,8 @@ class Module(FieldMembers):
         params = self._current_params()
         if is_building_a_graph():
             return self._value_and_gradient_in_graph(x, params, output)
-        return self._runner_for(params).value_and_gradient(x, params, output)
+        runner = self._runner_for(params)
+        return runner.value_and_gradient(x, params, self._output_dtype_for(runner.dtype), output)
 
     def extra_repr(self) -> str:
         sizes = f"n_input_dims={self._spec.n_inputs}, n_output_dims={self._spec.n_outputs}"
@@ -100,21 +111,51 @@ class Module(FieldMembers):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {**state, "_runners": {}, "_graph_model": None}  # these belong to this process
+        # These belong to this process.
+        return {**state, "_runners": {}, "_graph_model": None, "_live_levels": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._live_levels = LiveLevels(self._spec.n_active_levels)
         Module._change_spec(self, self._spec)
+        self._place_live_levels()
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
+        self._place_live_levels()
+        return self
+
+    def _place_live_levels(self) -> None:
+        if self._spec.grids:
+            for params in self.parameters():  # perhaps behind a parametrization
+                if params.is_cuda:
+                    self._live_levels.place(params.device)
 
     def _change_spec(self, spec: ModelSpec) -> None:
         super()._change_spec(spec)
-        self._graph_model = GraphModel(spec)
+        self._graph_model = GraphModel(spec, self._live_levels.number)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if hasattr(destination, "_metadata"):  # which tiny-cuda-nn's modules load and ignore
+            destination._metadata[prefix[:-1]]["trained_with"] = release_of(self._spec)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    ) -> None:
         stored, errors = state_dict.get(f"{prefix}params"), rest[-1]
-        if isinstance(stored, Tensor) and stored.numel() != self._spec.n_params:
+        fits = isinstance(stored, Tensor) and stored.numel() == self._spec.n_params
+        if fits:
+            self._check_release(metadata.get("trained_with"))
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+        if isinstance(stored, Tensor) and not fits:
             errors.append(f"{prefix}params: {explain_size_mismatch(self._spec, stored.numel())}")
+        self._place_live_levels()
+
+    def _check_release(self, stored_release: object) -> None:
+        if not self._has_voiced_doubt and (doubt := doubt_about(self._spec, stored_release)):
+            warnings.warn(doubt, stacklevel=1)
+            self._has_voiced_doubt = True
 
     def _current_params(self) -> Tensor:
         # Module.__getattr__ is slow, but only it sees parametrizations and replicas.
@@ -128,13 +169,20 @@ class Module(FieldMembers):
             return torch.float64
         return torch.float16 if params.is_cuda else torch.float32
 
+    def _output_dtype_for(self, dtype: torch.dtype) -> torch.dtype:
+        """Autograd would round the gradient of float16 outputs, and a mean's rounds to zero."""
+        return torch.float32 if dtype is torch.float16 and not self._chosen_dtype else dtype
+
     def _runner_for(self, params: Tensor) -> Runner:
-        forced = getenv("FUSEFIELD_BACKEND")
-        key = params.device, params.dtype, params.shape, self._chosen_dtype, forced
+        device, forced = params.device, getenv("FUSEFIELD_BACKEND")
+        is_live = self._spec.n_levels > 0 and capture.is_capturing(device)
+        key = device, params.dtype, params.shape, self._chosen_dtype, forced, is_live
         runner = self._runners.get(key)
         if runner is None:
             check_params(params, self._spec.n_params)
-            runner = choose_runner(self._spec, self._dtype_for(params), params.device)
+            self._place_live_levels()
+            spec = self._live_levels.followed_by(self._spec, device) if is_live else self._spec
+            runner = choose_runner(spec, self._dtype_for(params), device)
             self._runners[key] = runner
         return runner
 
@@ -143,9 +191,10 @@ class Module(FieldMembers):
             outputs: Tensor = _needs_pytorch_2_11_to_join_a_graph(Module.forward, self, x)
             return outputs
         dtype = self._dtype_for(params)
+        output_dtype = self._output_dtype_for(dtype)
         if _operators_serve():
-            return self._graph_model.evaluate(x, params, dtype)
-        return Runner(self._spec, dtype)(x, params, dtype)
+            return self._graph_model.evaluate(x, params, dtype, output_dtype)
+        return Runner(self._spec, dtype)(x, params, output_dtype)
 
     def _value_and_gradient_in_graph(
         self, x: Tensor, params: Tensor, output: int
@@ -156,9 +205,10 @@ class Module(FieldMembers):
             )
             return both
         dtype = self._dtype_for(params)
+        output_dtype = self._output_dtype_for(dtype)
         if _operators_serve():
-            return self._graph_model.value_and_gradient(x, params, dtype, output)
-        return Runner(self._spec, dtype).value_and_gradient(x, params, output)
+            return self._graph_model.value_and_gradient(x, params, dtype, output_dtype, output)
+        return Runner(self._spec, dtype).value_and_gradient(x, params, output_dtype, output)
 
 
 def _operators_serve() -> bool:

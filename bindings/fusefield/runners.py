@@ -40,11 +40,13 @@ class Runner:
             outputs = self._infer(rows, params, output_dtype)
         return outputs if rows is x else outputs.view(*x.shape[:-1], outputs.shape[1])
 
-    def value_and_gradient(self, x: Tensor, params: Tensor, output: int) -> tuple[Tensor, Tensor]:
+    def value_and_gradient(
+        self, x: Tensor, params: Tensor, output_dtype: torch.dtype, output: int
+    ) -> tuple[Tensor, Tensor]:
         """The outputs, and the derivative of one of them by `x`."""
         rows = as_rows(x, self.spec.n_inputs, params.device, "the input")
         shape = rows.shape[0], self.spec.n_outputs
-        upstream = torch.full(shape, float(shape[1] == 1), dtype=self.dtype, device=params.device)
+        upstream = torch.full(shape, float(shape[1] == 1), dtype=output_dtype, device=params.device)
         if shape[1] > 1:
             upstream[:, int(output)] = 1  # a bool would be a mask
         kind = Runner if is_transforming() else type(self)
@@ -63,15 +65,16 @@ class Runner:
     def _evaluate(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         wide = torch.promote_types(self.dtype, torch.float32)
         x = x if x.dtype is wide else x.float()
+        seed = draw_seed(self.spec, x.device)
         with _without_autocast(x):
-            outputs = evaluate(self.spec, x, params.to(wide), self.dtype, draw_seed(self.spec))
+            outputs = evaluate(self.spec, x, params.to(wide), self.dtype, seed)
         return outputs.to(output_dtype)
 
     def _value_and_gradient(
         self, x: Tensor, params: Tensor, upstream: Tensor
     ) -> tuple[Tensor, Tensor]:
         def at(rows: Tensor) -> Tensor:
-            return Runner._evaluate(self, rows, params, self.dtype)
+            return Runner._evaluate(self, rows, params, upstream.dtype)
 
         if torch.is_inference_mode_enabled():  # where autograd would give zeros
             with torch.inference_mode(False), torch.no_grad():

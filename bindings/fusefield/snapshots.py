@@ -19,11 +19,13 @@ from fusefield.optimizers.snapshot import from_snapshot, to_snapshot
 from fusefield.optimizers.snapshot_node import FLOAT, HALF, Node, to_bytes
 from fusefield.specs.mismatch import explain_size_mismatch
 from fusefield.specs.model import ModelSpec
+from fusefield.specs.releases import release_of
 from fusefield.tensors import check_params
 from fusefield.trainer import Trainer
 
 _PARAMS_TYPES = {torch.float16: ("__half", HALF), torch.float32: ("float", FLOAT)}
-_MASTER = "master_params_binary"  # our addition, which tiny-cuda-nn ignores
+# Our additions, which tiny-cuda-nn ignores.
+_MASTER, _RELEASE = "master_params_binary", "trained_with"
 
 
 def save_snapshot(
@@ -49,6 +51,7 @@ def save_snapshot(
         "n_params": master.numel(),
         "params_type": params_type,
         "params_binary": to_bytes(master if averaged is None else averaged, encoding),
+        _RELEASE: release_of(model._spec),
     }
     if dtype is not torch.float32 or averaged is not None:
         snapshot[_MASTER] = to_bytes(master, FLOAT)
@@ -72,6 +75,8 @@ def load_snapshot(target: Module | Trainer, path: str | os.PathLike[str]) -> Non
         snapshot = _unpack(Path(path).read_bytes())
         resumes = isinstance(target, Trainer) and "optimizer" in snapshot
         params = _read_params(snapshot, model._spec, resumes)
+        if _RELEASE in snapshot or _MASTER not in snapshot:
+            model._check_release(snapshot.get(_RELEASE))
         if isinstance(target, Trainer):
             rule, spec = target._rule, model._spec
             if resumes:

@@ -24,6 +24,11 @@ def as_rows(tensor: Tensor, width: int, device: torch.device, name: str) -> Tens
     return tensor if len(shape) == 2 else tensor.reshape(math.prod(shape[:-1]), width)
 
 
+def as_leaf(tensor: Tensor) -> Tensor:
+    """`tensor` outside any graph, in a form that autograd can save."""
+    return tensor.detach().clone() if tensor.is_inference() else tensor.detach()
+
+
 def check_params(params: Tensor, n_params: int) -> None:
     if params.shape != (n_params,):
         raise ValueError(

@@ -19,14 +19,21 @@ from fusefield.modules import Module
 from fusefield.optimizers.guard import Guard
 from fusefield.quantization import CANNOT_TRAIN, QuantizedModel
 from fusefield.ranks import Ranks, digest
+from fusefield.reference.grid import SAMPLE_SALT, Seed
 from fusefield.runners import Runner
 from fusefield.specs.loss import parse_loss
 from fusefield.specs.optimizer import parse_optimizer
+from fusefield.stalls import stalled_error
 from fusefield.tensors import as_dense, as_rows
 from fusefield.tracing import is_dynamo_compiling, outside_the_graph
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+# What a step adds to the seed: the draws of as many samples as the golden ratio of 2^32, which
+# keeps all steps' runs of draws apart.
+_SEED_STRIDE = SAMPLE_SALT * 0x9E3779B9 % 2**32
+_SEED_BITS = 56
 
 
 class Trainer:
@@ -64,18 +71,19 @@ class Trainer:
         self._loss_config = plain_copy(loss_config, "loss")
         self._optimizer_config = plain_copy(optimizer_config, "optimizer")
         self._ranks = None if process_group is None else Ranks(process_group)
-        self._seed_counter = digest(model.seed % 2**64, n_bytes=7)
+        first_seed = digest(model.seed % 2**64, n_bytes=_SEED_BITS // 8)
         if self._ranks:
             setup = spec, params.dtype, self._loss, optimizer
             self._ranks.require_same(setup, "their model, loss or optimizer", params.device)
             self._ranks.copy_from_first(params)
-            self._seed_counter = self._ranks.value_of_first(self._seed_counter, params.device)
+            first_seed = self._ranks.value_of_first(first_seed, params.device)
         self._master: Tensor | None = None  # half parameters in float32, so small updates add up
         with torch.inference_mode(False):  # state must stay writable
             self._rule = optimizers.create(
                 optimizer, spec.n_params, spec.matrices, as_dense(params)
             )
             self._guard = Guard(params.device)
+            self._seed_counter = torch.tensor(first_seed, device=params.device)
         self._place_state(params)
 
     @property
@@ -100,7 +108,9 @@ class Trainer:
         """Updates the parameters once. Returns the loss before that, without waiting for the GPU.
 
         `pdf` is the density that each target was drawn with, in the shape of `targets`. If the
-        loss or the gradient is not finite, only `skipped_steps` changes.
+        loss or the gradient is not finite, only `skipped_steps` changes, and after 100 such steps
+        in a row this raises `StalledError`. Arguments that require a gradient get it, as from the
+        loss's `backward()`.
         """
         if is_dynamo_compiling():
             return outside_the_graph(Trainer.step, self, inputs, targets, pdf)  # fused already
@@ -122,7 +132,10 @@ class Trainer:
             master = self._with_lost_digits(master.detach(), params.detach())
         x, y = as_dense(x), as_dense(y)
         seed = self._next_seed() if spec.is_stochastic else 0
-        if not 0 < n_samples <= self._max_adam_samples:
+        is_tracked = x.requires_grad or y.requires_grad or (pdf is not None and pdf.requires_grad)
+        if is_tracked and torch.is_grad_enabled():
+            loss = self._step_after_gradient(x, y, pdf, master.detach(), seed, runner)
+        elif not 0 < n_samples <= self._max_adam_samples:
             loss = self._step_after_gradient(x, y, pdf, master.detach(), seed)
         elif self._rule is self._adam:
             status = self._guard.status
@@ -133,6 +146,8 @@ class Trainer:
         increment_version(master)
         if master is not params:
             self._write_back(master, params.detach())
+        if self._guard.has_stalled():
+            raise stalled_error(runner, self._loss, params, (x, y, pdf), bool(self._ranks))
         return loss
 
     def predict(self, inputs: Tensor) -> Tensor:
@@ -164,7 +179,7 @@ class Trainer:
             optimizer=self._optimizer_config,
             n_steps=self.n_steps,
             skipped_steps=self.skipped_steps,
-            seed_counter=self._seed_counter,
+            seed_counter=int(self._seed_counter) % 2**_SEED_BITS,
             learning_rate=self.learning_rate,
             metadata=checkpoint.checked_metadata(self.metadata if metadata is None else metadata),
         )
@@ -195,14 +210,19 @@ class Trainer:
                 trainer._master.copy_(stored)
             checkpoint.load_optimizer(file, trainer._rule)
             trainer._guard = Guard(params.device, header.skipped_steps)
+            trainer._seed_counter.fill_(header.seed_counter)
         if ranks:
             ranks.require_same(file.checksum, "the checkpoint that they load", params.device)
-        trainer._ranks, trainer._seed_counter = ranks, header.seed_counter
-        trainer.metadata = header.metadata
+        trainer._ranks, trainer.metadata = ranks, header.metadata
         return trainer
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_runner": None, "_kernels": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        with torch.inference_mode(False):  # the first release stored an int
+            self._seed_counter = torch.as_tensor(state["_seed_counter"], device=self._rule.device)
 
     def _follow(self, runner: Runner, params: Tensor) -> None:
         """Catches up with a model whose device, precision, levels or back end have changed."""
@@ -228,6 +248,7 @@ class Trainer:
             master = params.float() if master is None else master.to(device)
         self._rule.to(device)
         self._guard, self._master = guard, master
+        self._seed_counter = self._seed_counter.to(device)
 
     def _with_lost_digits(self, widened: Tensor, params: Tensor) -> Tensor:
         kept = self._master
@@ -241,14 +262,14 @@ class Trainer:
             master = torch.where(self._guard.enabled != 0, master, params)
         params.copy_(master)
 
-    def _next_seed(self) -> int:
+    def _next_seed(self) -> Tensor:
         """Not from PyTorch's generator, which a checkpoint does not hold."""
-        self._seed_counter += 1
+        seed = self._seed_counter.add_(_SEED_STRIDE)
         rank = self._ranks.rank if self._ranks else 0
-        return digest((self._seed_counter, rank), n_bytes=4)
+        return seed + digest(rank, n_bytes=4) if rank else seed
 
     def _step_around_adam(
-        self, x: Tensor, y: Tensor, pdf: Tensor | None, master: Tensor, seed: int
+        self, x: Tensor, y: Tensor, pdf: Tensor | None, master: Tensor, seed: Seed
     ) -> Tensor:
         losses = []
 
@@ -260,18 +281,34 @@ class Trainer:
         return losses[0]
 
     def _step_after_gradient(
-        self, x: Tensor, y: Tensor, pdf: Tensor | None, master: Tensor, seed: int
+        self,
+        x: Tensor,
+        y: Tensor,
+        pdf: Tensor | None,
+        master: Tensor,
+        seed: Seed,
+        tracking: Runner | None = None,
     ) -> Tensor:
+        """With a `tracking` runner, the batch gets its gradients too."""
         n_samples, guard = x.shape[0], self._guard
-        if n_samples:
+        of_batch: list[tuple[Tensor, Tensor]] = []
+        if n_samples and tracking:
+            step = AutogradStep(tracking, self._loss)
+            loss, gradient, of_batch = step.loss_and_all_gradients(x, y, pdf, master, seed)
+        elif n_samples:
             loss, gradient = self._kernels.loss_and_gradient(x, y, pdf, master, seed)
         else:
             loss, gradient = master.new_zeros(()), torch.zeros_like(master)
         if self._ranks:
             loss, n_joined = self._ranks.average(loss, gradient, n_samples)
+            of_batch = [(part, own * (n_samples / n_joined)) for part, own in of_batch]
         guard.check(loss, gradient)
         if not n_samples:  # the other ranks may have had none either
             guard.enabled.mul_(n_joined > 0)
+        if of_batch:
+            # A skipped step must not spoil them. The graph stays, for a batch that is used again.
+            gradients = [own.where(guard.enabled != 0, 0) for _, own in of_batch]
+            torch.autograd.backward([part for part, _ in of_batch], gradients, retain_graph=True)
         self._rule.step(master, gradient, guard.enabled)
         return loss
 

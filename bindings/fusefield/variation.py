@@ -23,13 +23,18 @@ class TotalVariation:
     """Holds its constants on the device, so that a call copies nothing there."""
 
     def __init__(self, spec: ModelSpec, n_samples: int, device: torch.device) -> None:
-        self.key = spec, n_samples, device
+        self.is_in_a_graph = False  # whose replays read these constants
         self._sizes = [spec.n_network_params, *(grid.n_params for grid in spec.grids)]
         self._grids = [_GridVariation(grid, n_samples, device) for grid in spec.grids]
 
-    def __call__(self, params: Tensor, generator: torch.Generator | None) -> Tensor:
+    def __call__(
+        self, params: Tensor, n_active_levels: int | Tensor, generator: torch.Generator | None
+    ) -> Tensor:
         network, *tables = torch.split(params, self._sizes)
-        terms = [grid(table, generator) for grid, table in zip(self._grids, tables, strict=True)]
+        terms = [
+            grid(table, n_active_levels, generator)
+            for grid, table in zip(self._grids, tables, strict=True)
+        ]
         if not terms:
             return network[:0].sum(dtype=_sum_dtype(params))
         return sum(terms[1:], terms[0])
@@ -40,7 +45,7 @@ class _GridVariation:
         self._n_features, n_dims = grid.n_features_per_level, len(grid.inputs)
         rows = [torch.zeros((n_dims + 1, 0), dtype=torch.int64, device=device)]
         weights = [torch.zeros(0, dtype=torch.float32, device="cpu")]
-        levels = [level for level in grid.levels if level.is_active and level.resolution > 1]
+        levels = [level for level in grid.levels if level.resolution > 1]
         small = [level for level in levels if level.resolution**n_dims <= n_samples]
         for level in small:
             rows.append(_Levels(grid, [level], device).rows_of_all())
@@ -48,21 +53,28 @@ class _GridVariation:
         self._small_rows = torch.cat(rows, dim=1)
 
         self._n_samples = n_samples
-        self._sampled = []
+        self._sampled, in_order = [], list(small)
         for hashed in (False, True):
             alike = [level for level in levels if level not in small and level.hashed == hashed]
             if alike:
                 self._sampled.append(_Levels(grid, alike, device))
+                in_order += alike
                 weights += [_weights(grid, level, n_samples) for level in alike]
         self._weights = torch.cat(weights)[:, None].to(device)
+        pairs = zip(weights, [0, *map(grid.levels.index, in_order)], strict=True)
+        numbers = [torch.full_like(each, number, dtype=torch.uint8) for each, number in pairs]
+        self._level_numbers = torch.cat(numbers)[:, None].to(device)
 
-    def __call__(self, params: Tensor, generator: torch.Generator | None) -> Tensor:
+    def __call__(
+        self, params: Tensor, n_active_levels: int | Tensor, generator: torch.Generator | None
+    ) -> Tensor:
         drawn = [levels.rows_of_some(self._n_samples, generator) for levels in self._sampled]
         rows = torch.cat((self._small_rows, *drawn), dim=1) if drawn else self._small_rows
         values = params.view(-1, self._n_features).index_select(0, rows.flatten())
         values = values.to(_sum_dtype(params)).view(*rows.shape, self._n_features)
         own, neighbours = torch.split(values, [1, len(rows) - 1])
-        return ((neighbours - own).square().sum(0) * self._weights).sum()
+        weights = self._weights * (self._level_numbers < n_active_levels)
+        return ((neighbours - own).square().sum(0) * weights).sum()
 
 
 class _Levels:

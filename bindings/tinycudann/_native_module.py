@@ -68,11 +68,12 @@ class NativeModule:
 
     def evaluate(self, input: Tensor, params: Tensor) -> Tensor:
         """The padded outputs, inside autograd."""
+        dtype = dtype_of(self._precision)
         if HAS_OPERATORS and is_building_a_graph():
-            return self._graph_model.evaluate(input, params, dtype_of(self._precision))
+            return self._graph_model.evaluate(input, params, dtype, dtype)
         check_params(params, self.n_params())
         rows = as_rows(input, self.n_input_dims(), params.device, "the input")
-        dtype, key = dtype_of(self._precision), (params.device, forced_backend())
+        key = params.device, forced_backend()
         if key not in self._runners:
             self._runners[key] = choose_runner(self._padded_spec, dtype, params.device)
         return self._runners[key](rows, params, dtype)

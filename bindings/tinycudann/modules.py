@@ -115,7 +115,10 @@ class Module(core.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "native_tcnn_module" not in state:
             state = self._rebuild_from(state)
-        super().__setstate__(state)
+            super().__setstate__(state)
+            self._check_release(None)
+        else:
+            super().__setstate__(state)
 
     def _rebuild_from(self, state: dict[str, Any]) -> dict[str, Any]:
         """tiny-cuda-nn pickles only the plain attributes. Returns those that still apply."""
@@ -129,6 +132,9 @@ class Module(core.Module):
         self.__dict__.update(state)
         Module.__init__(self, state["seed"])
         return state
+
+    def _output_dtype_for(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
 
     def _is_foreign_subclass(self) -> bool:
         return type_before_parametrizations(self).__module__ != __name__

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "fusefield/ptx/convert.cuh"
+#include "fusefield/ptx/opaque.cuh"
 #include "fusefield/ptx/sync.cuh"
 #include "fusefield/types.cuh"
 

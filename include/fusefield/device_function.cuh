@@ -38,7 +38,8 @@ class ThreadEncoding {
     const Sample<float, float> sample = {x_.values, nullptr, features_, nullptr, nullptr, 1, 0};
 #pragma unroll(Encoding::width <= max_unrolled ? max_unrolled : 1)
     for (int column = 0; column < Encoding::width; ++column) {
-      columns[column] = Encoding::Tree::value(sample, column);
+      columns[column] =
+          Encoding::Tree::value(sample, Encoding::width <= max_unrolled ? column : opaque(column));
     }
   }
 

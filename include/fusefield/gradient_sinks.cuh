@@ -58,7 +58,7 @@ template <typename Adam>
 struct ApplyAdam : Adam {
   struct Args : AdamArgs {
     Verdicts verdicts;
-    i64* status;  // whether this step was taken, and how many were not; may be null
+    StepStatus* status;  // may be null
   };
 
   DEVICE static Verdicts::Share verdicts(const Args& args) { return args.verdicts.load(); }
@@ -67,9 +67,7 @@ struct ApplyAdam : Adam {
   DEVICE static void finish(const Args& args, float* loss, float value, bool is_admitted) {
     *loss = value;
     if (is_admitted) Adam::count_step(args);
-    if (!args.status) return;
-    args.status[0] = is_admitted;
-    if (!is_admitted) ++args.status[1];
+    if (args.status) args.status->note(is_admitted);
   }
 };
 

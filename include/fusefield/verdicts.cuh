@@ -8,6 +8,17 @@
 
 namespace fusefield {
 
+// What a Trainer knows about its steps.
+struct StepStatus {
+  i64 was_taken, n_skipped, n_skipped_in_a_row;
+
+  DEVICE void note(bool is_taken) {
+    was_taken = is_taken;
+    n_skipped_in_a_row = is_taken ? 0 : n_skipped_in_a_row + 1;
+    if (!is_taken) ++n_skipped;
+  }
+};
+
 struct Verdicts {
   static constexpr int n_bytes = 256;  // no less than the first kernel's blocks
   char* bytes;                         // null outside training

@@ -59,7 +59,6 @@ struct Encode {
       const u32 column = width % N ? element % width : first_column(first) + k;
       const auto sample = Encoding::template sample<Real>(batch, row);
       values[k] = result_of(Encoding::Tree::value(sample, int(column)));
-      if (!is_dual<Real> && sizeof(Output) > sizeof(T)) values[k] = round_to<T>(values[k]);
     }
     return values;
   }

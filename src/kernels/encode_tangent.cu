@@ -4,9 +4,7 @@
 
 namespace fusefield {
 
-// `Headroom` is for networks in which tangents grow: so many more bits, less those by which the
-// encoding has already made them grow.
-template <typename Encoding, int Headroom>
+template <typename Encoding>
 struct EncodeTangent {
   static constexpr int min_blocks = 1;
 
@@ -25,9 +23,9 @@ struct EncodeTangent {
     for (int input = 0; input < Encoding::n_inputs; ++input) {
       largest = greater(largest, magnitude_bits(0x1p-20f * sample.input(input).tangent));
     }
-    const int of_direction = exponent_of(largest) + 20;
 #pragma unroll 1
-    for (int first = 0; first < Encoding::width; first += 16) {
+    for (int run = 0; run < Encoding::width / 16; ++run) {
+      const int first = 16 * opaque(run);
       Vector<Vector<float, 2>, 8> pairs;
 #pragma unroll
       for (int k = 0; k < 16; ++k) {
@@ -39,9 +37,7 @@ struct EncodeTangent {
         store_vector(batch.tangents + (first + k) * batch.stride + 2 * i, pairs[k / 2]);
       }
     }
-    const int exponent = exponent_of(largest);
-    const int with_room = greater(exponent, lesser(exponent, of_direction) + Headroom);
-    batch.tangent_exponents[i] = lesser(with_room + 1, 100);
+    batch.tangent_exponents[i] = lesser(exponent_of(largest) + 1, 100);
   }
 };
 

@@ -29,7 +29,6 @@ struct GridBin {
   struct Args {
     GradientSource source;
     RecordStore store;
-    int n_levels;    // the active ones, which come first
     int n_counters;  // at least store.max_starts, and a multiple of 128
     int n_staged;    // how many records shared memory holds
     int n_reducing_rows;
@@ -49,7 +48,8 @@ struct GridBin {
   DEVICE static void run(const Args& args) {
     const int row = blockIdx.y - args.n_reducing_rows, n_rows = gridDim.y - args.n_reducing_rows;
     if (row < 0) return Reduce::run(args.reduce, blockIdx.y * gridDim.x + blockIdx.x);
-    if (blockIdx.x * samples_per_source >= args.source.n_samples || row >= args.n_levels) return;
+    const int n_levels = args.source.active.count();
+    if (blockIdx.x * samples_per_source >= args.source.n_samples || row >= n_levels) return;
     u32* maxima = shared_memory<u32>();
     u32* counts = maxima + 32;
     u32* starts = counts + args.n_counters;
@@ -60,12 +60,12 @@ struct GridBin {
     for (int u = 0; u < Units; ++u)
       positions[u] = Samples::position(args.source, loaded_sample(args, u));
     // Backwards, so that grid_accumulate starts with records that are still in the cache.
-    const auto level_at = [&](int step) { return args.n_levels - 1 - step; };
+    const auto level_at = [&](int step) { return n_levels - 1 - step; };
     Upstream next = load_upstream(args, level_at(row));
     for (int bin = threadIdx.x; bin < args.n_counters; bin += Threads) counts[bin] = 0;
     __syncthreads();
 
-    for (int step = row; step < args.n_levels; step += n_rows) {
+    for (int step = row; step < n_levels; step += n_rows) {
       const int index = level_at(step);
       const BinnedLevel job = args.jobs[index];
       const int n_bins = ((job.level.n_entries - 1) >> job.bin_bits) + 1;
@@ -73,14 +73,15 @@ struct GridBin {
       with_known_indexing(job.level, [&](const Level& level) {
 #pragma unroll
         for (int u = 0; u < Units; ++u) {
-          units[u].cell = Samples::locate(level, positions[u], args.source.seed, sample_of(u));
+          units[u].cell =
+              Samples::locate(level, positions[u], Samples::seed(args.source), sample_of(u));
           if (sample_of(u) < args.source.n_samples)
             count(units[u], level, job, group_of(u), counts);
         }
       });
 
       const Upstream upstream = next;
-      if (step + n_rows < args.n_levels) next = load_upstream(args, level_at(step + n_rows));
+      if (step + n_rows < n_levels) next = load_upstream(args, level_at(step + n_rows));
       u32 largest = 0;
 #pragma unroll
       for (int k = 0; k < Units * F; ++k) {

@@ -22,7 +22,7 @@ struct GridCurvature {
     const int n = args.source.n_samples, side = threadIdx.x % 2;
     const int i = global_thread_index() / 2, loaded = lesser(i, n - 1);
     Vector<Vector<Dual, 1>, 1 + D> sums = {};
-    if (level.is_active) {
+    if (args.source.active.include(blockIdx.y)) {
       float upstream[F];
 #pragma unroll
       for (int f = 0; f < F; ++f) {

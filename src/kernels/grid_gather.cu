@@ -21,8 +21,8 @@ struct GridGather {
     float* slopes;
     i64 n_samples;
     int stride;
-    int n_planes;         // of features, and so of the slopes along each axis
-    int n_active_levels;  // they come first; a level's own flag would be slower to read
+    int n_planes;  // of features, and so of the slopes along each axis
+    ActiveLevels active;
     Level levels[max_levels_per_launch];
   };
 
@@ -44,7 +44,7 @@ struct GridGather {
         store_features<1>(planes, args.stride, level.first_feature, i, &values);
       }
     };
-    if (blockIdx.y >= args.n_active_levels) {
+    if (!args.active.include(blockIdx.y)) {
 #pragma unroll 1
       for (int s = 0; s < SamplesPerThread; ++s) {
         for (int part = 0; part <= n_slopes; ++part) store(s, part, {});

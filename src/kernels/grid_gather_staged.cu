@@ -20,23 +20,25 @@ struct GridGatherStaged {
     T* features;
     i64 n_samples;
     int stride;
+    ActiveLevels active;
     Level levels[max_levels_per_launch];
   };
 
   DEVICE static void run(const Args& args) {
     const Level level = args.levels[blockIdx.y];
+    const bool is_active = args.active.include(blockIdx.y);
     T* table = shared_memory<T>();
     constexpr int width = Grid::alignment;
     const float* source = args.params + level.first_param;
     for_each_loaded<4>(
-        threadIdx.x, level.is_active ? level.n_entries * F / width : 0, blockDim.x,
+        threadIdx.x, is_active ? level.n_entries * F / width : 0, blockDim.x,
         [&](int i) { return load_vector<width>(source + width * i); },
         [&](int i, const auto& values) { store_vector(table + width * i, narrow<T>(values)); });
     __syncthreads();
 
     const auto fetch = [&](u32 entry) { return widen(load_vector<F>(table + entry * F)); };
     const int n = args.n_samples, step = 4 * gridDim.x * blockDim.x;
-    if (!level.is_active) {
+    if (!is_active) {
       const typename Grid::Features zeros[4] = {};
       for (int first = 4 * global_thread_index(); first < n; first += step) {
         store_features<4>(args.features, args.stride, level.first_feature, first, zeros);

@@ -15,6 +15,7 @@ struct GridScan {
   static constexpr int F = Grid::n_features;
   using Samples = Contributions<Grid, Real>;
   using Corners = typename Samples::Corners;
+  using TableSums = typename Slice::TableSums;
 
   struct Job {
     Level level;
@@ -30,15 +31,16 @@ struct GridScan {
 
   DEVICE static void run(const Args& args) {
     if (blockIdx.x < args.jobs[0].first_block) return Reduce::run(args.reduce);
-    const Job job = job_of_block(args.jobs);
+    const int index = &job_of_block(args.jobs) - args.jobs;
+    const Job job = args.jobs[index];
     const u32 first_entry = (blockIdx.x - job.first_block) * job.slice_entries;
     const GradientSource& source = args.source;
-    const int n = source.n_samples_for(job.level), last = source.n_samples - 1;
+    const int n = source.n_samples_for(index);
     const auto verdicts = Sink::verdicts(args.reduce.sink);
 
     u32 largest = 0;
 #pragma unroll 4
-    for (int i = threadIdx.x; i < n; i += blockDim.x) {
+    for (int i = threadIdx.x; TableSums::n_passes == 1 && i < n; i += blockDim.x) {
       const auto position = Samples::position(source, i);
 #pragma unroll
       for (int f = 0; f < F; ++f) {
@@ -49,11 +51,19 @@ struct GridScan {
     const Slice slice;
     const int exponent = exponent_of(slice.begin(largest));
     if (!Sink::admits(verdicts)) return;
-    const float scale = power_of_two(ExactSums::scale_exponent(exponent));
+    const float scale = power_of_two(TableSums::scale_exponent(exponent));
+    for_each_pass<TableSums>(
+        [&](int pass) { add_all(slice, source, job, n, first_entry, scale, pass); });
+    slice.template drain<Sink>(args.reduce.sink, job.level, first_entry, job.slice_entries,
+                               exponent);
+  }
 
+  DEVICE static void add_all(const Slice& slice, const GradientSource& source, const Job& job,
+                             int n, u32 first_entry, float scale, int pass) {
+    const int last = source.n_samples - 1;
     auto next = Samples::position(source, lesser<int>(threadIdx.x, last));
     for (int i = threadIdx.x; i < n; i += blockDim.x) {
-      const auto cell = Samples::locate(job.level, next, source.seed, i);
+      const auto cell = Samples::locate(job.level, next, Samples::seed(source), i);
       next = Samples::position(source, lesser<int>(i + blockDim.x, last));
       Real values[F];
 #pragma unroll
@@ -67,18 +77,16 @@ struct GridScan {
           if (entries[k] - first_entry >= job.slice_entries) continue;
           const int corner = group * Corners::group_size + k;
           u32 indices[F];
-          int terms[F];
+          typename TableSums::Term terms[F];
 #pragma unroll
           for (int f = 0; f < F; ++f) {
             indices[f] = Slice::index(entries[k] - first_entry, f);
-            terms[f] = __float2int_rn(Samples::term(cell, side, corner, values[f]));
+            terms[f] = TableSums::term(Samples::term(cell, side, corner, values[f]));
           }
-          slice.sums.add(indices, terms);
+          slice.sums.add(indices, terms, pass);
         }
       }
     }
-    slice.template drain<Sink>(args.reduce.sink, job.level, first_entry, job.slice_entries,
-                               exponent);
   }
 };
 

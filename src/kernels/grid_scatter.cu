@@ -9,7 +9,7 @@
 
 namespace fusefield {
 
-template <typename Grid, typename Real>
+template <typename Grid, typename Real, typename TableSums>
 struct GridScatter {
   static constexpr int min_blocks = 1;
   static constexpr int F = Grid::n_features;
@@ -30,7 +30,7 @@ struct GridScatter {
     const Job job = args.jobs[blockIdx.y / F];
     const GradientSource& source = args.source;
     const int feature = blockIdx.y % F, n_entries = job.level.n_entries;
-    const int n = source.n_samples_for(job.level);
+    const int n = source.n_samples_for(blockIdx.y / F);
     const int begin = 4 * global_thread_index(), step = 4 * gridDim.x * blockDim.x;
     typename Samples::Position positions[4];
     const auto four_upstream = [&](int first) {
@@ -47,40 +47,45 @@ struct GridScatter {
         largest = greater(largest, Samples::bound(job.level, positions[s], values[s]));
       }
     };
-    for_each_loaded<is_dual<Real> ? 1 : 4>(begin, n, step, four_upstream, note_largest);
-    const ExactSums sums(shared_memory<int>() + 32, ceil_div(n_entries, 8) * 8);
+    if constexpr (TableSums::n_passes == 1) {
+      for_each_loaded<is_dual<Real> ? 1 : 4>(begin, n, step, four_upstream, note_largest);
+    }
+    const TableSums sums(shared_memory<int>() + 32, ceil_div(n_entries, 8) * 8);
     sums.clear();
     const int exponent = exponent_of(block_max(largest, shared_memory<u32>()));
-    const float scale = power_of_two(ExactSums::scale_exponent(exponent));
+    const float scale = power_of_two(TableSums::scale_exponent(exponent));
 
-    with_known_indexing(job.level, [&](const Level& level) {
+    const auto add_all = [&](const Level& level, int pass) {
       for (int first = begin; first < n; first += step) {
         Samples::four_positions(positions, source, first);
         const auto values = four_upstream(first);
         typename Samples::Spot cells[4];
 #pragma unroll
         for (int s = 0; s < 4; ++s) {
-          cells[s] = Samples::locate(level, positions[s], source.seed, first + s);
+          cells[s] = Samples::locate(level, positions[s], Samples::seed(source), first + s);
         }
 #pragma unroll 1
         for (int group = 0; group < Corners::n_groups; ++group) {
-          add_four(sums, level, cells, group, values, scale);
+          add_four(sums, level, cells, group, values, scale, pass);
         }
       }
+    };
+    for_each_pass<TableSums>([&](int pass) {
+      with_known_indexing(job.level, [&](const Level& level) { add_all(level, pass); });
     });
     __syncthreads();
 
     float* partial = job.partials + (blockIdx.x * F + feature) * n_entries;
-    const float unit = ExactSums::unit(exponent);
+    const float unit = TableSums::unit(exponent);
 #pragma unroll 4
     for (int entry = threadIdx.x; entry < n_entries; entry += blockDim.x) {
-      partial[entry] = sums.totals<1>(entry)[0] * unit;
+      partial[entry] = sums.template totals<1>(entry)[0] * unit;
     }
   }
 
-  DEVICE static void add_four(const ExactSums& sums, const Level& level,
+  DEVICE static void add_four(const TableSums& sums, const Level& level,
                               const typename Samples::Spot (&cells)[4], int group,
-                              const Vector<Real, 4>& values, float scale) {
+                              const Vector<Real, 4>& values, float scale, int pass) {
     constexpr int size = Corners::group_size, n_corners = Corners::n_sides * size;
     float terms[n_corners] = {};
 #pragma unroll
@@ -103,13 +108,13 @@ struct GridScatter {
 #pragma unroll
         for (int k = 0; k < size; ++k) indices[side * size + k] = entries[k];
       }
-      int rounded[n_corners];
+      typename TableSums::Term rounded[n_corners];
 #pragma unroll
       for (int k = 0; k < n_corners; ++k) {
-        rounded[k] = __float2int_rn(terms[k]);
+        rounded[k] = TableSums::term(terms[k]);
         terms[k] = 0.f;
       }
-      sums.add(indices, rounded);
+      sums.add(indices, rounded, pass);
     }
   }
 };

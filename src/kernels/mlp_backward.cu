@@ -2,6 +2,9 @@
 // it, and with a loss as its head is a complete training pass. Only if it would
 // spill the activations anyway may mlp_forward have `Recorded` them. Work maps to threads as there.
 // In dual numbers it is the second-order pass.
+//
+// float16 deltas get a new scale at every layer. A piecewise linear network has about the same gain
+// for all samples, so once a tile has shown that gain to be moderate, its group saves that work.
 #include "fusefield/networks/heads.cuh"
 #include "fusefield/networks/weight_gradients.cuh"
 
@@ -64,6 +67,22 @@ struct MlpBackward {
   static constexpr int maxima_offset = Weights::bytes + Groups * Gradients::bytes_per_group;
   static_assert(maxima_offset + Groups * 32 == SharedBytes);
 
+  static constexpr bool has_narrow_range = is_same<T, half>;
+  static constexpr bool has_even_gain = !is_dual<Real> && !Gradients::Layout::has_slopes;
+  // The exponents of a moderate gain. They leave other samples 2^5 of room either way.
+  static constexpr int least_gain = -12, most_gain = 7;
+
+  // What a group knows while it chooses scales. All its threads hold the same.
+  struct Ranging {
+    bool rescales = has_narrow_range;
+    bool is_moderate;  // whether this tile's gain has been so far
+    int of_outputs;    // the exponent of this tile's largest output delta
+    int parity = 0;
+  };
+
+  // By how many bits each hidden layer has scaled the sample's tangents down.
+  using TangentShifts = Vector<int, n_layers>;
+
   struct Args {
     Batch batch;
     WeightArgs weights;
@@ -74,62 +93,61 @@ struct MlpBackward {
   };
 
   DEVICE static void run(const Args& args) {
-    const int n = args.batch.n_samples, group = group_index();
+    const int n = args.batch.n_samples;
     Head head(args.head);
     if (Head::judges && args.clears_verdicts) args.gradients.verdicts.clear();
 
-    const int first_tile = group * gridDim.x + blockIdx.x;
+    const int first_tile = group_index() * gridDim.x + blockIdx.x;
     head.template prefetch<head_in_bulk>(first_tile, n);
     auto first_chunk = encode_first_chunk<Encoding>(args.batch, Rows<Real>(first_tile, n));
     Weights weights(args.weights);
     Gradients gradients(args.gradients, shared_memory<char>() + Weights::bytes);
-    int parity = 0;
+    Ranging ranging;
     float tail_magnitude = 0.f;
 
     for_each_tile<Real, Weights::couples_groups>(n, [&](int tile, int next_tile) {
       if (!Recorded) prefetch_inputs<Encoding, Real, true>(args.batch, next_tile);
       head.template prefetch<head_in_bulk>(next_tile, n);
       const Rows<Real> rows(tile, n);
-      const int tangent_exponent = rows.tangent_exponent(args.batch);
+      int tangent_exponent = rows.tangent_exponent(args.batch);
+      TangentShifts shifts;
+      const auto rescale_tangents = [&](Sums<width>& sums, int layer) {
+        if constexpr (is_dual<Real> && has_narrow_range) {
+          shifts[layer] = normalise_tangents<Activation>(sums);
+          tangent_exponent += shifts[layer];
+        }
+      };
       gradients.begin_tile(tile);
       const auto early = head.template load<early_columns>(rows, 0);
       Operand<width> hidden;
       if constexpr (Recorded) {
         hidden = gradients.load_last_layer();
       } else {
-        hidden = run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, first_chunk,
-                                                                weights, gradients);
+        hidden = run_hidden_layers<Shape, Encoding, Activation>(
+            args.batch, rows, first_chunk, weights, gradients, rescale_tangents);
         if constexpr (prefetches_late) {
           prefetch_rows<Encoding::n_inputs, Real, true, 2048 / Groups>(args.batch.x.values,
                                                                        next_tile, n);
         }
       }
 
-      const auto choose_scales = [&](const u32(&largest)[2]) {
-        int row_exponents[2];
-        u32 of_tile = 0;
-#pragma unroll
-        for (int row = 0; row < 2; ++row) {
-          u32 of_row = greater(largest[row], __shfl_xor_sync(all_lanes, largest[row], 1));
-          of_row = greater(of_row, __shfl_xor_sync(all_lanes, of_row, 2));
-          row_exponents[row] = exponent_of(of_row);
-          // Inf and NaN must neither drown the other samples nor make their tile look negligible.
-          const bool is_finite = row_exponents[row] != non_finite_exponent;
-          of_tile = greater(of_tile, is_finite ? of_row : magnitude_bits(1.f));
-        }
-        // The second row flows into the first at every activation.
-        if (is_dual<Real>) row_exponents[0] = greater(row_exponents[0], row_exponents[1]);
-        const int exponent = exponent_of(group_max(of_tile, group, parity ^= 1));
-        gradients.scales.set(row_exponents, gradients.settle_exponent(exponent));
+      const auto choose_first_scales = [&](const u32(&largest)[2]) {
+        const int first = ranging.rescales ? n_layers : 0;
+        ranging.of_outputs = choose_scales(largest, first, n_layers, 0, gradients, ranging);
+        ranging.is_moderate = ranging.of_outputs > exponent_of(0);  // zeros show nothing
       };
       Sums<width> sums = through_outputs(hidden, rows, tangent_exponent, weights, gradients, head,
-                                         early, choose_scales);
+                                         early, choose_first_scales);
 
       Operand<width> deltas;
-      if constexpr (lowest < n_layers) through_hidden_layers(deltas, sums, weights, gradients);
+      if constexpr (lowest < n_layers) {
+        through_hidden_layers(deltas, sums, weights, gradients, ranging, shifts);
+      }
+      if (has_even_gain && ranging.is_moderate) ranging.rescales = false;
       gradients.end_records();
 
       if constexpr (Tail::n_columns > 0) {
+        const float tangent_scale = power_of_two(-rows.tangent_exponent(args.batch));
         for_each_chunk<Shape::n_inputs>([&](int first, auto columns) {
           Sums<decltype(columns)::value> dL_dinputs;
           multiply<T, true, false>(dL_dinputs, deltas,
@@ -138,7 +156,7 @@ struct MlpBackward {
           for (int v = 0; v < dL_dinputs.n_values; ++v) {
             float& value = dL_dinputs.values[v];
             value *= gradients.scales.unit(v / 2);
-            if (is_dual<Real> && v / 2 % 2) value *= power_of_two(-tangent_exponent);
+            if (is_dual<Real> && v / 2 % 2) value *= tangent_scale;
             if (Head::judges) tail_magnitude += fabsf(value);
           }
           Tail::store(args.tail, args.batch.stride, rows, first, dL_dinputs);
@@ -154,18 +172,70 @@ struct MlpBackward {
     if (Head::judges) args.gradients.verdicts.judge(gradient_magnitude);
   }
 
+  // Sets the scales of the deltas of matrices `first` to `last`, from the magnitude_bits of this
+  // thread's largest. Returns the exponent of the tile's largest.
+  DEVICE static int choose_scales(const u32 (&largest)[2], int first, int last, int tangent_shift,
+                                  Gradients& gradients, Ranging& ranging) {
+    int row_exponents[2];
+    u32 of_tile = 0;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const u32 of_row = row_max(largest[row]);
+      row_exponents[row] = exponent_of(of_row);
+      // Inf and NaN must neither drown the other samples nor make their tile look negligible.
+      const bool is_finite = row_exponents[row] != non_finite_exponent;
+      of_tile = greater(of_tile, is_finite ? of_row : magnitude_bits(1.f));
+    }
+    if (is_dual<Real> && row_exponents[1] != non_finite_exponent) {
+      // The second row flows into the first at every activation.
+      const int inflow = lesser(row_exponents[1] + tangent_shift, 127);
+      row_exponents[0] = greater(row_exponents[0], inflow);
+      of_tile = greater(of_tile, magnitude_bits(power_of_two(inflow)));
+    }
+    const int exponent = exponent_of(group_max(of_tile, ranging.parity ^= 1));
+    gradients.scales.set(row_exponents, gradients.settle_exponent(first, last, exponent));
+    return exponent;
+  }
+
+  // Gives new scales to `sums`, the derivative by the activations of `layer`. In dual numbers the
+  // second row meets the tangents of the layer before from here on, and so takes over their scale.
+  DEVICE static void rescale(Sums<width>& sums, int layer, int tangent_shift, Gradients& gradients,
+                             Ranging& ranging) {
+    int before[2];
+    u32 largest[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      before[row] = gradients.scales.exponent(row) - row * tangent_shift;
+      const float unit = power_of_two(lesser(-delta_scale_exponent(before[row]), 127));
+      largest[row] = magnitude_bits(largest_in_row(sums, row) * unit);
+    }
+    const int gain = choose_scales(largest, layer, layer, tangent_shift, gradients, ranging) -
+                     ranging.of_outputs;
+    ranging.is_moderate &= least_gain <= gain && gain <= most_gain;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int shift = before[row] - gradients.scales.exponent(row);
+      scale_row(sums, row, power_of_two(lesser(shift, 127)));
+    }
+  }
+
   // From the derivative by the last hidden layer to the deltas of layer `lowest`.
   DEVICE static void through_hidden_layers(Operand<width>& deltas, Sums<width>& sums,
-                                           Weights& weights, Gradients& gradients) {
+                                           Weights& weights, Gradients& gradients, Ranging& ranging,
+                                           const TangentShifts& shifts) {
     auto gates = gradients.load_gates(n_layers - 1);
-    const auto deactivate = [&] {
+    const auto deactivate = [&](int layer) {
+      const int shift = is_dual<Real> && has_narrow_range ? shifts[layer] : 0;
+      if (ranging.rescales) rescale(sums, layer, shift, gradients, ranging);
+      const float between_rows = power_of_two(
+          lesser(gradients.scales.exponent(1) + shift - gradients.scales.exponent(0), 0));
 #pragma unroll
       for (int i = 0; i < deltas.n_pairs; ++i)
-        deltas.pairs[i] = gradients.apply_gate(sums, gates, i);
+        deltas.pairs[i] = gradients.apply_gate(sums, gates, i, between_rows);
     };
     for_each_later_layer<n_layers - lowest>([&](int step) {
       const int layer = n_layers - step;
-      deactivate();
+      deactivate(layer);
       constexpr bool gates_fit_beside = sizeof(gates) <= 128;
       if (gates_fit_beside) gates = gradients.load_gates(layer - 1);
       Shape::for_each_part([&](auto first, auto columns) {
@@ -178,7 +248,7 @@ struct MlpBackward {
       });
       if (!gates_fit_beside) gates = gradients.load_gates(layer - 1);
     });
-    deactivate();
+    deactivate(lowest);
     gradients.record_deltas(lowest, 0, deltas);
   }
 
@@ -187,7 +257,7 @@ struct MlpBackward {
   DEVICE static Sums<width> through_outputs(Operand<width>& hidden, Rows<Real> rows,
                                             int tangent_exponent, Weights& weights,
                                             Gradients& gradients, Head& head, const Loaded& early,
-                                            ChooseScales choose_scales) {
+                                            ChooseScales choose_first_scales) {
     constexpr bool several_chunks = Shape::n_output_chunks > 1;
     const auto deltas_of = [&](char* panel, int first, auto columns, bool counts) {
       constexpr int n_columns = decltype(columns)::value;
@@ -218,14 +288,14 @@ struct MlpBackward {
       for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
         note_largest(deltas_of(weights.acquire(Shape::output_panel(first)), first, columns, false));
       });
-      choose_scales(largest);
+      choose_first_scales(largest);
     }
     for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
       char* panel = weights.acquire(Shape::output_panel(first));
       const auto deltas = deltas_of(panel, first, columns, true);
       if constexpr (!several_chunks) {
         note_largest(deltas);
-        choose_scales(largest);
+        choose_first_scales(largest);
       }
       Operand<decltype(columns)::value> scaled;
 #pragma unroll
@@ -239,8 +309,9 @@ struct MlpBackward {
     return sums;
   }
 
-  // Tiles alternate between two places, so that one barrier per tile is enough.
-  DEVICE static u32 group_max(u32 value, int group, int parity) {
+  // Calls alternate between two places, so that one barrier each is enough.
+  DEVICE static u32 group_max(u32 value, int parity) {
+    const int group = group_index();
     u32* maxima = shared_memory<u32>() + maxima_offset / 4 + 8 * group + 4 * parity;
     value = warp_max(value);
     if (lane_index() == 0) maxima[warp_in_group()] = value;

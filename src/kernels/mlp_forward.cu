@@ -49,8 +49,8 @@ struct MlpForward {
       const Rows<float> rows(tile, n);
       recorder.begin_tile(tile);
       if constexpr (!loads_ahead) first_chunk = encode(tile);
-      auto hidden = run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, first_chunk,
-                                                                   weights, recorder);
+      auto hidden = run_hidden_layers<Shape, Encoding, Activation>(
+          args.batch, rows, first_chunk, weights, recorder, [](auto&, int) {});
       if constexpr (loads_ahead) first_chunk = encode(next_tile);
       for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
         Sums<decltype(columns)::value> outputs;

@@ -92,7 +92,7 @@ struct MlpWeightGradient {
     int current = exponent_of(0), largest = current;
 #pragma unroll 1
     for (int i = 1 - Stages, tile = start - i * step; i < 0 || tile >= 0; ++i, tile -= step) {
-      const int exponent = i < 0 ? 0 : args.gradients.exponents[tile];
+      const int exponent = i < 0 ? 0 : Spilled::exponents_of(args.gradients, tile)[piece.layer];
       wait_for_copies<Stages - 2>();
       publish_operands();
       __syncthreads();

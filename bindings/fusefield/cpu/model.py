@@ -11,6 +11,7 @@ from fusefield._native import CPU_BLOCK_SIZE, CpuBatch
 from fusefield.cpu.borrowed import thread_count
 from fusefield.cpu.description import describe
 from fusefield.kernels import Kernels
+from fusefield.reference.grid import Seed
 from fusefield.specs.model import ModelSpec
 from fusefield.tensors import as_dense
 
@@ -36,9 +37,9 @@ class CpuKernels(Kernels):
         n_blocks = _MAX_PLANE_BYTES // (4 * CPU_BLOCK_SIZE * max(n_planes, 1))
         self.chunk = min(MAX_CHUNK, max(n_blocks, 1) * CPU_BLOCK_SIZE)
 
-    def batches(self, x: Tensor, params: Tensor, seed: int = 0) -> Iterator[tuple[int, CpuBatch]]:
+    def batches(self, x: Tensor, params: Tensor, seed: Seed = 0) -> Iterator[tuple[int, CpuBatch]]:
         """Each chunk with its first row. No rows still make one chunk, which clears a gradient."""
-        n, n_threads = x.shape[0], thread_count()
+        n, n_threads, seed = x.shape[0], thread_count(), int(seed) % 2**32
         for first in range(0, max(n, 1), self.chunk):
             count = min(self.chunk, n - first)
             yield first, CpuBatch(address(x, first), count, address(params), n_threads, seed, first)
@@ -64,7 +65,7 @@ class CpuKernels(Kernels):
         upstream: Tensor,
         kept: Sequence[Tensor],
         wanted: tuple[bool, bool],
-        seed: int,
+        seed: Seed,
     ) -> tuple[Tensor | None, Tensor | None]:
         upstream, stored = as_dense(upstream), as_dense(kept[0])
         dL_dx = x.new_empty(x.shape) if wanted[0] else None

@@ -10,6 +10,8 @@ from fusefield.cpu.adam import adam_step
 from fusefield.cpu.model import CpuKernels, address
 from fusefield.fused_step import FusedStep
 from fusefield.optimizers import Adam, Rule
+from fusefield.optimizers.status import note_step
+from fusefield.reference.grid import Seed
 from fusefield.runners import KernelRunner
 from fusefield.specs.loss import LossSpec
 from fusefield.specs.model import ModelSpec
@@ -23,7 +25,7 @@ class CpuStep(FusedStep):
         self.max_adam_samples = kernels.chunk
 
     def loss_and_gradient(
-        self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: int
+        self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: Seed
     ) -> tuple[Tensor, Tensor]:
         if self._gradient is None:
             with torch.inference_mode(False):
@@ -40,7 +42,7 @@ class CpuStep(FusedStep):
         targets: Tensor,
         pdf: Tensor | None,
         params: Tensor,
-        seed: int,
+        seed: Seed,
         adam: Adam,
         status: Tensor,
     ) -> Tensor:
@@ -48,9 +50,7 @@ class CpuStep(FusedStep):
         wanted = CpuTargets(self._loss, address(targets), address(pdf), len(x))
         step = adam_step(adam.spec, adam.layout, params, *adam.state.values())
         loss, is_finite = self._kernels.native.train(batch, wanted, step)
-        status[0] = is_finite
-        if not is_finite:
-            status[1] += 1
+        note_step(status, is_finite)
         return x.new_tensor(loss)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -94,16 +93,9 @@ def encode(work: Workspace, output_dtype: torch.dtype, rows: Slot) -> Launch:
 def tangents(work: Workspace) -> Launch:
     """Makes room for the tangents that a network reads, and fills it."""
     work.tangents = work.allocate_planes(work.spec.encoding.width), work.allocate_planes(1)
-    kernel = template("EncodeTangent", encoding_type(work.spec, work.dtype), _headroom(work.spec))
+    kernel = template("EncodeTangent", encoding_type(work.spec, work.dtype))
     blocks = ceil_div(work.capacity, _THREADS), 1
     return Launch("encode_tangent", kernel, blocks, _THREADS, (work.batch,), 0, ENCODING_HEADERS)
-
-
-def _headroom(spec: ModelSpec) -> int:
-    """Trained SIRENs' second derivatives overflow float16. Beyond 12, tangents would underflow."""
-    if not spec.network or spec.network.activation != "Sine":
-        return 0
-    return min(4 + math.frexp(max(spec.network.sine_frequency or 1, 1))[1], 12)
 
 
 def feature_gradient(

@@ -7,7 +7,16 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from fusefield.cuda.encoding import inputs_type
-from fusefield.cuda.launch import Argument, Launch, Slot, ceil_div, float_bits, template
+from fusefield.cuda.launch import (
+    NULL,
+    Argument,
+    Int64,
+    Launch,
+    Slot,
+    ceil_div,
+    float_bits,
+    template,
+)
 from fusefield.cuda.workspace import N_SAMPLES, PARAMS, SEED, DualArray, Workspace, X
 from fusefield.reference.grid import CONVERSION_BASE, XOR_FACTORS
 from fusefield.specs.grid import Grid, Level
@@ -78,13 +87,20 @@ def level_argument(spec: ModelSpec, level: Level, plane_shift: int = 0) -> tuple
         spec.n_network_params + level.first_param,
         level.first_feature,
         level.first_feature + plane_shift,
-        level.is_active,
     )
 
 
-def gradient_source(work: Workspace, upstream: DualArray) -> Argument:
+def active_levels(grid: Grid, levels: Sequence[Level]) -> Argument:
+    """An `ActiveLevels`. Launches take consecutive levels, as these are ordered by size."""
+    count = NULL if grid.live_count is None else Int64(grid.live_count.data_ptr())
+    return count, grid.levels.index(levels[0]), sum(level.is_active for level in levels)
+
+
+def gradient_source(
+    work: Workspace, upstream: DualArray, grid: Grid, levels: Sequence[Level]
+) -> Argument:
     """A `GradientSource`."""
-    return work.inputs, upstream, N_SAMPLES, SEED, work.capacity
+    return work.inputs, upstream, N_SAMPLES, SEED, work.capacity, active_levels(grid, levels)
 
 
 def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
@@ -94,8 +110,9 @@ def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
     def table_bytes(level: Level) -> int:
         return level.n_entries * grid.n_features_per_level * work.dtype.itemsize
 
-    def jobs(levels: Sequence[Level]) -> Argument:
-        return fill_array([level_argument(work.spec, level) for level in levels])
+    def jobs(levels: Sequence[Level]) -> tuple[Argument, Argument]:
+        arguments = [level_argument(work.spec, level) for level in levels]
+        return active_levels(grid, levels), fill_array(arguments)
 
     staged = [level for level in grid.levels if table_bytes(level) <= work.limits.shared_bytes]
     if work.has_slopes or work.capacity * len(staged) < MIN_LOOKUPS_TO_STAGE:
@@ -109,7 +126,7 @@ def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
                 template("GridGatherStaged", *types),
                 (n_shares, len(levels)),
                 WHOLE_TABLE_THREADS,
-                (X, PARAMS, work.features, N_SAMPLES, work.capacity, jobs(levels)),
+                (X, PARAMS, work.features, N_SAMPLES, work.capacity, *jobs(levels)),
                 max(map(table_bytes, levels)),
             )
         )
@@ -126,7 +143,7 @@ def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
                 kernel,
                 (n_blocks, len(levels)),
                 _THREADS,
-                (X, PARAMS, *planes, sum(level.is_active for level in levels), jobs(levels)),
+                (X, PARAMS, *planes, *jobs(levels)),
                 # In training it follows a kernel that leaves little L1 cache.
                 starts_early=not (for_training and work.is_large),
             )
@@ -147,7 +164,7 @@ def curvature(
     launches = []
     for levels in in_launches(grid.levels):
         jobs = fill_array([level_argument(work.spec, level, plane_shift) for level in levels])
-        arguments = gradient_source(work, upstream), PARAMS, planes, jobs
+        arguments = gradient_source(work, upstream, grid, levels), PARAMS, planes, jobs
         blocks = ceil_div(2 * work.capacity, _THREADS), len(levels)
         launches.append(Launch("grid_curvature", kernel, blocks, _THREADS, arguments))
         planes += 4 * work.capacity * len(grid.inputs) * len(levels)

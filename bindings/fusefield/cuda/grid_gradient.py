@@ -15,6 +15,7 @@ from fusefield.cuda.grid import (
     MAX_LEVELS_PER_LAUNCH,
     NO_BLOCK,
     WHOLE_TABLE_THREADS,
+    active_levels,
     fill_array,
     gradient_source,
     grid_type,
@@ -29,9 +30,7 @@ from fusefield.cuda.workspace import N_SAMPLES, DualArray, Workspace
 from fusefield.specs.grid import Grid, Level
 
 MAX_SAMPLES = 2**19  # what ExactSums can hold if all of them meet in one entry
-_BYTES_PER_SUM = 6
 _MAX_SCRATCH_BYTES = 128  # what block_max needs
-_SLICE_SUMS = 8192
 _THREADS = 512
 _BIN_BLOCKS_PER_MULTIPROCESSOR = 2
 _SCAN_THREADS = 1024
@@ -40,6 +39,28 @@ _MAX_SCAN_TERMS = 2**15
 _MAX_SCAN_SEGMENTS = 2
 _MAX_SAMPLES_TO_SORT_ALL = 2**14
 _MIN_SORTED_ENTRIES = 2**12  # fewer make too few slices to share the records
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """A class of exact_sums.cuh."""
+
+    type: str
+    bytes_per_sum: int
+    per_slice: int
+
+    def shared_bytes(self, n_sums: int) -> int:
+        return _MAX_SCRATCH_BYTES + self.bytes_per_sum * 8 * ceil_div(n_sums, 8)
+
+    @property
+    def slice_bytes(self) -> int:
+        return self.shared_bytes(self.per_slice)
+
+
+def _sums(work: Workspace) -> _Sums:
+    if work.dtype is torch.float32:
+        return _Sums("SeparatelyScaledSums", 10, 4096)
+    return _Sums("ExactSums", 6, 8192)
 
 
 def parameter_gradient(
@@ -54,7 +75,7 @@ def parameter_gradient(
         return launches, left
 
     room = work.limits.shared_bytes
-    small = [level for level in grid.levels if _sums_bytes(level.n_entries) <= room]
+    small = [level for level in grid.levels if _sums(work).shared_bytes(level.n_entries) <= room]
     if len(small) < len(grid.levels) and sorting_all_pays(work, grid):
         small = []
     large = [level for level in grid.levels if level not in small]
@@ -71,10 +92,12 @@ def parameter_gradient(
 
 
 def _slice_type(work: Workspace, grid: Grid) -> str:
-    n_features = grid.n_features_per_level
-    return template(
-        "Slice", n_features, table_alignment(work.spec, grid), _SLICE_SUMS // n_features
-    )
+    n_features, alignment = grid.n_features_per_level, table_alignment(work.spec, grid)
+    return template("Slice", n_features, alignment, _slice_entries(work, grid), _sums(work).type)
+
+
+def _slice_entries(work: Workspace, grid: Grid) -> int:
+    return _sums(work).per_slice // grid.n_features_per_level
 
 
 def _count_written_corners(work: Workspace, grid: Grid) -> int:
@@ -84,7 +107,7 @@ def _count_written_corners(work: Workspace, grid: Grid) -> int:
 
 def scan_pays(work: Workspace, grid: Grid) -> bool:
     n_corners = work.capacity * _count_written_corners(work, grid)
-    fits_one_wave = grid.n_params <= _SLICE_SUMS * work.limits.n_multiprocessors
+    fits_one_wave = grid.n_params <= _sums(work).per_slice * work.limits.n_multiprocessors
     return fits_one_wave and n_corners * grid.n_features_per_level <= _MAX_SCAN_TERMS
 
 
@@ -108,7 +131,7 @@ def _scan(
     jobs: list[Argument] = []
     for level in levels:
         # Even a small level gets a few blocks, whose atomics then collide less.
-        n_entries = min(4 * ceil_div(level.n_entries, 16), _SLICE_SUMS // grid.n_features_per_level)
+        n_entries = min(4 * ceil_div(level.n_entries, 16), _slice_entries(work, grid))
         jobs.append((level_argument(work.spec, level, plane_shift), n_blocks, n_entries))
         n_blocks += ceil_div(level.n_entries, n_entries)
     jobs += [(level_argument(work.spec, levels[0]), NO_BLOCK, 0)] * (
@@ -126,13 +149,9 @@ def _scan(
         template("GridScan", *types),
         (n_blocks, 1),
         _SCAN_THREADS,
-        (gradient_source(work, upstream), tuple(jobs), reduce_arguments),
-        _sums_bytes(_SLICE_SUMS),
+        (gradient_source(work, upstream, grid, levels), tuple(jobs), reduce_arguments),
+        _sums(work).slice_bytes,
     )
-
-
-def _sums_bytes(n_sums: int) -> int:
-    return _MAX_SCRATCH_BYTES + _BYTES_PER_SUM * 8 * ceil_div(n_sums, 8)
 
 
 def _scatter(
@@ -149,11 +168,11 @@ def _scatter(
         jobs.append((level_argument(work.spec, level, plane_shift), sums))
     launch = Launch(
         "grid_scatter",
-        template("GridScatter", grid_type(work.spec, grid), work.real_type),
+        template("GridScatter", grid_type(work.spec, grid), work.real_type, _sums(work).type),
         (n_shares, len(levels) * n_features),
         WHOLE_TABLE_THREADS,
-        (gradient_source(work, upstream), fill_array(jobs)),
-        _sums_bytes(max(level.n_entries for level in levels)),
+        (gradient_source(work, upstream, grid, levels), fill_array(jobs)),
+        _sums(work).shared_bytes(max(level.n_entries for level in levels)),
     )
     return launch, partials
 
@@ -216,8 +235,7 @@ def _bin_and_accumulate(
     samples_per_source = n_pairs // pairs_per_sample
     n_sources = ceil_div(work.capacity, samples_per_source)
 
-    slice_entries = _SLICE_SUMS // n_features
-    regions = {level: _Regions.of(level, slice_entries) for level in large}
+    regions = {level: _Regions.of(level, _slice_entries(work, grid)) for level in large}
     n_starts = max(region.n_starts for region in regions.values())
     passes = list(in_launches(large))
     n_runs = max(map(len, passes)) * n_sources
@@ -263,9 +281,8 @@ def _bin_and_accumulate(
                 (n_sources, n_reducing_rows + _split_levels(work, n_sources, len(levels))),
                 threads,
                 (
-                    gradient_source(work, upstream),
+                    gradient_source(work, upstream, grid, levels),
                     store,
-                    sum(level.is_active for level in levels),
                     n_counters,
                     n_staged,
                     n_reducing_rows,
@@ -281,8 +298,16 @@ def _bin_and_accumulate(
                 accumulate_kernel,
                 (max(regions[level].n_slices for level in levels), len(levels)),
                 _THREADS,
-                (N_SAMPLES, store, samples_per_source, 2 * n_pairs, sink.arguments, jobs),
-                _sums_bytes(_SLICE_SUMS),
+                (
+                    N_SAMPLES,
+                    store,
+                    samples_per_source,
+                    2 * n_pairs,
+                    active_levels(grid, levels),
+                    sink.arguments,
+                    jobs,
+                ),
+                _sums(work).slice_bytes,
             ),
         ]
     return launches

@@ -17,6 +17,7 @@ from fusefield.cuda.model import ModelKernels, address_of, chunk_seed
 from fusefield.cuda.schedule import Schedule, capacity_for
 from fusefield.cuda.workspace import Workspace
 from fusefield.kernels import Kernels, SecondOrder
+from fusefield.reference.grid import Seed
 from fusefield.specs.model import ModelSpec
 from fusefield.tensors import as_dense
 
@@ -84,7 +85,7 @@ class LayeredKernels(Kernels):
         upstream: Tensor,
         features: Sequence[Tensor],
         wanted: tuple[bool, bool],
-        seed: int,
+        seed: Seed,
     ) -> tuple[Tensor | None, Tensor | None]:
         """The gradients of `x` and `params`, each if `wanted`."""
         if not x.shape[0]:
@@ -115,7 +116,7 @@ class LayeredKernels(Kernels):
         scalar: SecondOrder,
         kept: Sequence[Tensor],
         wanted: tuple[bool, bool, bool],
-        seed: int,
+        seed: Seed,
     ) -> tuple[Tensor | None, ...]:
         """The float32 gradients of `x`, `params` and `scalar.upstream`, each if `wanted`."""
         network, n_samples = self.spec.network, x.shape[0]

@@ -11,6 +11,7 @@ from fusefield.cuda.loss import value_and_gradient
 from fusefield.cuda.model import chunk_seed
 from fusefield.fused_step import FusedStep
 from fusefield.optimizers import Rule
+from fusefield.reference.grid import Seed
 from fusefield.runners import KernelRunner
 from fusefield.specs.loss import LossSpec
 from fusefield.specs.model import ModelSpec
@@ -41,7 +42,7 @@ class _LayeredStep(FusedStep):
         self._chunk = runner.kernels.largest_batch(n_bytes)
 
     def loss_and_gradient(
-        self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: int
+        self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: Seed
     ) -> tuple[Tensor, Tensor]:
         n_samples, params = x.shape[0], params.detach()
         if n_samples <= self._chunk:
@@ -57,7 +58,7 @@ class _LayeredStep(FusedStep):
         return loss, gradient
 
     def _of_chunk(
-        self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: int
+        self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: Seed
     ) -> tuple[Tensor, Tensor]:
         kernels = self._runner.kernels
         prediction, kept = kernels.forward(x, params, torch.float32, False)

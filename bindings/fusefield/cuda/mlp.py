@@ -157,7 +157,8 @@ def backward(
         strategies = [template("SpilledGradients", *types)]
         n_tiles = _count_spilled_tiles(work)
         deltas = work.allocate(n_tiles * budget.spilled_delta_bytes(network))
-        spilled = _spilled_activations(work, network), deltas, work.allocate(4 * n_tiles)
+        exponents = work.allocate(4 * n_tiles * (n_layers + 1))
+        spilled = _spilled_activations(work, network), deltas, exponents
         gradients = NULL, NULL, *spilled, work.verdicts
         launch, partials = _second_pass(work, network, strategies[0], gradients)
         later = [launch] if wants_weights else []

@@ -21,7 +21,7 @@ from fusefield.cuda.schedule import Schedule, largest_chunk
 from fusefield.cuda.workspace import Workspace
 from fusefield.errors import KernelError
 from fusefield.kernels import Kernels, SecondOrder
-from fusefield.reference.grid import SAMPLE_SALT
+from fusefield.reference.grid import SAMPLE_SALT, Seed
 from fusefield.specs.model import ModelSpec
 
 MAX_RECORDED_BYTES = 2**31
@@ -39,9 +39,15 @@ def missing_kernel(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> str |
     return None if spec.encoding.width else "an encoding without outputs"
 
 
-def chunk_seed(seed: int, first_sample: int) -> int:
+def chunk_seed(seed: Seed, first_sample: int) -> Seed:
     """The seed with which a chunk draws what the whole batch would have drawn."""
-    return (seed + first_sample * SAMPLE_SALT) % 2**32
+    return seed + first_sample * SAMPLE_SALT % 2**32 if first_sample else seed
+
+
+def seed_on_device(spec: ModelSpec, seed: Seed, x: Tensor) -> Tensor | None:
+    if not spec.is_stochastic:
+        return None
+    return seed if isinstance(seed, Tensor) else x.new_full((), seed, dtype=torch.int64)
 
 
 class ModelKernels(Kernels):
@@ -101,7 +107,7 @@ class ModelKernels(Kernels):
         upstream: Tensor,
         kept: Sequence[Tensor],
         wanted: tuple[bool, bool],
-        seed: int,
+        seed: Seed,
     ) -> tuple[Tensor | None, Tensor | None]:
         records = x.shape[0] <= self._max_recorded_samples
         schedule = self._schedule(passes.backward, records, False, upstream.dtype, wanted)
@@ -128,7 +134,7 @@ class ModelKernels(Kernels):
         scalar: SecondOrder,
         kept: Sequence[Tensor],
         wanted: tuple[bool, bool, bool],
-        seed: int,
+        seed: Seed,
     ) -> tuple[Tensor | None, ...]:
         upstream = scalar.upstream
         schedule = self._schedule(passes.second_order, False, True, upstream.dtype, wanted)
@@ -167,7 +173,7 @@ class ModelKernels(Kernels):
         upstream: Tensor,
         kept: Sequence[Tensor],
         wanted: Sequence[bool],
-        seed: int,
+        seed: Seed,
         more: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None),
     ) -> tuple[Tensor | None, Tensor | None]:
         """`more` is the directions, the upstream gradient's tangents, and a place for results."""
@@ -230,12 +236,13 @@ class ModelKernels(Kernels):
         params: Tensor,
         dL_dparams: Tensor | None,
         block: Tensor | None,
-        seed: int,
+        seed: Seed,
         index: int,
         parts: Sequence[Any],
     ) -> None:
         x, upstream, dL_dx, directions, tangents, results = parts
         plan, scratch_bytes, _ = schedule[n]
+        placed_seed = seed_on_device(self.spec, seed, x)
         start, n_bytes = (0, 0) if block is None else (block.data_ptr(), block.nbytes)
         self.gpu.run_with_scratch(
             plan,
@@ -245,7 +252,7 @@ class ModelKernels(Kernels):
             params.data_ptr(),
             upstream.data_ptr(),
             start,
-            seed,
+            address_of(placed_seed),
             0 if dL_dx is None else dL_dx.data_ptr(),
             start + n_bytes,
             0 if directions is None else directions.data_ptr(),

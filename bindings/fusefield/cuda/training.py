@@ -9,11 +9,12 @@ from torch import Tensor
 
 from fusefield.cuda import mlp, passes
 from fusefield.cuda.launch import Launch
-from fusefield.cuda.model import ModelKernels, chunk_seed
+from fusefield.cuda.model import ModelKernels, address_of, chunk_seed, seed_on_device
 from fusefield.cuda.schedule import Schedule
 from fusefield.cuda.workspace import Workspace
 from fusefield.fused_step import FusedStep
 from fusefield.optimizers import Adam, Rule, deferred_adam
+from fusefield.reference.grid import Seed
 from fusefield.specs.loss import LossSpec
 
 
@@ -27,7 +28,7 @@ class TrainingKernels(FusedStep):
     """Applies Adam inside the kernels for a batch of one chunk, and else stores the gradient."""
 
     def __init__(self, kernels: ModelKernels, loss: LossSpec, rule: Rule) -> None:
-        self._gpu = kernels.gpu
+        self._spec, self._gpu = kernels.spec, kernels.gpu
         schedule = partial(
             Schedule, kernels.spec, kernels.dtype, kernels.gpu, likely_next=_prediction
         )
@@ -38,7 +39,7 @@ class TrainingKernels(FusedStep):
             self._with_adam = schedule(planner, self.max_adam_samples)
 
     def loss_and_gradient(
-        self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: int
+        self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: Seed
     ) -> tuple[Tensor, Tensor]:
         n, schedule = x.shape[0], self._to_gradient
         loss, gradient = x.new_empty(()), torch.empty_like(params)
@@ -57,7 +58,7 @@ class TrainingKernels(FusedStep):
         targets: Tensor,
         pdf: Tensor | None,
         params: Tensor,
-        seed: int,
+        seed: Seed,
         adam: Adam,
         status: Tensor,
     ) -> Tensor:
@@ -72,13 +73,13 @@ class TrainingKernels(FusedStep):
         targets: Tensor,
         pdf: Tensor | None,
         params: Tensor,
-        seed: int,
+        seed: Seed,
         status: int,
         n_batch_samples: int,
         loss: Tensor,
         sink: tuple[int, ...],
     ) -> None:
-        n = x.shape[0]
+        n, placed_seed = x.shape[0], seed_on_device(self._spec, seed, x)
         plan, scratch_bytes, _ = schedule[n]
         self._gpu.run_with_scratch(
             plan,
@@ -88,7 +89,7 @@ class TrainingKernels(FusedStep):
             params.data_ptr(),
             targets.data_ptr(),
             0,
-            seed,
+            address_of(placed_seed),
             status,
             0 if pdf is None else pdf.data_ptr(),
             n_batch_samples,

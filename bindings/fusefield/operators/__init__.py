@@ -11,6 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from fusefield.operators.passes import LEVELS_RADIX
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.text import spec_to_text
 from fusefield.tensors import as_rows
@@ -25,7 +26,8 @@ if HAS_OPERATORS:
 class GraphModel:
     """Puts calls of a model into the graph that is being traced."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, live_levels: int = 0) -> None:
+        """`live_levels` is the number of the module's `LiveLevels`, if it has any."""
         for name, member in vars(ModelSpec).items():
             if isinstance(member, cached_property):  # whose lock the compiler cannot trace
                 getattr(spec, name)
@@ -34,21 +36,24 @@ class GraphModel:
         self._n_active_levels = spec.n_active_levels
         # An input of the graph, or coarse-to-fine training would compile once for each level.
         is_variable = HAS_OPERATORS and spec.grids
-        self._variable_levels = DynamicInt(spec.n_active_levels) if is_variable else 0
+        levels = live_levels * LEVELS_RADIX + spec.n_active_levels
+        self._variable_levels = DynamicInt(levels) if is_variable else 0
 
-    def evaluate(self, x: Tensor, params: Tensor, dtype: torch.dtype) -> Tensor:
+    def evaluate(
+        self, x: Tensor, params: Tensor, dtype: torch.dtype, output_dtype: torch.dtype
+    ) -> Tensor:
         rows = self._rows(x, params, dtype)
         kept_for = _kept_for(rows, params)
         outputs: Tensor = torch.ops.fusefield.evaluate(
-            rows, _widened(params, dtype), self._text, self._levels(), dtype, kept_for
+            rows, _widened(params, dtype), self._text, self._levels(), dtype, kept_for, output_dtype
         )[0]
         return outputs.view(*x.shape[:-1], outputs.shape[1])
 
     def value_and_gradient(
-        self, x: Tensor, params: Tensor, dtype: torch.dtype, output: int
+        self, x: Tensor, params: Tensor, dtype: torch.dtype, output_dtype: torch.dtype, output: int
     ) -> tuple[Tensor, Tensor]:
         rows = self._rows(x, params, dtype)
-        upstream = rows.new_zeros((rows.shape[0], self._n_outputs), dtype=dtype)
+        upstream = rows.new_zeros((rows.shape[0], self._n_outputs), dtype=output_dtype)
         upstream[:, output].fill_(1)  # an assignment would put a CPU scalar into the graph
         outputs, gradient, _ = torch.ops.fusefield.value_and_gradient(
             rows,
@@ -57,6 +62,7 @@ class GraphModel:
             self._text,
             self._levels(),
             "nothing" if _kept_for(rows, params) == "nothing" else "second_order",
+            dtype,
         )
         return outputs.view(*x.shape[:-1], outputs.shape[1]), gradient.view(x.shape)
 

@@ -1,6 +1,7 @@
 """Registers the operators, with their shapes and derivatives.
 
-Exported programs name `evaluate` and `value_and_gradient`, so those two schemas must not change.
+Exported programs name `evaluate` and `value_and_gradient`, so those two schemas may only gain
+arguments with defaults.
 """
 
 from __future__ import annotations
@@ -20,14 +21,28 @@ _ops = torch.ops.fusefield
 
 
 def _evaluate_shapes(
-    x: Tensor, params: Tensor, model: str, active_levels: int, dtype: torch.dtype, kept_for: str
+    x: Tensor,
+    params: Tensor,
+    model: str,
+    active_levels: int,
+    dtype: torch.dtype,
+    kept_for: str,
+    output_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    outputs = x.new_empty((x.shape[0], passes.spec_of(model).n_outputs), dtype=dtype)
+    outputs = x.new_empty(
+        (x.shape[0], passes.spec_of(model).n_outputs), dtype=output_dtype or dtype
+    )
     return outputs, x.new_empty(int(kept_for != "nothing"), dtype=torch.uint8)
 
 
 def _value_and_gradient_shapes(
-    x: Tensor, params: Tensor, upstream: Tensor, model: str, active_levels: int, kept_for: str
+    x: Tensor,
+    params: Tensor,
+    upstream: Tensor,
+    model: str,
+    active_levels: int,
+    kept_for: str,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     outputs, ticket = _evaluate_shapes(x, params, model, active_levels, upstream.dtype, kept_for)
     return outputs, x.new_empty(x.shape), ticket
@@ -41,36 +56,36 @@ def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 def _save(ctx: Any, tensors: Sequence[Tensor], *call: Any) -> None:
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
-    ctx.call = call  # model, active_levels, kept_for
+    ctx.call = call  # model, active_levels, kept_for, dtype
 
 
 def _save_of_evaluate(ctx: Any, inputs: Any, output: Any) -> None:
-    x, params, model, active_levels, _, kept_for = inputs
-    _save(ctx, (x, params, output[1]), model, active_levels, kept_for)
+    x, params, model, active_levels, dtype, kept_for, _ = inputs
+    _save(ctx, (x, params, output[1]), model, active_levels, kept_for, dtype)
 
 
 def _save_of_value_and_gradient(ctx: Any, inputs: Any, output: Any) -> None:
-    _save(ctx, (*inputs[:3], output[2]), *inputs[3:])
+    _save(ctx, (*inputs[:3], output[2]), *inputs[3:6], inputs[6] or inputs[2].dtype)
 
 
 def _save_of_backward(ctx: Any, inputs: Any, output: Any) -> None:
-    _save(ctx, inputs[:4], *inputs[4:7])
-    ctx.computed = inputs[7]
+    _save(ctx, inputs[:4], *inputs[4:8])
+    ctx.computed = inputs[8]
 
 
 def _differentiate_evaluate(ctx: Any, of_outputs: Tensor | None, _: object) -> _Gradients:
     x, params, ticket = ctx.saved_tensors
-    return *_first_order(ctx, x, params, of_outputs, ticket), *[None] * 4
+    return *_first_order(ctx, x, params, of_outputs, ticket), *[None] * 5
 
 
 def _differentiate_value_and_gradient(
     ctx: Any, of_outputs: Tensor | None, of_inputs: Tensor | None, _: object
 ) -> _Gradients:
-    return *_higher_order(ctx, of_outputs, of_inputs, None), *[None] * 3
+    return *_higher_order(ctx, of_outputs, of_inputs, None), *[None] * 4
 
 
 def _differentiate_backward(ctx: Any, *of_gradients: Tensor | None) -> _Gradients:
-    return *_higher_order(ctx, None, *_only(of_gradients, ctx.computed)), *[None] * 5
+    return *_higher_order(ctx, None, *_only(of_gradients, ctx.computed)), *[None] * 6
 
 
 def _first_order(
@@ -92,13 +107,10 @@ def _higher_order(
     if of_params is None and not torch.is_grad_enabled():
         found = _ops.second_order(*tensors, of_inputs, of_outputs, ticket, *ctx.call, wanted)
         return _only(found, wanted)
-    spec, weights = (
-        passes.spec_of(ctx.call[0], int(ctx.call[1])),
-        (of_outputs, of_inputs, of_params),
-    )
-    return differentiate_gradients(
-        spec, tensors[2].dtype, draw_seed(spec), tensors, weights, wanted
-    )
+    model, active_levels, _, dtype = ctx.call
+    device, weights = tensors[0].device, (of_outputs, of_inputs, of_params)
+    spec = passes.runner_for(model, int(active_levels), dtype, device)[0].spec
+    return differentiate_gradients(spec, dtype, draw_seed(spec, device), tensors, weights, wanted)
 
 
 def _only(gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> _Gradients:
@@ -124,7 +136,7 @@ def _define(
 _define(
     "evaluate",
     "(Tensor x, Tensor params, str model, SymInt active_levels, ScalarType dtype,"
-    " str kept_for) -> (Tensor, Tensor)",
+    " str kept_for, ScalarType? output_dtype=None) -> (Tensor, Tensor)",
     _evaluate_shapes,
     _save_of_evaluate,
     _differentiate_evaluate,
@@ -132,7 +144,7 @@ _define(
 _define(
     "value_and_gradient",
     "(Tensor x, Tensor params, Tensor upstream, str model, SymInt active_levels,"
-    " str kept_for) -> (Tensor, Tensor, Tensor)",
+    " str kept_for, ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)",
     _value_and_gradient_shapes,
     _save_of_value_and_gradient,
     _differentiate_value_and_gradient,
@@ -140,7 +152,7 @@ _define(
 _define(
     "backward",
     "(Tensor x, Tensor params, Tensor upstream, Tensor ticket, str model,"
-    " SymInt active_levels, str kept_for, bool[2] wanted) -> (Tensor, Tensor)",
+    " SymInt active_levels, str kept_for, ScalarType dtype, bool[2] wanted) -> (Tensor, Tensor)",
     _gradient_shapes,
     _save_of_backward,
     _differentiate_backward,
@@ -149,6 +161,6 @@ _define(
     "second_order",
     "(Tensor x, Tensor params, Tensor upstream, Tensor directions,"
     " Tensor? value_upstream, Tensor ticket, str model, SymInt active_levels, str kept_for,"
-    " bool[3] wanted) -> (Tensor, Tensor, Tensor)",
+    " ScalarType dtype, bool[3] wanted) -> (Tensor, Tensor, Tensor)",
     _gradient_shapes,
 )

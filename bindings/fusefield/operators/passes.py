@@ -1,7 +1,8 @@
 """What the operators do with real tensors.
 
 `model` is a spec as text. `kept_for` says which derivatives a ticket serves: "nothing", those by
-"params", those by "inputs" too, or the "second_order" ones.
+"params", those by "inputs" too, or the "second_order" ones. `dtype` is that of stored
+activations. Where it or `output_dtype` is left out, it is the same as the other.
 """
 
 from __future__ import annotations
@@ -13,28 +14,45 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fusefield import capture
 from fusefield._native import getenv
 from fusefield.backend import choose_runner
 from fusefield.kernels import Kernels, SecondOrder
+from fusefield.live_levels import LiveLevels
 from fusefield.operators.kept import Tickets
 from fusefield.reference.model import draw_seed
 from fusefield.runners import KernelRunner, Runner
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.text import spec_from_text
-from fusefield.tensors import as_dense, check_params
+from fusefield.tensors import as_dense, as_leaf, check_params
+
+# To the count in `active_levels`, a compiled graph adds this times the number of a `LiveLevels`.
+LEVELS_RADIX = 256
 
 
 @functools.lru_cache(maxsize=256)
-def spec_of(model: str, active_levels: int | None = None) -> ModelSpec:
-    if active_levels is None:
-        return spec_from_text(model)
-    return spec_of(model).with_active_levels(active_levels)
+def spec_of(model: str) -> ModelSpec:
+    return spec_from_text(model)
+
+
+def runner_for(
+    model: str, active_levels: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Runner, Tickets]:
+    levels = active_levels if capture.is_capturing(device) else active_levels % LEVELS_RADIX
+    return _runner_for(model, levels, dtype, device, getenv("FUSEFIELD_BACKEND"))
 
 
 def evaluate(
-    x: Tensor, params: Tensor, model: str, active_levels: int, dtype: torch.dtype, kept_for: str
+    x: Tensor,
+    params: Tensor,
+    model: str,
+    active_levels: int,
+    dtype: torch.dtype,
+    kept_for: str,
+    output_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     call = _Call(x, params, model, active_levels, dtype, kept_for)
+    dtype = output_dtype or dtype
     if call.kernels is None or kept_for == "nothing":
         outputs = call.runner._infer(x, params, dtype).contiguous()
         return outputs, call.ticket([], outputs)
@@ -43,14 +61,20 @@ def evaluate(
 
 
 def value_and_gradient(
-    x: Tensor, params: Tensor, upstream: Tensor, model: str, active_levels: int, kept_for: str
+    x: Tensor,
+    params: Tensor,
+    upstream: Tensor,
+    model: str,
+    active_levels: int,
+    kept_for: str,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    call = _Call(x, params, model, active_levels, upstream.dtype, kept_for)
+    call = _Call(x, params, model, active_levels, dtype or upstream.dtype, kept_for)
     upstream = call.checked(upstream, call.runner.spec.n_outputs, upstream.dtype)
     kept: list[Tensor] = []
     if call.kernels is None:
         with _recording():
-            both = _both_by_autograd(call.runner, *map(_leaf, (x, params, upstream)))
+            both = _both_by_autograd(call.runner, *map(as_leaf, (x, params, upstream)))
             outputs, dL_dx = (each.detach() for each in both)
     else:
         outputs, dL_dx, kept = call.kernels.value_and_gradient(
@@ -68,20 +92,23 @@ def backward(
     model: str,
     active_levels: int,
     kept_for: str,
+    dtype: torch.dtype,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    dtype = upstream.dtype
     call = _Call(x, params, model, active_levels, dtype, kept_for)
     runner, tensors = call.runner, (x, params)
-    upstream = call.checked(upstream, runner.spec.n_outputs, dtype)
+    upstream = call.checked(upstream, runner.spec.n_outputs, upstream.dtype)
     kept = call.kept(ticket, by_inputs=wanted[0])
     found: Sequence[Tensor | None]
     if call.kernels is None or kept is None:
         found = _by_autograd(
-            lambda x, params: [runner._evaluate(x, params, dtype)], tensors, [upstream], wanted
+            lambda x, params: [runner._evaluate(x, params, upstream.dtype)],
+            tensors,
+            [upstream],
+            wanted,
         )
     else:
-        wants, seed = (wanted[0], wanted[1]), draw_seed(runner.spec)
+        wants, seed = (wanted[0], wanted[1]), draw_seed(runner.spec, x.device)
         found = call.kernels.backward(as_dense(x), as_dense(params), upstream, kept, wants, seed)
     return _as_results(found, tensors)
 
@@ -96,15 +123,15 @@ def second_order(
     model: str,
     active_levels: int,
     kept_for: str,
+    dtype: torch.dtype,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    dtype = upstream.dtype
     call = _Call(x, params, model, active_levels, dtype, kept_for)
     spec = call.runner.spec
-    upstream = call.checked(upstream, spec.n_outputs, dtype)
+    upstream = call.checked(upstream, spec.n_outputs, upstream.dtype)
     directions = call.checked(directions, spec.n_inputs, x.dtype)
     if value_upstream is not None:
-        value_upstream = call.checked(value_upstream, spec.n_outputs, dtype)
+        value_upstream = call.checked(value_upstream, spec.n_outputs, upstream.dtype)
     kept, tensors = call.kept(ticket, by_inputs=True), (x, params, upstream)
     if call.kernels is None or kept is None:
         weights = value_upstream, directions
@@ -114,8 +141,9 @@ def second_order(
         scalar = SecondOrder(upstream, as_dense(directions), value_upstream)
         wants = wanted[0], wanted[1], wanted[2]
         with _recording(), torch.no_grad():  # a back end may leave this pass to the reference
-            x, params = as_dense(_leaf(x)), as_dense(_leaf(params))
-            found = call.kernels.second_order(x, params, scalar, kept, wants, draw_seed(spec))
+            x, params = as_dense(as_leaf(x)), as_dense(as_leaf(params))
+            seed = draw_seed(spec, x.device)
+            found = call.kernels.second_order(x, params, scalar, kept, wants, seed)
     return _as_results(found, tensors)
 
 
@@ -123,7 +151,11 @@ def second_order(
 def _runner_for(
     model: str, active_levels: int, dtype: torch.dtype, device: torch.device, forced: str | None
 ) -> tuple[Runner, Tickets]:
-    return choose_runner(spec_of(model, active_levels), dtype, device), Tickets()
+    number, count = divmod(active_levels, LEVELS_RADIX)
+    spec = spec_of(model).with_active_levels(count)
+    if number:
+        spec = LiveLevels.numbered(number).followed_by(spec, device)
+    return choose_runner(spec, dtype, device), Tickets()
 
 
 class _Call:
@@ -138,8 +170,7 @@ class _Call:
         dtype: torch.dtype,
         kept_for: str,
     ) -> None:
-        forced = getenv("FUSEFIELD_BACKEND")
-        self.runner, self._tickets = _runner_for(model, active_levels, dtype, params.device, forced)
+        self.runner, self._tickets = runner_for(model, active_levels, dtype, params.device)
         self.kernels: Kernels | None = None
         if isinstance(self.runner, KernelRunner):
             self.kernels = self.runner.kernels
@@ -179,7 +210,9 @@ def _by_autograd(
 ) -> tuple[Tensor | None, ...]:
     """Runs the forward pass again, and differentiates the weighted sum of its results."""
     with _recording():
-        leaves = [_leaf(t).requires_grad_(wants) for t, wants in zip(tensors, wanted, strict=True)]
+        leaves = [
+            as_leaf(t).requires_grad_(wants) for t, wants in zip(tensors, wanted, strict=True)
+        ]
         pairs = zip(function(*leaves), weights, strict=True)
         used = [(y, weight) for y, weight in pairs if weight is not None and y.requires_grad]
         asked = [leaf for leaf in leaves if leaf.requires_grad]
@@ -205,10 +238,6 @@ def _recording() -> Iterator[None]:
     """An operator runs with autograd shut out. Leaving inference mode lets it back in."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
-
-
-def _leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone() if tensor.is_inference() else tensor.detach()
 
 
 def _as_results(found: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:

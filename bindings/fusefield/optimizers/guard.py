@@ -8,23 +8,45 @@ import torch
 from torch import Tensor
 
 from fusefield import backend
+from fusefield.capture import is_capturing
 from fusefield.cuda import optimizer as kernels
 from fusefield.cuda.device import Device, Plan
+from fusefield.optimizers.status import N_SKIPPED, N_SKIPPED_IN_A_ROW, note_step
 from fusefield.specs.param_layout import ParamLayout
+
+MAX_SKIPPED_IN_A_ROW = 100
+_STEPS_BETWEEN_LOOKS = 16
 
 
 class Guard:
-    """`status` is [whether the last step was finite, how many were not]."""
+    """`status` is that of status.py."""
 
     def __init__(self, device: torch.device, n_skipped: int = 0) -> None:
-        self.status = torch.tensor([1, n_skipped], dtype=torch.int64, device=device)
+        self.status = torch.tensor([1, n_skipped, 0], dtype=torch.int64, device=device)
         self.enabled = self.status.view(torch.int32)[0]  # the same flag, as rules take it
         self._found = torch.zeros((), dtype=torch.int32, device=device)
         self._plans: dict[tuple[Device, int, int], Plan] = {}
+        self._n_unseen_steps = 0
+        self._in_a_row = self.status[N_SKIPPED_IN_A_ROW]
+        if device.type == "cuda":  # where copies arrive without the host waiting for them
+            self._mirror = torch.zeros((), dtype=torch.int64, device="cpu").pin_memory()
 
     @property
     def n_skipped(self) -> int:
-        return int(self.status[1])
+        return int(self.status[N_SKIPPED])
+
+    def has_stalled(self) -> bool:
+        """Call after each step. It waits for a GPU only once many steps were seen to be skipped."""
+        if not self._in_a_row.is_cuda:
+            return int(self._in_a_row) >= MAX_SKIPPED_IN_A_ROW
+        self._n_unseen_steps += 1
+        if self._n_unseen_steps < _STEPS_BETWEEN_LOOKS or is_capturing(self.status.device):
+            return False
+        if int(self._mirror) < MAX_SKIPPED_IN_A_ROW // 2:
+            self._mirror.copy_(self._in_a_row, non_blocking=True)
+            self._n_unseen_steps = 0
+            return False
+        return int(self._mirror.copy_(self._in_a_row)) >= MAX_SKIPPED_IN_A_ROW
 
     def check(self, loss: Tensor, gradient: Tensor) -> None:
         """Updates `status` for a float32 loss and a contiguous float32 gradient on its device."""
@@ -34,9 +56,7 @@ class Guard:
             is_finite = math.isfinite(loss.item()) and (
                 math.isfinite(gradient.sum().item()) or bool(gradient.isfinite().all())
             )
-            self.enabled.fill_(is_finite)
-            if not is_finite:
-                self.status[1] += 1
+            note_step(self.status, is_finite)
             return
         address, n_params = gradient.data_ptr(), gradient.shape[0]
         width = 1 if address % 16 else 4
@@ -51,4 +71,4 @@ class Guard:
 
     def __setstate__(self, values: dict[str, Tensor]) -> None:
         status = values["status"]
-        Guard.__init__(self, status.device, int(status[1]))
+        Guard.__init__(self, status.device, int(status[N_SKIPPED]))

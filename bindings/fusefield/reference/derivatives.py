@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusefield.reference.grid import Seed
 from fusefield.reference.model import evaluate
 from fusefield.specs.model import ModelSpec
 
@@ -13,7 +14,7 @@ from fusefield.specs.model import ModelSpec
 def differentiate_gradients(
     spec: ModelSpec,
     storage: torch.dtype,
-    seed: int,
+    seed: Seed,
     tensors: Sequence[Tensor],
     weights: Sequence[Tensor | None],
     wanted: Sequence[bool],

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from fusefield.config.plain import plain_copy
 from fusefield.config.section import Section
 from fusefield.errors import ConfigError
@@ -67,9 +69,9 @@ class ModelSpec:
         counts = (sum(level.is_active for level in grid.levels) for grid in self.grids)
         return max(counts, default=0)
 
-    def with_active_levels(self, n_active: int) -> ModelSpec:
+    def with_active_levels(self, n_active: int, live_count: Tensor | None = None) -> ModelSpec:
         def change(leaf: Leaf) -> Leaf:
-            return leaf.with_active_levels(n_active) if isinstance(leaf, Grid) else leaf
+            return leaf.with_active_levels(n_active, live_count) if isinstance(leaf, Grid) else leaf
 
         return replace(self, encoding=map_leaves(self.encoding, change))
 

@@ -10,10 +10,11 @@ struct GradientSource {
   DualArray<const float> x;
   DualArray<const float> upstream;  // planes
   i64 n_samples;
-  i64 seed;
+  const u32* seed;  // of stochastic interpolation
   int stride;
+  ActiveLevels active;
 
-  DEVICE int n_samples_for(const Level& level) const { return level.is_active ? n_samples : 0; }
+  DEVICE int n_samples_for(int level) const { return active.include(level) ? n_samples : 0; }
 };
 
 template <typename Grid, typename Number>
@@ -28,6 +29,8 @@ struct Contributions {
   struct Spot : Cell<D, Real> {
     Cell<D> drawn;  // with weights of 0 and 1
   };
+
+  DEVICE static u32 seed(const GradientSource& source) { return draws ? *source.seed : 0; }
 
   DEVICE static Position position(const GradientSource& source, int i) {
     return Grid::template position<Real>(source.x, i);

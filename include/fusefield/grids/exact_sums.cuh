@@ -3,14 +3,21 @@
 // Only 32-bit integer atomics are native there, so terms are fixed-point numbers. The largest term
 // gets 27 bits, which keeps terms 2^-16 as large to well under 1%. A sum that wraps around says so
 // in a 16-bit counter, which makes 48 bits in all: enough for 2^19 of the largest terms.
+//
+// A kernel multiplies its terms by 2^scale_exponent, makes each a `term`, and adds all of them in
+// each of `n_passes`, with a barrier in between. It multiplies the totals by `unit`.
 #pragma once
 
 #include "fusefield/common.cuh"
 
 namespace fusefield {
 
+// All sums have one scale, that of the largest term of any.
 class ExactSums {
  public:
+  using Term = int;
+  static constexpr int n_passes = 1;
+
   // `memory` has 6 bytes per sum, and `n_sums` is a multiple of 8.
   DEVICE ExactSums(int* memory, int n_sums) : low_(memory), wraps_(memory + n_sums), n_(n_sums) {}
 
@@ -23,6 +30,8 @@ class ExactSums {
     return power_of_two(-scale_exponent(largest_exponent));
   }
 
+  DEVICE static int term(float scaled) { return __float2int_rn(scaled); }
+
   DEVICE void clear() const {
     for (int i = 4 * threadIdx.x; i < n_ + n_ / 2; i += 4 * blockDim.x) {
       store_vector(low_ + i, Vector<int, 4>{});
@@ -31,7 +40,7 @@ class ExactSums {
 
   // Adds several scaled and rounded terms at once, so that their latencies overlap.
   template <int N>
-  DEVICE void add(const u32 (&indices)[N], const int (&terms)[N]) const {
+  DEVICE void add(const u32 (&indices)[N], const int (&terms)[N], int = 0) const {
     u32 values[N], wrapped[N], any_wrapped = 0;
 #pragma unroll
     for (int k = 0; k < N; ++k) {
@@ -69,5 +78,67 @@ class ExactSums {
   int* wraps_;
   int n_;
 };
+
+// Each sum has the scale of its own largest term, which a first pass finds. That is slower, but
+// gives float32's range: no term is lost to a larger one in another sum.
+class SeparatelyScaledSums {
+ public:
+  using Term = float;
+  static constexpr int n_passes = 2;
+
+  // `memory` has 10 bytes per sum, and `n_sums` is a multiple of 8.
+  DEVICE SeparatelyScaledSums(int* memory, int n_sums)
+      : largest_(reinterpret_cast<u32*>(memory)), sums_(memory + n_sums, n_sums), n_(n_sums) {}
+
+  DEVICE static int scale_exponent(int) { return 0; }
+  DEVICE static float unit(int) { return 1.f; }
+  DEVICE static float term(float value) { return value; }
+
+  DEVICE void clear() const {
+    sums_.clear();
+    for (int i = 4 * threadIdx.x; i < n_; i += 4 * blockDim.x) {
+      store_vector(largest_ + i, Vector<u32, 4>{});
+    }
+  }
+
+  template <int N>
+  DEVICE void add(const u32 (&indices)[N], const float (&terms)[N], int pass) const {
+    if (pass == 0) {
+#pragma unroll
+      for (int k = 0; k < N; ++k) atomicMax(largest_ + indices[k], magnitude_bits(terms[k]));
+      return;
+    }
+    int scaled[N];
+#pragma unroll
+    for (int k = 0; k < N; ++k) {
+      const int exponent = ExactSums::scale_exponent(exponent_of(largest_[indices[k]]));
+      scaled[k] = ExactSums::term(terms[k] * power_of_two(exponent));
+    }
+    sums_.add(indices, scaled);
+  }
+
+  template <int N>
+  DEVICE Vector<float, N> totals(u32 run) const {
+    const auto largest = load_vector<N>(largest_ + N * run);
+    Vector<float, N> result = sums_.totals<N>(run);
+#pragma unroll
+    for (int k = 0; k < N; ++k) result[k] *= ExactSums::unit(exponent_of(largest[k]));
+    return result;
+  }
+
+ private:
+  u32* largest_;
+  ExactSums sums_;
+  int n_;
+};
+
+// Calls body(pass) for each of the sums' passes.
+template <typename TableSums, typename Body>
+DEVICE void for_each_pass(Body body) {
+  static_for<TableSums::n_passes>([&](auto pass) {
+    if (pass.value > 0) __syncthreads();
+    body(pass.value);
+  });
+}
 
 }  // namespace fusefield

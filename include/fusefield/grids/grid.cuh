@@ -22,7 +22,16 @@ struct Level {
   u32 first_param;
   int first_feature;
   int first_upstream_plane;
-  int is_active;
+};
+
+// How many of a launch's levels count. They are consecutive, from level `first` of their grid on.
+struct ActiveLevels {
+  const int* of_grid;  // null, or in a CUDA graph the count that each replay reads anew
+  int first;
+  int most;
+
+  DEVICE int count() const { return of_grid ? lesser(*of_grid - first, most) : most; }
+  DEVICE bool include(int index) const { return index < count(); }
 };
 
 // Compiles `body` once for hashed levels and once for the others, so that its loops do not ask.

@@ -40,7 +40,9 @@ struct Record {
   Vector<u32, n_words> words;
 
   // What values are multiplied by: the largest lands just within float16.
-  DEVICE static int scale_exponent(int largest_exponent) { return 14 - largest_exponent; }
+  DEVICE static int scale_exponent(int largest_exponent) {
+    return is_same<T, float> ? 0 : 14 - largest_exponent;
+  }
 
   DEVICE static bool can_pair(u32 first, u32 second, int slice_bits) {
     const u32 difference = first ^ second;

@@ -10,11 +10,12 @@
 namespace fusefield {
 
 // Tables start and end at multiples of `Alignment` parameters.
-template <int F, int Alignment, int MaxEntries>
+template <int F, int Alignment, int MaxEntries, typename Kind>
 struct Slice {
+  using TableSums = Kind;
   static_assert(Alignment % F == 0 || F % Alignment == 0);
   static constexpr int in_flight = 2;
-  const ExactSums sums = {shared_memory<int>() + 32, MaxEntries * F};
+  const TableSums sums = {shared_memory<int>() + 32, MaxEntries * F};
 
   // Clears the sums, and returns the largest of all threads' values. Includes one barrier.
   DEVICE u32 begin(u32 value) const {
@@ -40,7 +41,7 @@ struct Slice {
     __syncthreads();
     const u32 n_vectors = count_params(level, first_entry, n_entries) / Alignment;
     const i64 first_param = first_param_of(level, first_entry);
-    const float unit = ExactSums::unit(exponent);
+    const float unit = TableSums::unit(exponent);
     for (u32 first = threadIdx.x; first < n_vectors; first += in_flight * blockDim.x) {
       Vector<float, Alignment> gradients[in_flight];
       typename Sink::template Loaded<Alignment> loaded[in_flight];
@@ -77,7 +78,7 @@ struct Slice {
 #pragma unroll
     for (int f = 0; f < n_features; ++f) {
       const u32 run = index(0, v % per_entry * n_features + f) / n_entries + v / per_entry;
-      const auto totals = sums.totals<n_entries>(run);
+      const auto totals = sums.template totals<n_entries>(run);
 #pragma unroll
       for (int e = 0; e < n_entries; ++e) gradient[e * n_features + f] = totals[e] * unit;
     }

@@ -43,6 +43,14 @@ class ColumnSums {
     for (int v = 0; v < n_values; ++v) values[v] *= factor;
   }
 
+  DEVICE void scale_columns(int begin, int end, float factor) {
+#pragma unroll
+    for (int v = 0; v < n_values; ++v) {
+      const int column = ByRows ? 0 : column_of(v);
+      values[v] *= begin <= column && column < end ? factor : 1.f;
+    }
+  }
+
   // Call before `store`. `own` is this thread's place in `n_values` rows of shared memory.
   DEVICE void join_warps(float* own, int barrier) {
     if constexpr (ByRows) {
@@ -63,13 +71,17 @@ class ColumnSums {
     float magnitude = 0.f;
 #pragma unroll
     for (int v = 0; v < n_values; ++v) {
-      const int turn = v / 4 * 8 + column_of_pair(0) + v % 2,
-                column = 64 * turn + row_of_pair(v / 2);
-      if (column >= n_columns) continue;
-      sums[column] = values[v];
+      if (column_of(v) >= n_columns) continue;
+      sums[column_of(v)] = values[v];
       magnitude += fabsf(values[v]);
     }
     return magnitude;
+  }
+
+ private:
+  DEVICE static int column_of(int v) {
+    const int turn = v / 4 * 8 + column_of_pair(0) + v % 2;
+    return 64 * turn + row_of_pair(v / 2);
   }
 };
 

@@ -20,7 +20,7 @@ struct Rows {
   DEVICE bool exists(int pair) const { return first + pair % 2 * distance < n_samples; }
   DEVICE int sample(int pair) const { return lesser(first + pair % 2 * distance, n_samples - 1); }
 
-  // The tangent row holds its true values times 2 to the minus this.
+  // The encoding's tangent row holds its true values times 2 to the minus this.
   DEVICE int tangent_exponent(const Batch& batch) const {
     return is_dual<Real> ? batch.tangent_exponents[sample(0)] : 0;
   }
@@ -145,12 +145,12 @@ DEVICE float in_row(float x, int) { return x; }
 DEVICE float in_row(Dual x, int pair) { return pair % 2 ? x.tangent : x.value; }
 
 // The caller encodes the first chunk, so that it can do so early. Returns the last hidden layer.
-// `recorder` sees what a backward pass will need.
+// `recorder` sees what a backward pass will need, and prepare(sums, layer) may rescale tangents.
 template <typename Shape, typename Encoding, typename Activation, typename Real, typename Weights,
-          typename Recorder, int FirstColumns>
+          typename Recorder, int FirstColumns, typename Prepare>
 DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows<Real> rows,
                                                Operand<FirstColumns> first_chunk, Weights& weights,
-                                               Recorder& recorder) {
+                                               Recorder& recorder, Prepare prepare) {
   using T = typename Shape::T;
   constexpr int width = Shape::width;
   Sums<width> sums;
@@ -165,6 +165,7 @@ DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows<Real> ro
 
   Operand<width> hidden;
   const auto activate = [&](int layer) {
+    prepare(sums, layer);
     Operand<width> slopes;
 #pragma unroll
     for (int i = 0; i < hidden.n_pairs; ++i) {

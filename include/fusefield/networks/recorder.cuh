@@ -6,51 +6,10 @@
 // the sum over rows of deltas times activations is the tangent of the weight gradient.
 #pragma once
 
-#include "fusefield/dual.cuh"
+#include "fusefield/networks/scales.cuh"
 #include "fusefield/networks/shape.cuh"
 
 namespace fusefield {
-
-// The largest output delta lands in [8, 16). It may then grow 2^12-fold on its way back, or shrink
-// 2^17-fold and still have all its bits.
-DEVICE int delta_scale_exponent(int largest_exponent) { return 3 - largest_exponent; }
-
-// float16 deltas are scaled by powers of two, which makes accuracy independent of the loss's scale.
-// Each sample has its own scale on its way back. A weight gradient sums over samples, so the stash
-// holds them in one scale for the whole tile. bfloat16 has range enough to use that one throughout.
-template <typename T>
-class DeltaScales {
- public:
-  // `row_exponents` are those of the largest output deltas of the thread's two rows.
-  DEVICE void set(const int (&row_exponents)[2], int tile_exponent) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      exponents_[row] =
-          is_same<T, half> ? lesser(row_exponents[row], tile_exponent) : tile_exponent;
-      const float factor = power_of_two(exponents_[row] - tile_exponent);
-      to_tile_[row] = pack<half>(factor, factor);
-    }
-  }
-
-  DEVICE float scale(int pair) const {
-    return power_of_two(delta_scale_exponent(exponents_[pair % 2]));
-  }
-
-  DEVICE float unit(int pair) const {
-    return power_of_two(-delta_scale_exponent(exponents_[pair % 2]));
-  }
-
-  // From the second row's scale to the first's.
-  DEVICE float between_rows() const { return power_of_two(exponents_[1] - exponents_[0]); }
-
-  DEVICE u32 to_tile_scale(u32 deltas, int pair) const {
-    return is_same<T, half> ? multiply_half_pairs(deltas, to_tile_[pair % 2]) : deltas;
-  }
-
- private:
-  int exponents_[2];
-  u32 to_tile_[2];
-};
 
 // The two stashes for matrices `First` to `Last`. One has the inputs if wanted and the activations
 // that those matrices read, and the other the deltas of what they make. If `Last` is -1 there are
@@ -148,9 +107,11 @@ class Recorder {
     }
   }
 
-  // From the loss's derivative by a layer's activations to a pair of their deltas.
+  // From the loss's derivative by a layer's activations to a pair of their deltas. In dual numbers
+  // `between_rows` takes the second row's sums to the scale of the first.
   template <typename Gates>
-  DEVICE u32 apply_gate(const Sums<Shape::width>& sums, const Gates& gates, int pair) const {
+  DEVICE u32 apply_gate(const Sums<Shape::width>& sums, const Gates& gates, int pair,
+                        float between_rows) const {
     const float low = sums.values[2 * pair], high = sums.values[2 * pair + 1];
     const int gate = is_dual<Real> ? pair & ~1 : pair;
     if constexpr (keeps_signs) {
@@ -163,8 +124,8 @@ class Recorder {
       if (!is_dual<Real> || pair % 2) return pack<T>(low * slopes.x, high * slopes.y);
       const Pair bends = unpack<T>(gates.pairs[pair | 1]);
       const float* ordinary = sums.values + 2 * (pair | 1);
-      return pack<T>(low * slopes.x + ordinary[0] * bends.x * scales.between_rows(),
-                     high * slopes.y + ordinary[1] * bends.y * scales.between_rows());
+      return pack<T>(low * slopes.x + ordinary[0] * bends.x * between_rows,
+                     high * slopes.y + ordinary[1] * bends.y * between_rows);
     } else {
       return pack<T>(low, high);
     }

@@ -16,7 +16,7 @@ DEVICE void for_each_chunk(Visit visit) {
   if constexpr (n_full > 4) {
 #pragma unroll 1
     for (int chunk = 0; chunk < n_full; ++chunk) {
-      visit(chunk * chunk_columns, Constant<chunk_columns>{});
+      visit(opaque(chunk) * chunk_columns, Constant<chunk_columns>{});
     }
   } else {
     static_for<n_full>(

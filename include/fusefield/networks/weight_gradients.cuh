@@ -12,7 +12,7 @@ struct WeightGradientArgs {
   float* bias_partials;  // in registers: [block][bias]
   char* activations;     // spilled: [tile], with the signs
   char* deltas;          // spilled: [tile]
-  int* exponents;        // spilled: [tile]
+  int* exponents;        // spilled: [tile][matrix]
   Verdicts verdicts;
 };
 
@@ -87,6 +87,7 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
     this->activations_.bytes = shared + group_ * bytes_per_group;
     this->deltas_.bytes = this->activations_.bytes + this->forward_bytes;
     for_each_value([](float& value, int) { value = 0.f; });
+    sums_.for_each([&](auto&, int layer) { exponents_[layer - First] = exponent_of(0); });
     if constexpr (ones_columns<Shape> > 0) {
       const u32 ones = pack<typename Shape::T>(1.f, 1.f);
       const Operand<8> columns = {ones, is_dual<Real> ? 0 : ones};  // biases have no tangent
@@ -99,14 +100,25 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
 
   DEVICE void begin_tile(int) {}
 
-  // All tiles share the sums, so they share the largest exponent so far. Returns the one to use.
-  DEVICE int settle_exponent(int exponent) {
-    if (exponent > exponent_) {
-      const float factor = power_of_two(exponent_ - exponent);
-      for_each_value([&](float& value, int) { value *= factor; });
-      exponent_ = exponent;
+  // Returns the exponent in which this tile's deltas for matrices `first` to `last` are stashed.
+  // All tiles share a matrix's sums, so they share its largest exponent so far.
+  DEVICE int settle_exponent(int first, int last, int exponent) {
+    const auto for_each_wanted = [&](auto visit) {
+      sums_.for_each([&](auto& sums, int layer) {
+        if (first <= layer && layer <= last) visit(sums, layer, exponents_[layer - First]);
+      });
+    };
+    int least = non_finite_exponent;
+    for_each_wanted([&](auto&, int, int own) {
+      exponent = greater(exponent, own), least = lesser(least, own);
+    });
+    if (exponent > least) {
+      for_each_wanted([&](auto& sums, int layer, int& own) {
+        scale(sums, layer, power_of_two(own - exponent));
+        own = exponent;
+      });
     }
-    return exponent_;
+    return exponent;
   }
 
   DEVICE void end_records() const { publish_operands(); }
@@ -130,10 +142,11 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
   // Stores the block's sums, and returns the sum of this thread's magnitudes.
   DEVICE float finish() {
     if constexpr (Last < 0) return 0.f;
-    const float unit = power_of_two(-delta_scale_exponent(exponent_));
+    sums_.for_each([&](auto& sums, int layer) {
+      scale(sums, layer, power_of_two(-delta_scale_exponent(exponents_[layer - First])));
+    });
     float* own = reinterpret_cast<float*>(this->activations_.bytes) + threadIdx.x % group_threads;
     for_each_value([&](float& value, int i) {
-      value *= unit;
       if (group_ > 0) own[i * group_threads] = value;
     });
     __syncthreads();
@@ -163,6 +176,14 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
   }
 
  private:
+  template <typename Matrix>
+  DEVICE void scale(Matrix& sums, int layer, float factor) {
+    sums.scale(factor);
+    const int first_bias = (layer - first_summed) * Shape::width;
+    const int n_biases = layer < Shape::n_layers ? Shape::width : Shape::padded_outputs;
+    bias_sums_.scale_columns(first_bias, first_bias + n_biases, factor);
+  }
+
   template <typename Visit>
   DEVICE void for_each_value(Visit visit) {
     int i = 0;
@@ -176,7 +197,7 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
 
   const WeightGradientArgs& args_;
   const int group_;
-  int exponent_ = exponent_of(0);
+  int exponents_[greater(Last - First + 1, 1)];
   AllSums sums_;
   BiasSums bias_sums_;
 };
@@ -198,6 +219,10 @@ class SpilledGradients
     return args.deltas + i64(tile) * SpilledGradients::Layout::delta_bytes;
   }
 
+  DEVICE static int* exponents_of(const WeightGradientArgs& args, int tile) {
+    return args.exponents + tile * (Shape::n_layers + 1);
+  }
+
   DEVICE SpilledGradients(const WeightGradientArgs& args, char*) : args_(args) {}
 
   DEVICE void begin_tile(int tile) {
@@ -206,8 +231,13 @@ class SpilledGradients
     this->deltas_.bytes = deltas_of(args_, tile);
   }
 
-  DEVICE int settle_exponent(int exponent) const {
-    if (threadIdx.x % group_threads == 0) args_.exponents[tile_] = exponent;
+  DEVICE int settle_exponent(int first, int last, int exponent) const {
+    constexpr int n_matrices = Shape::n_layers + 1;
+#pragma unroll
+    for (int start = 0; start < n_matrices; start += group_threads) {
+      const int layer = start + threadIdx.x % group_threads;
+      if (first <= layer && layer <= last) exponents_of(args_, tile_)[layer] = exponent;
+    }
     return exponent;
   }
 

@@ -5,6 +5,7 @@
 
 #include "fusefield/common.cuh"
 #include "fusefield/optimizers/adam.cuh"
+#include "fusefield/verdicts.cuh"
 
 namespace fusefield {
 
@@ -261,12 +262,10 @@ struct FindNonFinite : Functor {
 struct JudgeStep : Functor {
   const float* loss;
   int* found;
-  i64* status;  // whether this step is finite, and how many were not
+  StepStatus* status;
 
   DEVICE void once() const {
-    const bool is_bad = *found || is_inf_or_nan(*loss);
-    status[0] = !is_bad;
-    status[1] += is_bad;
+    status->note(!*found && !is_inf_or_nan(*loss));
     *found = 0;
   }
 };
