@@ -17,6 +17,8 @@ PATHS = {
 
 
 def main(results_path: str, picture_path: str) -> None:
+    if Path(picture_path).exists() and Path(picture_path).samefile(results_path):
+        sys.exit(f"{picture_path} is the input; give the picture another name")
     results = json.loads(Path(results_path).read_text())
     figure, axes = plt.subplots(figsize=(9, 3.4), layout="constrained")
     width = 0.8 / len(PATHS)

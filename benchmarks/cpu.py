@@ -23,9 +23,11 @@ from checking import WrongResult, largest_error
 from fusefield._native import use_avx2
 from timing import (
     N_BATCHES,
+    WORKLOADS,
     Call,
     Workload,
     build,
+    is_same_file,
     load_workloads,
     make_batches,
     module_calls,
@@ -90,6 +92,8 @@ def main() -> int:
     parser.add_argument("--portable", action="store_true", help="keep our own loops from AVX2")
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
+    if is_same_file(args.json, WORKLOADS):
+        parser.error(f"{args.json} is an input; give --json another file")
     if unknown := set(args.names) - set(workloads):
         parser.error(f"there is no workload named {min(unknown)}")
     torch.set_num_threads(args.threads)

@@ -29,8 +29,10 @@ from fusefield.specs.optimizer import AdamSpec, parse_optimizer
 from plain import PlainModel, PlainTrainer
 from sweep import sweep_cases
 from timing import (
+    WORKLOADS,
     Workload,
     build,
+    is_same_file,
     load_workloads,
     make_batches,
     microseconds,
@@ -120,6 +122,8 @@ def main() -> int:
     parser.add_argument("--no-plain", action="store_true", help="leave out plain PyTorch")
     parser.add_argument("--deterministic", action="store_true", help="ask PyTorch for determinism")
     args = parser.parse_args()
+    if any(is_same_file(args.json, each) for each in (WORKLOADS, args.tcnn)):
+        parser.error(f"{args.json} is an input; give --json another file")
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU")
     cases = sweep_cases() if args.sweep else load_workloads()

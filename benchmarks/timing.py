@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+WORKLOADS = Path(__file__).with_name("workloads.json")
 N_BATCHES = 8
 CALLS_PER_RUN = 48
 SECONDS_PER_RUN = 0.05
@@ -19,10 +20,12 @@ Call = Callable[[int], object]
 
 
 def load_workloads() -> dict[str, Workload]:
-    workloads: dict[str, Workload] = json.loads(
-        Path(__file__).with_name("workloads.json").read_text()
-    )
+    workloads: dict[str, Workload] = json.loads(WORKLOADS.read_text())
     return workloads
+
+
+def is_same_file(a: Path | None, b: Path | None) -> bool:
+    return bool(a and b and a.exists() and b.exists() and a.samefile(b))
 
 
 def build(package: Any, workload: Workload) -> Any:

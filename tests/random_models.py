@@ -92,9 +92,9 @@ def _network(draw):
     }
     if n_layers > 1 and draw.random() < 0.1:
         network["skip_connections"] = [draw.randint(1, n_layers)]
-    if activation == "Sine" and draw.random() < 0.7:
+    if activation == "Sine" and draw.random() < 0.7 and n_layers:
         network["sine_frequency"] = draw.choice([3, 30])
-    if activation == "Softplus" and draw.random() < 0.4:
+    if activation == "Softplus" and draw.random() < 0.4 and n_layers:
         network["softplus_beta"] = 100
     return network
 

@@ -92,6 +92,14 @@ def test_one_side_of_a_skip_connection_may_be_all_zeros(silent):
     assert relative_error(quantized(x).detach(), model(x).detach()) < 0.02
 
 
+@both_types
+def test_inputs_that_are_not_finite_give_nan(dtype):
+    model, x = fusefield.Network(3, 2, mlp(16, 2)).cpu(), points(4)
+    x[1, 0], x[2, 2] = torch.nan, torch.inf
+    outputs = quantize(model, points(500), dtype)(x)
+    assert outputs[1:3].isnan().all() and outputs[[0, 3]].isfinite().all()
+
+
 def test_levels_and_neurons_of_any_size_keep_their_digits():
     model, x = field(mlp(64, 2)), points(1000, seed=1)
     first, second = model.params.data[: 64 * 80].split([64 * 16, 64 * 64])

@@ -14,7 +14,7 @@ from fusefield.cuda import grid_gradient
 from training_cases import ADAM, L2, assert_identical, batch, capture, take_steps, whole_state
 
 MIXED = grid(n_levels=5, log2_hashmap_size=16, base_resolution=6, per_level_scale=2.0)
-MANY = MIXED | {"n_levels": 20, "per_level_scale": 1.2}
+MANY = MIXED | {"n_levels": 20, "per_level_scale": 1.15}
 TWO = {"otype": "Composite", "nested": [grid(dims=[0, 1], n_levels=2), MIXED | {"dims": [2, 0, 1]}]}
 SMOOTH = mlp(16, 1, "Tanh")
 MODELS = {
@@ -66,7 +66,7 @@ def test_a_modules_passes(own_gpu, name):
 def test_the_reference_compiled_and_tinycudann_models(own_gpu):
     x = random(own_gpu, 300, 3)
     ours, theirs = build(own_gpu, 3, MIXED), tinycudann.Encoding(3, MIXED)
-    exact = build(own_gpu, 3, MIXED, dtype=torch.float64)
+    exact = fusefield.Encoding(3, MIXED, dtype=torch.float64)
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     for model, call in ((ours, compiled), (theirs, theirs), (exact, exact)):
         model.active_levels = 2
@@ -127,6 +127,23 @@ def test_a_trainers_draws_average_to_the_gradient():
     want = moved(1)
     assert (moved(1, stochastic_interpolation=True) - want).norm() > 0.1 * want.norm()
     assert (moved(400, stochastic_interpolation=True) - want).norm() < 0.04 * want.norm()
+
+
+def test_a_scheduler_reaches_an_optimizers_replays(own_gpu):
+    models = [build(own_gpu, 3, grid()) for _ in range(2)]
+    optimizers = [fusefield.Optimizer(model, ADAM) for model in models]
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in optimizers]
+    for model, optimizer, scheduler in zip(models, optimizers, schedulers, strict=True):
+        model.params.grad = torch.ones_like(model.params)
+        optimizer.step()
+        scheduler.step()
+    replay = capture(optimizers[0].step)
+    for _ in range(3):
+        replay()
+        optimizers[1].step()
+        for scheduler in schedulers:
+            scheduler.step()
+    assert_identical(models[0].params, models[1].params)
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

@@ -85,8 +85,8 @@ def _grid_ranges(
 ) -> Iterator[tuple[Grid, float, float]]:
     """Each grid with the centre and amplitude of its values, so that `node` is about `size`.
 
-    Grids that multiply each other share that size, or their product would round to zero. Their values
-    are mostly positive: random signs pull against each other, and equal ones start on a saddle.
+    Grids that multiply each other share that size, or their product would round to zero. Their
+    values are mostly positive: random signs pull against each other, and equal values are a saddle.
     """
     if not isinstance(node, Composite):
         (leaf,) = node.leaves

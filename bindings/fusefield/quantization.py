@@ -122,9 +122,13 @@ class QuantizedModel(torch.nn.Module):
     def _infer(self, rows: Tensor) -> Tensor:
         kernels = None if needs_plain_operations() else self._kernels_for(rows.device)
         if kernels:
-            return kernels.infer(as_dense(rows), self._tensors())
-        with torch.autocast(rows.device.type, enabled=False):
-            return reference.evaluate(self._spec, rows.float(), self._tensors())
+            outputs = kernels.infer(as_dense(rows), self._tensors())
+        else:
+            with torch.autocast(rows.device.type, enabled=False):
+                outputs = reference.evaluate(self._spec, rows.float(), self._tensors())
+        # The codes saturate, and int8 has no NaN. Zero times a NaN or an Inf is one.
+        sums = rows.sum(1, keepdim=True, dtype=torch.float32)
+        return outputs.add_(sums.mul_(0))
 
     def _tensors(self) -> Quantized:
         start = len(str(self.dtype).removeprefix("torch.")) + 1

@@ -69,6 +69,10 @@ struct MlpBackward {
 
   static constexpr bool has_narrow_range = is_same<T, half>;
   static constexpr bool has_even_gain = !is_dual<Real> && !Gradients::Layout::has_slopes;
+  // Merely branching around the rescaling costs a small network 8%. One that spills does not
+  // notice.
+  static constexpr bool has_second_loop =
+      has_narrow_range && has_even_gain && Gradients::bytes_per_group > 0;
   // The exponents of a moderate gain. They leave other samples 2^5 of room either way.
   static constexpr int least_gain = -12, most_gain = 7;
 
@@ -97,7 +101,7 @@ struct MlpBackward {
     Head head(args.head);
     if (Head::judges && args.clears_verdicts) args.gradients.verdicts.clear();
 
-    const int first_tile = group_index() * gridDim.x + blockIdx.x;
+    const int first_tile = first_tile_of_group();
     head.template prefetch<head_in_bulk>(first_tile, n);
     auto first_chunk = encode_first_chunk<Encoding>(args.batch, Rows<Real>(first_tile, n));
     Weights weights(args.weights);
@@ -105,7 +109,8 @@ struct MlpBackward {
     Ranging ranging;
     float tail_magnitude = 0.f;
 
-    for_each_tile<Real, Weights::couples_groups>(n, [&](int tile, int next_tile) {
+    const auto run_tile = [&](int tile, int next_tile, auto may_rescale) {
+      if (!may_rescale.value) ranging.rescales = false;
       if (!Recorded) prefetch_inputs<Encoding, Real, true>(args.batch, next_tile);
       head.template prefetch<head_in_bulk>(next_tile, n);
       const Rows<Real> rows(tile, n);
@@ -164,7 +169,18 @@ struct MlpBackward {
       }
       first_chunk = encode_first_chunk<Encoding>(args.batch, Rows<Real>(next_tile, n));
       gradients.end_tile();
+    };
+    constexpr bool together = Weights::couples_groups;
+    const int left = for_each_tile<Real, together>(first_tile, n, [&](int tile, int next_tile) {
+      run_tile(tile, next_tile, Constant<has_narrow_range>{});
+      return ranging.rescales || !has_second_loop;
     });
+    if constexpr (has_second_loop) {
+      for_each_tile<Real, together>(left, n, [&](int tile, int next_tile) {
+        run_tile(tile, next_tile, Constant<false>{});
+        return true;
+      });
+    }
     weights.finish();
     const float loss_magnitude = head.finish();
     if (Head::judges) args.gradients.verdicts.judge(loss_magnitude + tail_magnitude);

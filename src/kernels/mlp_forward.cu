@@ -38,13 +38,13 @@ struct MlpForward {
     const auto encode = [&](int tile) {
       return encode_first_chunk<Encoding>(args.batch, Rows<float>(tile, n));
     };
-    const int first_tile = group_index() * gridDim.x + blockIdx.x;
+    const int first_tile = first_tile_of_group();
     prefetch_inputs<Encoding, float>(args.batch, first_tile);
     decltype(encode(0)) first_chunk;
     if constexpr (loads_ahead) first_chunk = encode(first_tile);
     Weights weights(args.weights);
     Recording recorder(args.records, nullptr);
-    for_each_tile<float, Weights::couples_groups>(n, [&](int tile, int next_tile) {
+    for_each_tile<float, Weights::couples_groups>(first_tile, n, [&](int tile, int next_tile) {
       prefetch_inputs<Encoding, float>(args.batch, next_tile);
       const Rows<float> rows(tile, n);
       recorder.begin_tile(tile);
@@ -60,6 +60,7 @@ struct MlpForward {
         for (float& value : outputs.values) value = OutputActivation::at(value).value;
         store_rows<Shape::n_outputs>(args.outputs, rows, first, outputs);
       });
+      return true;
     });
     weights.finish();
   }

@@ -96,7 +96,7 @@ def _fill_weights(
     codes, scales = codes[best, rows], scales[best, rows]
     model.weights[layer.weights] = codes.flatten().to(dtype)
     model.factors[layer.rows, 0] = scales[:, 0]
-    return sums.mean(0) - (codes * scales) @ inputs.mean(0)
+    return sums.mean(0) - torch.mv(codes * scales, inputs.mean(0))
 
 
 def _padded(matrix: Tensor, layer: QuantizedLayer) -> Tensor:

@@ -26,16 +26,20 @@ struct Rows {
   }
 };
 
-// Deals tiles to all groups of all blocks, to different blocks first: body(tile, the next one).
-// If `Together`, a block's groups all make the same number of calls, some for the tile
-// just past the batch's end.
+// Tiles are dealt to all groups of all blocks, to different blocks first.
+DEVICE int first_tile_of_group() { return group_index() * gridDim.x + blockIdx.x; }
+
+// Calls body(tile, the next one) for this group's tiles from `tile` on, until that returns false,
+// and returns the first tile left. If `Together`, a block's groups all make the same number of
+// calls, some for the tile just past the batch's end.
 template <typename Real, bool Together, typename Body>
-DEVICE void for_each_tile(int n_samples, Body body) {
+DEVICE int for_each_tile(int tile, int n_samples, Body body) {
   const int n_tiles = ceil_div(n_samples, Rows<Real>::samples_per_tile);
   const int lead = group_index() * gridDim.x, step = gridDim.x * (blockDim.x / group_threads);
-  for (int tile = lead + blockIdx.x; tile - (Together ? lead : 0) < n_tiles; tile += step) {
-    body(Together ? lesser(tile, n_tiles) : tile, tile + step);
+  for (; tile - (Together ? lead : 0) < n_tiles; tile += step) {
+    if (!body(Together ? lesser(tile, n_tiles) : tile, tile + step)) return tile + step;
   }
+  return tile;
 }
 
 // Two tiles of all groups must fit in the cache, or they are fetched twice.
