@@ -35,7 +35,7 @@ class _View(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
 
     def _plain(self) -> Tensor:
