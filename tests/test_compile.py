@@ -174,7 +174,7 @@ def test_opcheck(any_gpu, model):
     torch.library.opcheck(ops.value_and_gradient, (x, params, upstream, text, 4, "second_order"))
     x, params = x.detach(), params.detach()
     ticket = ops.evaluate(x, params, text, 4, torch.float16, "inputs")[1]
-    call = ticket, text, 4, "inputs", torch.float16
+    call = ticket, text, 4, "inputs"
     torch.library.opcheck(ops.backward, (x, params, upstream, *call, [True, True]))
     arguments = x, params, upstream, x.flip(0), None, *call, [False, True, False]
     torch.library.opcheck(ops.second_order, arguments)
@@ -293,3 +293,11 @@ def test_training_under_inductor(own_gpu, monkeypatch, mode, width):
             assert_close(mine, want.double(), 2e-3, f"step {step}", outliers=0.001)
         model.params.data *= 1.01
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_compiled_function_may_step_an_optimizer():
+    model = fusefield.Network(2, 1, mlp(16, 1))
+    optimizer, before = fusefield.Optimizer(model, {}), model.params.detach().clone()
+    model.params.grad = torch.ones_like(before)
+    torch.compile(optimizer.step, backend="aot_eager")()
+    torch.testing.assert_close(model.params.detach(), before - 1e-3)

@@ -237,31 +237,3 @@ def test_total_variation_does_not_wait_for_the_gpu(own_gpu):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert value.item() == pytest.approx(16 * 2 / 3, rel=0.01)  # twice the entries' variance
-
-
-def test_assigning_to_a_views_data_changes_the_model():
-    model = fusefield.NetworkWithInputEncoding(
-        2, 1, {"otype": "HashGrid", "n_levels": 2}, {"n_neurons": 16, "bias": True}
-    )
-    for read in (
-        lambda: model.layers[1].weight,
-        lambda: model.layers[0].bias,
-        lambda: model.levels[1].table,
-    ):
-        view = read()
-        view.data = values = torch.rand(view.shape, device=view.device)
-        assert torch.equal(read(), values) and torch.equal(view, values)
-        with pytest.raises(ValueError, match="must have shape"):
-            view.data = values[1:]
-
-
-def test_views_serve_as_ordinary_tensors(tmp_path):
-    weight = fusefield.Network(2, 1, {"n_neurons": 16}).cpu().layers[0].weight
-    assert type(weight + 1) is type(copy.deepcopy(weight.detach())) is torch.Tensor
-    assert repr(weight).startswith("tensor(")
-    torch.save(weight, tmp_path / "weight.pt")
-    assert torch.equal(torch.load(tmp_path / "weight.pt", weights_only=True), weight)
-    linear = torch.nn.Linear(16, 16, bias=False)
-    linear.weight = torch.nn.Parameter(weight)
-    wide = copy.deepcopy(linear.double())
-    assert type(wide.weight) is torch.nn.Parameter and torch.equal(wide.weight, weight.double())

@@ -129,23 +129,6 @@ def test_a_trainers_draws_average_to_the_gradient():
     assert (moved(400, stochastic_interpolation=True) - want).norm() < 0.04 * want.norm()
 
 
-def test_a_scheduler_reaches_an_optimizers_replays(own_gpu):
-    models = [build(own_gpu, 3, grid()) for _ in range(2)]
-    optimizers = [fusefield.Optimizer(model, ADAM) for model in models]
-    schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in optimizers]
-    for model, optimizer, scheduler in zip(models, optimizers, schedulers, strict=True):
-        model.params.grad = torch.ones_like(model.params)
-        optimizer.step()
-        scheduler.step()
-    replay = capture(optimizers[0].step)
-    for _ in range(3):
-        replay()
-        optimizers[1].step()
-        for scheduler in schedulers:
-            scheduler.step()
-    assert_identical(models[0].params, models[1].params)
-
-
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_change_cannot_be_captured(own_gpu):
     model = build(own_gpu, 3, MIXED)

@@ -1,4 +1,4 @@
-"""The Trainer's step for a back end that has none of its own, or a batch that needs gradients."""
+"""The Trainer's step for a back end that has none of its own, or inputs that need a gradient."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusefield.capture import refuse_capture
 from fusefield.fused_step import FusedStep
-from fusefield.loss import differentiable_loss, value_and_gradient
+from fusefield.loss import value_and_gradient
 from fusefield.reference.grid import Seed
 from fusefield.reference.model import given_seed
 from fusefield.runners import Runner
@@ -20,31 +20,24 @@ class AutogradStep(FusedStep):
         self._runner = runner
         self._loss = loss
 
-    @torch.inference_mode(False)
     def loss_and_gradient(
         self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: Seed
     ) -> tuple[Tensor, Tensor]:
-        leaf = as_leaf(params).requires_grad_()
-        prediction = self._predict(as_leaf(x), leaf, seed)
-        loss, upstream = value_and_gradient(self._loss, prediction.detach(), targets, pdf)
-        return loss, torch.autograd.grad(prediction, leaf, upstream)[0].contiguous()
+        loss, gradient = self.loss_and_gradients(x.detach(), targets, pdf, params, seed)
+        return loss, gradient
 
-    def loss_and_all_gradients(
+    @torch.inference_mode(False)
+    def loss_and_gradients(
         self, x: Tensor, targets: Tensor, pdf: Tensor | None, params: Tensor, seed: Seed
-    ) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
-        """Also returns each part of the batch that requires a gradient, with that gradient."""
-        given = [x, targets] if pdf is None else [x, targets, pdf]
-        # Cut loose, because one of them may have been computed from another.
-        leaves = [as_leaf(each).requires_grad_(each.requires_grad) for each in given]
-        params = as_leaf(params).requires_grad_()
-        prediction = self._predict(leaves[0], params, seed)
-        loss = differentiable_loss(
-            self._loss, prediction, leaves[1], None if pdf is None else leaves[2]
+    ) -> tuple[Tensor, ...]:
+        """The loss, the gradient of `params`, and that of `x` if it requires one."""
+        x, params = as_leaf(x).requires_grad_(x.requires_grad), as_leaf(params).requires_grad_()
+        prediction = self._predict(x, params, seed)
+        loss, upstream = value_and_gradient(self._loss, prediction.detach(), targets, pdf)
+        asked = (params, x) if x.requires_grad else (params,)
+        return loss, *(
+            each.contiguous() for each in torch.autograd.grad(prediction, asked, upstream)
         )
-        asked = [params, *(each for each in leaves if each.requires_grad)]
-        gradient, *others = torch.autograd.grad(loss, asked, materialize_grads=True)
-        tracked = [each for each in given if each.requires_grad]
-        return loss.detach(), gradient.contiguous(), list(zip(tracked, others, strict=True))
 
     def _predict(self, x: Tensor, params: Tensor, seed: Seed) -> Tensor:
         if self._runner.backend == "reference":

@@ -27,22 +27,16 @@ class Loss(torch.nn.Module):
         self.spec = parse_loss(config)
 
     def forward(self, prediction: Tensor, target: Tensor, pdf: Tensor | None = None) -> Tensor:
-        return differentiable_loss(self.spec, prediction, target, pdf)
+        _check(self.spec, prediction, target, pdf)
+        # The kernels differentiate with respect to the prediction alone.
+        wants_others = target.requires_grad or (pdf is not None and pdf.requires_grad)
+        if wants_others or needs_plain_operations():
+            return reference.value_and_gradient(self.spec, prediction, target, pdf)[0].float()
+        loss: Tensor = _LossFunction.apply(self.spec, prediction, target, pdf)  # type: ignore[no-untyped-call]
+        return loss
 
     def extra_repr(self) -> str:
         return self.spec.otype
-
-
-def differentiable_loss(
-    spec: LossSpec, prediction: Tensor, target: Tensor, pdf: Tensor | None
-) -> Tensor:
-    _check(spec, prediction, target, pdf)
-    # The kernels differentiate with respect to the prediction alone.
-    wants_others = target.requires_grad or (pdf is not None and pdf.requires_grad)
-    if wants_others or needs_plain_operations():
-        return reference.value_and_gradient(spec, prediction, target, pdf)[0].float()
-    loss: Tensor = _LossFunction.apply(spec, prediction, target, pdf)  # type: ignore[no-untyped-call]
-    return loss
 
 
 def value_and_gradient(

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import numbers
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, overload
 
@@ -24,25 +21,6 @@ from fusefield.tracing import is_dynamo_compiling
 # A parameter's state is its rule's, and these two.
 _APPLIED_RATE = "lr"
 _MASTER = "master_params"
-
-
-class _Group(dict[str, Any]):
-    """Hands a new "lr" on at once, since the replay of a captured step would never read it."""
-
-    def __init__(self, values: Mapping[str, Any], optimizer: Optimizer) -> None:
-        super().__init__(values)
-        self._optimizer = weakref.ref(optimizer)
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, value)
-        is_rate = key == "lr" and isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
-        if is_rate and (optimizer := self._optimizer()):
-            for param in self["params"]:
-                if param.is_cuda and optimizer.state.get(param):
-                    optimizer._apply_rate(optimizer._rule(param), param, _group_rate(self))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -99,10 +77,6 @@ class Optimizer(torch.optim.Optimizer):
                         self._update(param, param.grad, rate)
         return loss
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        self.param_groups[-1] = _Group(self.param_groups[-1], self)
-
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch.optim, but without 25 µs for a profiler's label unless one is running."""
         if not set_to_none or is_dynamo_compiling() or _profiler_enabled():
@@ -153,14 +127,15 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         super().__setstate__(values)
-        self.param_groups = [_Group(group, self) for group in self.param_groups]
         self._rules = {}
         self.__dict__.setdefault("_is_swapped", False)
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    def _apply_rate(self, rule: Rule, param: Tensor, rate: float | Tensor) -> None:
+    @_disable_dynamo  # the compiler cannot follow kernels on raw pointers
+    def _update(self, param: Tensor, gradient: Tensor, rate: float | Tensor) -> None:
+        rule = self._rule(param)
         state = self.state[param]
         if isinstance(rate, Tensor):
             if rate.device != param.device:
@@ -171,10 +146,6 @@ class Optimizer(torch.optim.Optimizer):
             rule.set_undecayed_rate(rate)
             state[_APPLIED_RATE] = rate
 
-    @_disable_dynamo  # the compiler cannot follow kernels on raw pointers
-    def _update(self, param: Tensor, gradient: Tensor, rate: float | Tensor) -> None:
-        rule, state = self._rule(param), self.state[param]
-        self._apply_rate(rule, param, rate)
         gradient = _flat(gradient.to_dense(), rule.dtype)
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if scale is not None:

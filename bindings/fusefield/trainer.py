@@ -109,7 +109,7 @@ class Trainer:
 
         `pdf` is the density that each target was drawn with, in the shape of `targets`. If the
         loss or the gradient is not finite, only `skipped_steps` changes, and after 100 such steps
-        in a row this raises `StalledError`. Arguments that require a gradient get it, as from the
+        in a row this raises `StalledError`. Inputs that require a gradient get it, as from the
         loss's `backward()`.
         """
         if is_dynamo_compiling():
@@ -132,8 +132,7 @@ class Trainer:
             master = self._with_lost_digits(master.detach(), params.detach())
         x, y = as_dense(x), as_dense(y)
         seed = self._next_seed() if spec.is_stochastic else 0
-        is_tracked = x.requires_grad or y.requires_grad or (pdf is not None and pdf.requires_grad)
-        if is_tracked and torch.is_grad_enabled():
+        if x.requires_grad and torch.is_grad_enabled():
             loss = self._step_after_gradient(x, y, pdf, master.detach(), seed, runner)
         elif not 0 < n_samples <= self._max_adam_samples:
             loss = self._step_after_gradient(x, y, pdf, master.detach(), seed)
@@ -289,26 +288,24 @@ class Trainer:
         seed: Seed,
         tracking: Runner | None = None,
     ) -> Tensor:
-        """With a `tracking` runner, the batch gets its gradients too."""
+        """With a `tracking` runner, `x` gets its gradient too."""
         n_samples, guard = x.shape[0], self._guard
-        of_batch: list[tuple[Tensor, Tensor]] = []
+        dL_dx = None
         if n_samples and tracking:
             step = AutogradStep(tracking, self._loss)
-            loss, gradient, of_batch = step.loss_and_all_gradients(x, y, pdf, master, seed)
+            loss, gradient, dL_dx = step.loss_and_gradients(x, y, pdf, master, seed)
         elif n_samples:
             loss, gradient = self._kernels.loss_and_gradient(x, y, pdf, master, seed)
         else:
             loss, gradient = master.new_zeros(()), torch.zeros_like(master)
         if self._ranks:
             loss, n_joined = self._ranks.average(loss, gradient, n_samples)
-            of_batch = [(part, own * (n_samples / n_joined)) for part, own in of_batch]
+            dL_dx = None if dL_dx is None else dL_dx * (n_samples / n_joined)
         guard.check(loss, gradient)
         if not n_samples:  # the other ranks may have had none either
             guard.enabled.mul_(n_joined > 0)
-        if of_batch:
-            # A skipped step must not spoil them. The graph stays, for a batch that is used again.
-            gradients = [own.where(guard.enabled != 0, 0) for _, own in of_batch]
-            torch.autograd.backward([part for part, _ in of_batch], gradients, retain_graph=True)
+        if dL_dx is not None:
+            x.backward(dL_dx.where(guard.enabled != 0, 0))
         self._rule.step(master, gradient, guard.enabled)
         return loss
 

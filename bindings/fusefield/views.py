@@ -2,47 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusefield.specs.model import ModelSpec
-from fusefield.tracing import needs_plain_operations
-
-
-class _View(Tensor):
-    """An ordinary tensor, but for `view.data = values`, which would rebind it and be lost."""
-
-    __torch_function__ = torch.nn.Parameter.__torch_function__  # results are plain tensors
-    origin: _Slice | None = None
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data" and self.origin:
-            self.origin.write(name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def detach(self) -> Tensor:  # `Parameter` demands the same type
-        return super().detach().as_subclass(_View)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return copy.deepcopy(self._plain(), memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.as_subclass(Tensor))
-
-    def _plain(self) -> Tensor:
-        values = super().detach()
-        if isinstance(self, torch.nn.Parameter):
-            return torch.nn.Parameter(values, self.requires_grad)
-        return values.requires_grad_(self.requires_grad)
 
 
 @dataclass(frozen=True)
@@ -52,12 +18,7 @@ class _Slice:
     shape: tuple[int, ...]
 
     def read(self) -> Tensor:
-        part = self.params().narrow(0, self.start, torch.Size(self.shape).numel()).view(self.shape)
-        if needs_plain_operations() or type(part) is not Tensor:
-            return part
-        view = part.as_subclass(_View)
-        view.origin = self
-        return view
+        return self.params().narrow(0, self.start, torch.Size(self.shape).numel()).view(self.shape)
 
     def write(self, name: str, values: object) -> None:
         if not isinstance(values, Tensor):

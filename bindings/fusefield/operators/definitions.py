@@ -1,7 +1,6 @@
 """Registers the operators, with their shapes and derivatives.
 
-Exported programs name `evaluate` and `value_and_gradient`, so those two schemas may only gain
-arguments with defaults.
+Exported programs name them, so a schema may only gain arguments with defaults, at its end.
 """
 
 from __future__ import annotations
@@ -49,7 +48,8 @@ def _value_and_gradient_shapes(
 
 
 def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    pairs = zip(arguments, arguments[-1], strict=False)
+    wanted = next(each for each in arguments if isinstance(each, list | tuple))
+    pairs = zip(arguments, wanted, strict=False)
     return tuple(tensor.new_empty(tensor.shape if wants else 0) for tensor, wants in pairs)
 
 
@@ -69,8 +69,8 @@ def _save_of_value_and_gradient(ctx: Any, inputs: Any, output: Any) -> None:
 
 
 def _save_of_backward(ctx: Any, inputs: Any, output: Any) -> None:
-    _save(ctx, inputs[:4], *inputs[4:8])
-    ctx.computed = inputs[8]
+    _save(ctx, inputs[:4], *inputs[4:7], inputs[8] or inputs[2].dtype)
+    ctx.computed = inputs[7]
 
 
 def _differentiate_evaluate(ctx: Any, of_outputs: Tensor | None, _: object) -> _Gradients:
@@ -94,7 +94,8 @@ def _first_order(
     wanted = ctx.needs_input_grad[:2]
     if upstream is None or not any(wanted):
         return None, None
-    return _only(_ops.backward(x, params, upstream, ticket, *ctx.call, wanted), wanted)
+    *call, dtype = ctx.call
+    return _only(_ops.backward(x, params, upstream, ticket, *call, wanted, dtype), wanted)
 
 
 def _higher_order(
@@ -104,12 +105,12 @@ def _higher_order(
     wanted = ctx.needs_input_grad[:3]
     if of_inputs is None and of_params is None:
         return *_first_order(ctx, tensors[0], tensors[1], of_outputs, ticket), None
+    *call, dtype = ctx.call
     if of_params is None and not torch.is_grad_enabled():
-        found = _ops.second_order(*tensors, of_inputs, of_outputs, ticket, *ctx.call, wanted)
+        found = _ops.second_order(*tensors, of_inputs, of_outputs, ticket, *call, wanted, dtype)
         return _only(found, wanted)
-    model, active_levels, _, dtype = ctx.call
     device, weights = tensors[0].device, (of_outputs, of_inputs, of_params)
-    spec = passes.runner_for(model, int(active_levels), dtype, device)[0].spec
+    spec = passes.runner_for(call[0], int(call[1]), dtype, device)[0].spec
     return differentiate_gradients(spec, dtype, draw_seed(spec, device), tensors, weights, wanted)
 
 
@@ -152,7 +153,8 @@ _define(
 _define(
     "backward",
     "(Tensor x, Tensor params, Tensor upstream, Tensor ticket, str model,"
-    " SymInt active_levels, str kept_for, ScalarType dtype, bool[2] wanted) -> (Tensor, Tensor)",
+    " SymInt active_levels, str kept_for, bool[2] wanted, ScalarType? dtype=None)"
+    " -> (Tensor, Tensor)",
     _gradient_shapes,
     _save_of_backward,
     _differentiate_backward,
@@ -161,6 +163,6 @@ _define(
     "second_order",
     "(Tensor x, Tensor params, Tensor upstream, Tensor directions,"
     " Tensor? value_upstream, Tensor ticket, str model, SymInt active_levels, str kept_for,"
-    " ScalarType dtype, bool[3] wanted) -> (Tensor, Tensor, Tensor)",
+    " bool[3] wanted, ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)",
     _gradient_shapes,
 )

@@ -92,10 +92,10 @@ def backward(
     model: str,
     active_levels: int,
     kept_for: str,
-    dtype: torch.dtype,
     wanted: Sequence[bool],
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
-    call = _Call(x, params, model, active_levels, dtype, kept_for)
+    call = _Call(x, params, model, active_levels, dtype or upstream.dtype, kept_for)
     runner, tensors = call.runner, (x, params)
     upstream = call.checked(upstream, runner.spec.n_outputs, upstream.dtype)
     kept = call.kept(ticket, by_inputs=wanted[0])
@@ -123,10 +123,10 @@ def second_order(
     model: str,
     active_levels: int,
     kept_for: str,
-    dtype: torch.dtype,
     wanted: Sequence[bool],
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
-    call = _Call(x, params, model, active_levels, dtype, kept_for)
+    call = _Call(x, params, model, active_levels, dtype or upstream.dtype, kept_for)
     spec = call.runner.spec
     upstream = call.checked(upstream, spec.n_outputs, upstream.dtype)
     directions = call.checked(directions, spec.n_inputs, x.dtype)

@@ -1,4 +1,4 @@
-"""`Trainer.step` gives a batch its gradients, as the loss's `backward()` would."""
+"""`Trainer.step` gives inputs their gradient, as the loss's `backward()` would."""
 
 import copy
 import math
@@ -15,14 +15,12 @@ RELATIVE = {"otype": "RelativeL2"}
 
 def check(model, x, targets, pdf, optimizer=ADAM):
     plain = fusefield.Trainer(copy.deepcopy(model), RELATIVE, optimizer)
-    tracked = [each for each in (x, targets, pdf) if each is not None and each.requires_grad]
     loss = fusefield.Loss(RELATIVE)(model(x).float(), targets, pdf)
-    want = torch.autograd.grad(1024 * loss, tracked)  # scaled, for half outputs
+    (want,) = torch.autograd.grad(1024 * loss, x)  # scaled, for half outputs
     trainer = fusefield.Trainer(model, RELATIVE, optimizer)
     found = trainer.step(x, targets, pdf)
     assert not found.requires_grad and model.params.grad is None
-    for tensor, gradient in zip(tracked, want, strict=True):
-        assert relative_error(1024 * tensor.grad, gradient.double()) < 2e-3
+    assert relative_error(1024 * x.grad, want.double()) < 2e-3
     with torch.no_grad():
         torch.testing.assert_close(found, plain.step(x, targets, pdf), rtol=1e-4, atol=0)
     for name, state in whole_state(plain).items():
@@ -37,14 +35,12 @@ def test_on_the_kernels(any_gpu, width):
     check(build(any_gpu, 3, grid(), mlp(width, 1)), x, targets, None)
 
 
-@pytest.mark.parametrize("tracked", ["x", "t", "p", "xtp"])
 @pytest.mark.parametrize("optimizer", ["Adam", "EMA"])
-def test_each_part_of_the_batch(tracked, optimizer):
+def test_targets_and_pdf_stay_constants(optimizer):
     torch.manual_seed(0)
     parts = torch.rand(50, 2).double(), torch.rand(50, 3), torch.rand(50, 3) + 0.5
-    for name, part in zip("xtp", parts, strict=True):
-        part.requires_grad_(name in tracked)
-    check(small_field(), *parts, OPTIMIZERS[optimizer])
+    check(small_field(), *(part.requires_grad_() for part in parts), OPTIMIZERS[optimizer])
+    assert parts[1].grad is parts[2].grad is None
 
 
 def test_latent_codes_learn_what_the_network_cannot():
@@ -63,11 +59,10 @@ def test_latent_codes_learn_what_the_network_cannot():
 def test_gradients_add_up_and_a_skipped_step_adds_nothing():
     trainer = fusefield.Trainer(small_field(), L2, ADAM | {"learning_rate": 0})
     leaf, targets = batch(trainer, 0)
-    x = leaf.requires_grad_().sin()
-    trainer.step(x, targets)
+    trainer.step(leaf.requires_grad_().sin(), targets)
     once = leaf.grad.clone()
-    trainer.step(x, targets * math.nan)
-    trainer.step(x, targets)
+    trainer.step(leaf.sin(), targets * math.nan)
+    trainer.step(leaf.sin(), targets)
     assert once.any() and torch.equal(leaf.grad, 2 * once) and trainer.skipped_steps == 1
 
 
