@@ -41,7 +41,10 @@ def test_large_outputs_are_finite(default_gpu):
     before = network(x).detach().double()
     for layer in network.layers:
         layer.weight.data.mul_(1024)
-    assert network(x).abs().max() > 65504 and relative_error(network(x), 2**20 * before) < 1e-3
+    assert (
+        network(x).abs().max() > 65504
+        and relative_error(network(x).detach(), 2**20 * before) < 1e-3
+    )
     encoding = build(default_gpu, 2, IDENTITY | {"scale": 2**20}, dtype=None)
     assert torch.equal(encoding(x), 2**20 * x)
 
