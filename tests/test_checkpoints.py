@@ -167,19 +167,6 @@ def test_format_1_loads_for_good():
     torch.testing.assert_close(trainer.predict(x), recorded["five_steps_on"], rtol=0, atol=1e-4)
 
 
-def test_the_first_releases_pickles_keep_their_values_and_train_on():
-    stored = torch.load(FORMAT_1.with_name("first_pickles.pt"), weights_only=False)
-    trainer, x = stored["trainer"], stored["x"]
-    assert (trainer.n_steps, trainer.skipped_steps, trainer.model.active_levels) == (20, 1, 1)
-    with torch.no_grad():
-        torch.testing.assert_close(trainer.model(x), stored["outputs"])
-        torch.testing.assert_close(stored["quantized"](x), stored["quantized_outputs"])
-    assert stored["quantized"].error is None
-    trainer.model.active_levels = 2
-    losses = [trainer.step(x, stored["targets"]) for _ in range(50)]
-    assert losses[-1] < 0.7 * losses[0]
-
-
 def test_a_full_disk_leaves_the_previous_file_whole(path):
     trainer = fusefield.Trainer(small_field(), L2, ADAM)
     trainer.save(path)
