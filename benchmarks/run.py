@@ -18,15 +18,15 @@ import torch
 
 import fusefield
 from checking import WrongResult, largest_error
-from fusefield.cuda import passes
 from fusefield.cuda.device import device_for
+from fusefield.cuda.fused import passes
+from fusefield.cuda.fused.mlp import can_fuse
 from fusefield.cuda.launch import Launch
-from fusefield.cuda.mlp import can_fuse
-from fusefield.cuda.workspace import Workspace
+from fusefield.cuda.planning.workspace import Workspace
 from fusefield.specs.loss import parse_loss
 from fusefield.specs.model import parse_encoding_model, parse_network_model
 from fusefield.specs.optimizer import AdamSpec, parse_optimizer
-from plain import PlainModel, PlainTrainer
+from pytorch_baseline import PlainModel, PlainTrainer
 from sweep import sweep_cases
 from timing import (
     WORKLOADS,

@@ -13,9 +13,9 @@ from torch import Tensor
 
 import fusefield
 from fusefield.cuda.device import device_for
-from fusefield.cuda.gemm import Gemm
 from fusefield.cuda.launch import Launch, Slot
-from fusefield.cuda.layers import plain_activation, unscale
+from fusefield.cuda.layered.gemm import Gemm
+from fusefield.cuda.layered.layers import plain_activation, unscale
 from timing import N_BATCHES, Call, microseconds, module_calls
 
 BATCH = 2**18

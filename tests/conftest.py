@@ -12,7 +12,6 @@ from fusefield import backend
 from fusefield.cuda import headers
 from fusefield.cuda.architectures import limits_of
 from fusefield.cuda.device import Device
-from fusefield.runners import Runner
 
 N_EMULATED_MULTIPROCESSORS = 3
 
@@ -74,8 +73,6 @@ def _serve(name, monkeypatch):
         "device_for",
         lambda device: gpu.runtime if device.type == gpu.device.type else None,
     )
-    if gpu.emulated:  # it runs only some of the products
-        monkeypatch.setattr(backend, "LayeredRunner", lambda spec, dtype, _: Runner(spec, dtype))
     for owner, function in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
         monkeypatch.setattr(owner, function, _poisoned(getattr(owner, function)))
     return gpu
@@ -109,6 +106,6 @@ def _poisoned(allocate):
 @pytest.fixture
 def test_kernels():
     """Lets launches name the files in tests/kernels."""
-    headers.SEARCH_PATH.append(Path(__file__).parent / "kernels")
+    headers.SEARCH_PATH.append(Path(__file__).parent / "support" / "kernels")
     yield
     headers.SEARCH_PATH.pop()

@@ -6,7 +6,7 @@ from fusefield.loss import Loss
 from fusefield.modules import Encoding, Network, NetworkWithInputEncoding
 from fusefield.optimizer import Optimizer
 from fusefield.quantization import QuantizedModel, quantize
-from fusefield.snapshots import load_snapshot, save_snapshot
+from fusefield.snapshots.files import load_snapshot, save_snapshot
 from fusefield.trainer import Trainer
 from fusefield.user_kernel import compile_kernel
 

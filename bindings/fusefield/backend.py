@@ -1,20 +1,23 @@
-"""Which implementation serves a tensor's device."""
+"""The one place that chooses between the GPU's kernels, the CPU's and the reference."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from fusefield._native import getenv
 from fusefield.cpu.borrowed import has_blas
-from fusefield.cpu.runner import CpuRunner
+from fusefield.cpu.kernels import CpuKernels
 from fusefield.cuda import cutlass
 from fusefield.cuda.device import Device, device_for
-from fusefield.cuda.layered_runner import LayeredRunner
-from fusefield.cuda.mlp import can_fuse
-from fusefield.cuda.model import missing_kernel
-from fusefield.cuda.model_runner import ModelRunner
+from fusefield.cuda.fused.kernels import FusedKernels, missing_kernel
+from fusefield.cuda.fused.mlp import can_fuse
+from fusefield.cuda.layered.kernels import LayeredKernels
+from fusefield.cuda.layered.quantized import QuantizedKernels, has_kernels
 from fusefield.errors import ConfigError
-from fusefield.runners import Runner
+from fusefield.kernels import Kernels
 from fusefield.specs.model import ModelSpec
 
 _UNBUILT = (
@@ -22,6 +25,14 @@ _UNBUILT = (
     " install it again where pip can fetch nvidia-cutlass"
 )
 _NO_BLAS = "networks on the CPU, because this build of PyTorch exports no BLAS"
+
+
+class Implementations(NamedTuple):
+    """Of one operation, with the same arguments. That for a GPU takes its `Device` first."""
+
+    reference: Callable[..., Any]
+    cuda: Callable[..., Any]
+    cpu: Callable[..., Any] | None = None
 
 
 def forced_backend() -> str | None:
@@ -42,35 +53,69 @@ def kernel_device(device: torch.device) -> Device | None:
     return gpu
 
 
-def serves_natively(device: torch.device) -> bool:
-    """Whether the CPU back end serves float32 tensors on `device`."""
-    return device.type == "cpu" and forced_backend() != "reference" and not kernel_device(device)
+def choose(among: Implementations, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
+    if dtype is torch.float64:
+        return among.reference
+    if gpu := kernel_device(device):
+        return partial(among.cuda, gpu)
+    return among.cpu if among.cpu and _is_native(device) else among.reference
 
 
-def choose_runner(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Runner:
+def switches(dtype: torch.dtype | None) -> tuple[str | None, bool]:
+    """All that `choose_kernels` reads besides its arguments, as a key for its results."""
+    return getenv("FUSEFIELD_BACKEND"), dtype is torch.float32 and _allows_tf32()
+
+
+def choose_kernels(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Kernels | None:
+    """None leaves the model to the reference."""
+    if gpu := kernel_device(device):
+        missing = missing_kernel(spec, dtype, gpu.limits)
+        if missing is None:
+            if spec.network is None or can_fuse(spec.network, dtype, gpu.limits):
+                return FusedKernels(spec, dtype, gpu)
+            if cutlass.is_bundled():
+                return LayeredKernels(spec, dtype, gpu, tf32=switches(dtype)[1])
+        _explain_fallback("cuda", missing, _UNBUILT)
+    elif _is_native(device):
+        # Half precision would only slow a CPU down. Those who ask for it get a GPU's rounding.
+        missing = None if dtype is torch.float32 else str(dtype)
+        if missing is None and (spec.network is None or has_blas()):
+            return CpuKernels(spec)
+        _explain_fallback("cpu", missing, _NO_BLAS)
+    return None
+
+
+def choose_quantized_kernels(
+    spec: ModelSpec, dtype: torch.dtype, device: torch.device
+) -> QuantizedKernels | None:
     gpu = kernel_device(device)
-    if gpu is None:
-        return _choose_for_cpu(spec, dtype) if serves_natively(device) else Runner(spec, dtype)
-    missing = missing_kernel(spec, dtype, gpu.limits)
-    if missing is None:
-        if spec.network is None or can_fuse(spec.network, dtype, gpu.limits):
-            return ModelRunner(spec, dtype, gpu)
-        if cutlass.is_bundled():
-            return LayeredRunner(spec, dtype, gpu)
-    return _fall_back(spec, dtype, "cuda", missing, _UNBUILT)
+    if gpu and has_kernels(spec, dtype, gpu.limits):
+        return QuantizedKernels(spec, dtype, gpu, device)
+    if forced_backend() == "cuda":
+        raise ConfigError(
+            f"FUSEFIELD_BACKEND is cuda, but {device} has no kernels for this model in"
+            f" {dtype}. float8 needs compute capability 8.9; torch.int8 runs on all"
+        )
+    if forced_backend() == "cpu":
+        raise ConfigError(
+            "FUSEFIELD_BACKEND is cpu, but quantised models have no kernels for the CPU:"
+            " unset it, and they run on the reference"
+        )
+    return None
 
 
-def _choose_for_cpu(spec: ModelSpec, dtype: torch.dtype) -> Runner:
-    # Half precision would only slow a CPU down. Those who ask for it get a GPU's rounding.
-    missing = None if dtype is torch.float32 else dtype
-    if missing is None and (spec.network is None or has_blas()):
-        return CpuRunner(spec)
-    return _fall_back(spec, dtype, "cpu", missing, _NO_BLAS)
+def _is_native(device: torch.device) -> bool:
+    return device.type == "cpu" and forced_backend() != "reference"
 
 
-def _fall_back(
-    spec: ModelSpec, dtype: torch.dtype, backend: str, missing: object, unbuilt: str
-) -> Runner:
+def _allows_tf32() -> bool:
+    # Every way of setting PyTorch's switch shows in the newer name, whereas the older refuses some.
+    matmul = torch.backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)
+    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
+
+
+def _explain_fallback(backend: str, missing: str | None, unbuilt: str) -> None:
     """`missing` is what `backend` never serves. If it is None, this installation is to blame."""
     if forced_backend() == backend:
         raise ConfigError(
@@ -78,4 +123,3 @@ def _fall_back(
         )
     if missing is None:
         warnings.warn(f"plain PyTorch runs {unbuilt}", stacklevel=1)
-    return Runner(spec, dtype)

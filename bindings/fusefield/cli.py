@@ -143,7 +143,7 @@ def _info(arguments: Namespace) -> int:
 
 
 def _doctor(_: Namespace) -> int:
-    from fusefield import doctor
+    from fusefield.tasks import doctor
 
     return doctor.main()
 

@@ -1,4 +1,4 @@
-"""What a back end offers to autograd."""
+"""The one interface of a back end."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from torch import Tensor
 
 from fusefield.reference.derivatives import differentiate_gradients
 from fusefield.reference.grid import Seed
+from fusefield.specs.loss import LossSpec
 from fusefield.specs.model import ModelSpec
+from fusefield.specs.optimizer import AdamSpec
+from fusefield.specs.param_layout import ParamLayout
 
 
 class SecondOrder(NamedTuple):
@@ -25,15 +28,57 @@ class SecondOrder(NamedTuple):
     value_upstream: Tensor | None = None
 
 
+class Batch(NamedTuple):
+    x: Tensor
+    targets: Tensor
+    pdf: Tensor | None
+    seed: Seed  # of stochastic interpolation
+
+
+class AdamState(NamedTuple):
+    spec: AdamSpec
+    layout: ParamLayout
+    addresses: tuple[
+        int, ...
+    ]  # of the step count, the rate, both moments and the counts of updates
+
+
+class TrainingStep(ABC):
+    """Takes float32 tensors that are checked, contiguous, aligned and not empty.
+
+    `params` may require a gradient. The loss is a new 0-d float32 tensor. Nothing here may wait
+    for a GPU.
+    """
+
+    max_adam_samples = 0  # the largest batch that `step_with_adam` takes
+
+    @abstractmethod
+    def loss_and_gradient(self, batch: Batch, params: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean loss and its gradient by `params`, with any Inf or NaN left in them.
+
+        The caller may overwrite the gradient, and is done with it before the next call.
+        """
+
+    def step_with_adam(
+        self, batch: Batch, params: Tensor, adam: AdamState, status: Tensor
+    ) -> Tensor:
+        """Updates `params` and Adam's state while it finds the gradient, and returns the loss.
+
+        It notes in `status`, that of reference/step_status.py, whether loss and gradient are
+        finite. If they are not, nothing else changes.
+        """
+        raise NotImplementedError
+
+
 class Kernels(ABC):
     """A model's passes, on matrices that are checked, contiguous and aligned.
 
     `x` and `params` are float32. `kept` is whatever `forward` returned beside the outputs.
     """
 
+    backend: str
     spec: ModelSpec
     dtype: torch.dtype
-    params_went_to_grad = False  # whether a caller has asked `autograd.grad` for their gradient
 
     @abstractmethod
     def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
@@ -79,3 +124,7 @@ class Kernels(ABC):
         weights = scalar.value_upstream, scalar.directions, None
         tensors = x, params, scalar.upstream
         return differentiate_gradients(self.spec, self.dtype, seed, tensors, weights, wanted)
+
+    def training_step(self, loss: LossSpec, adam: AdamSpec | None) -> TrainingStep | None:
+        """A faster step than autograd's, if there is one. It may apply `adam` itself."""
+        return None

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusefield import backend
-from fusefield.cuda import loss as kernels
+from fusefield.autodiff.operation import Operation
+from fusefield.backend import Implementations
+from fusefield.cuda.device import Device
+from fusefield.cuda.updates import loss as kernels
 from fusefield.reference import loss as reference
 from fusefield.specs.loss import LossSpec, parse_loss
-from fusefield.tracing import needs_plain_operations
+
+_Results = tuple[Tensor, Tensor]
 
 
 class Loss(torch.nn.Module):
@@ -28,12 +31,7 @@ class Loss(torch.nn.Module):
 
     def forward(self, prediction: Tensor, target: Tensor, pdf: Tensor | None = None) -> Tensor:
         _check(self.spec, prediction, target, pdf)
-        # The kernels differentiate with respect to the prediction alone.
-        wants_others = target.requires_grad or (pdf is not None and pdf.requires_grad)
-        if wants_others or needs_plain_operations():
-            return reference.value_and_gradient(self.spec, prediction, target, pdf)[0].float()
-        loss: Tensor = _LossFunction.apply(self.spec, prediction, target, pdf)  # type: ignore[no-untyped-call]
-        return loss
+        return _LOSS(prediction, target, pdf, self.spec.otype)
 
     def extra_repr(self) -> str:
         return self.spec.otype
@@ -45,37 +43,35 @@ def value_and_gradient(
     """The loss and its gradient with respect to the prediction, in float32, outside autograd."""
     _check(spec, prediction, target, pdf)
     with torch.no_grad():
-        value, gradient = _evaluate(spec, prediction, target, pdf)
+        value, gradient = _LOSS.run(prediction, target, pdf, spec.otype)
     return value, gradient.float()
 
 
-class _LossFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, spec: LossSpec, prediction: Tensor, target: Tensor, pdf: Tensor | None
-    ) -> Tensor:
-        value, gradient = _evaluate(spec, prediction, target, pdf)
-        ctx.spec = spec
-        ctx.save_for_backward(prediction, target, pdf, gradient)
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor, None, None]:
-        prediction, target, pdf, gradient = ctx.saved_tensors
-        if torch.is_grad_enabled():  # a second derivative may follow
-            gradient = reference.value_and_gradient(ctx.spec, prediction, target, pdf)[1]
-        # A loss scale comes in before the rounding, so small gradients survive in half.
-        return None, (gradient * upstream).to(prediction.dtype), None, None
+def _by_reference(prediction: Tensor, target: Tensor, pdf: Tensor | None, otype: str) -> _Results:
+    value, gradient = reference.value_and_gradient(LossSpec(otype), prediction, target, pdf)
+    return value.float(), gradient.contiguous()
 
 
-def _evaluate(
-    spec: LossSpec, prediction: Tensor, target: Tensor, pdf: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    gpu = backend.kernel_device(prediction.device)
-    if gpu is not None and prediction.dtype != torch.float64 and prediction.numel() > 0:
-        return kernels.value_and_gradient(gpu, spec, prediction, target, pdf)
-    value, gradient = reference.value_and_gradient(spec, prediction, target, pdf)
-    return value.float(), gradient
+def _on_a_gpu(
+    gpu: Device, prediction: Tensor, target: Tensor, pdf: Tensor | None, otype: str
+) -> _Results:
+    return kernels.value_and_gradient(gpu, LossSpec(otype), prediction, target, pdf)
+
+
+def _gradients(
+    upstream: Tensor, kept: Sequence[Tensor], prediction: Tensor, *_: object
+) -> tuple[Tensor]:
+    # A loss scale comes in before the rounding, so small gradients survive in half.
+    return ((kept[0] * upstream).to(prediction.dtype),)
+
+
+_LOSS = Operation(
+    "loss",
+    "(Tensor prediction, Tensor target, Tensor? pdf, str otype) -> (Tensor, Tensor)",
+    Implementations(_by_reference, _on_a_gpu),
+    _gradients,
+    n_differentiable=1,
+)
 
 
 def _check(spec: LossSpec, prediction: Tensor, target: Tensor, pdf: Tensor | None) -> None:

@@ -9,32 +9,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from fusefield import capture
-from fusefield._native import getenv
-from fusefield.backend import choose_runner
-from fusefield.initialization import initial_params
-from fusefield.live_levels import LiveLevels
-from fusefield.members import FieldMembers
-from fusefield.operators import GraphModel
-from fusefield.plain.from_torch import network_from_torch
-from fusefield.runners import Runner
+from fusefield.autodiff.evaluator import Evaluator
+from fusefield.autodiff.operators.graph_model import GraphModel
+from fusefield.backend import switches
+from fusefield.base import capture
+from fusefield.base.live_levels import LiveLevels
+from fusefield.base.tensors import check_params, chosen_device
+from fusefield.base.torch_internals import (
+    disable_compiler,
+    is_dynamo_compiling,
+    metadata_of,
+    parameter_of,
+)
+from fusefield.base.tracing import HAS_OPERATORS, is_building_a_graph, is_transforming
+from fusefield.field.from_torch import network_from_torch
+from fusefield.field.initialization import initial_params
+from fusefield.field.module_tools import ModuleTools
 from fusefield.specs.mismatch import explain_size_mismatch
 from fusefield.specs.model import ModelSpec, parse_encoding_model, parse_network_model
 from fusefield.specs.releases import doubt_about, release_of
-from fusefield.tensors import check_params, chosen_device
-from fusefield.tracing import (
-    HAS_OPERATORS,
-    is_building_a_graph,
-    is_dynamo_compiling,
-    is_transforming,
-)
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class Module(FieldMembers):
+class Module(ModuleTools):
     """A function of [..., n_input_dims] with one flat parameter vector, `params`.
 
     `params` is read anew on every call, and computation follows its device.
@@ -82,14 +81,14 @@ class Module(FieldMembers):
     @property
     def backend(self) -> str:
         """What a call would run on now: "cuda", "cpu" or "reference"."""
-        return self._runner_for(self.params).backend
+        return self._evaluator_for(self.params).backend
 
     def forward(self, x: Tensor) -> Tensor:
-        params = self._current_params()
+        params = parameter_of(self, "params")
         if is_building_a_graph():
             return self._forward_in_graph(x, params)
-        runner = self._runner_for(params)
-        return runner(x, params, self._output_dtype_for(runner.dtype))
+        evaluator = self._evaluator_for(params)
+        return evaluator(x, params, self._output_dtype_for(evaluator.dtype))
 
     def value_and_gradient(self, x: Tensor, output: int = 0) -> tuple[Tensor, Tensor]:
         """The outputs, and the gradient of output number `output` by `x`, from one pass.
@@ -99,11 +98,13 @@ class Module(FieldMembers):
         n_outputs = self._spec.n_outputs
         if not -n_outputs <= operator.index(output) < n_outputs:
             raise IndexError(f"output is {output}, but the model has {n_outputs} outputs")
-        params = self._current_params()
+        params = parameter_of(self, "params")
         if is_building_a_graph():
             return self._value_and_gradient_in_graph(x, params, output)
-        runner = self._runner_for(params)
-        return runner.value_and_gradient(x, params, self._output_dtype_for(runner.dtype), output)
+        evaluator = self._evaluator_for(params)
+        return evaluator.value_and_gradient(
+            x, params, self._output_dtype_for(evaluator.dtype), output
+        )
 
     def extra_repr(self) -> str:
         sizes = f"n_input_dims={self._spec.n_inputs}, n_output_dims={self._spec.n_outputs}"
@@ -112,7 +113,7 @@ class Module(FieldMembers):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
         # These belong to this process.
-        return {**state, "_runners": {}, "_graph_model": None, "_live_levels": None}
+        return {**state, "_evaluators": {}, "_graph_model": None, "_live_levels": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -137,8 +138,8 @@ class Module(FieldMembers):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if hasattr(destination, "_metadata"):  # which tiny-cuda-nn's modules load and ignore
-            destination._metadata[prefix[:-1]]["trained_with"] = release_of(self._spec)
+        # tiny-cuda-nn's modules load this, and ignore it.
+        metadata_of(destination, prefix)["trained_with"] = release_of(self._spec)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
@@ -157,11 +158,6 @@ class Module(FieldMembers):
             warnings.warn(doubt, stacklevel=1)
             self._has_voiced_doubt = True
 
-    def _current_params(self) -> Tensor:
-        # Module.__getattr__ is slow, but only it sees parametrizations and replicas.
-        params = self._parameters.get("params")
-        return self.params if params is None else params
-
     def _dtype_for(self, params: Tensor) -> torch.dtype:
         if self._chosen_dtype:
             return self._chosen_dtype
@@ -173,18 +169,19 @@ class Module(FieldMembers):
         """Autograd would round the gradient of float16 outputs, and a mean's rounds to zero."""
         return torch.float32 if dtype is torch.float16 and not self._chosen_dtype else dtype
 
-    def _runner_for(self, params: Tensor) -> Runner:
-        device, forced = params.device, getenv("FUSEFIELD_BACKEND")
+    def _evaluator_for(self, params: Tensor) -> Evaluator:
+        device, chosen = params.device, self._chosen_dtype
         is_live = self._spec.n_levels > 0 and capture.is_capturing(device)
-        key = device, params.dtype, params.shape, self._chosen_dtype, forced, is_live
-        runner = self._runners.get(key)
-        if runner is None:
+        key = device, params.dtype, params.shape, chosen, switches(chosen), is_live
+        evaluator = self._evaluators.get(key)
+        if evaluator is None:
             check_params(params, self._spec.n_params)
             self._place_live_levels()
-            spec = self._live_levels.followed_by(self._spec, device) if is_live else self._spec
-            runner = choose_runner(spec, self._dtype_for(params), device)
-            self._runners[key] = runner
-        return runner
+            spec = self._spec
+            if is_live:
+                spec = spec.with_active_levels(spec.n_levels, self._live_levels.on(device))
+            evaluator = self._evaluators[key] = Evaluator.on(device, spec, self._dtype_for(params))
+        return evaluator
 
     def _forward_in_graph(self, x: Tensor, params: Tensor) -> Tensor:
         if is_dynamo_compiling() and not HAS_OPERATORS:
@@ -194,7 +191,7 @@ class Module(FieldMembers):
         output_dtype = self._output_dtype_for(dtype)
         if _operators_serve():
             return self._graph_model.evaluate(x, params, dtype, output_dtype)
-        return Runner(self._spec, dtype)(x, params, output_dtype)
+        return Evaluator(self._spec, dtype)(x, params, output_dtype)
 
     def _value_and_gradient_in_graph(
         self, x: Tensor, params: Tensor, output: int
@@ -208,7 +205,7 @@ class Module(FieldMembers):
         output_dtype = self._output_dtype_for(dtype)
         if _operators_serve():
             return self._graph_model.value_and_gradient(x, params, dtype, output_dtype, output)
-        return Runner(self._spec, dtype).value_and_gradient(x, params, output_dtype, output)
+        return Evaluator(self._spec, dtype).value_and_gradient(x, params, output_dtype, output)
 
 
 def _operators_serve() -> bool:
@@ -218,7 +215,7 @@ def _operators_serve() -> bool:
     return is_dynamo_compiling() or not torch.onnx.is_in_onnx_export()
 
 
-@_disable_dynamo  # unlike torch.compiler.disable, this imports the compiler only when called
+@disable_compiler
 def _needs_pytorch_2_11_to_join_a_graph(method: Callable[..., Any], *arguments: Any) -> Any:
     """With `fullgraph=True`, this name is all of ours that PyTorch's error shows."""
     warnings.warn(

@@ -8,15 +8,14 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor
-from torch._C._autograd import _profiler_enabled
-from torch._compile import _disable_dynamo
 
 from fusefield import optimizers
-from fusefield.capture import refuse_capture
+from fusefield.base.capture import refuse_capture
+from fusefield.base.torch_internals import disable_compiler
 from fusefield.modules import Module
 from fusefield.optimizers.rule import Rule, checked_rate, shortest_decimal
+from fusefield.optimizers.update import refresh_master
 from fusefield.specs.optimizer import parse_optimizer
-from fusefield.tracing import is_dynamo_compiling
 
 # A parameter's state is its rule's, and these two.
 _APPLIED_RATE = "lr"
@@ -77,14 +76,6 @@ class Optimizer(torch.optim.Optimizer):
                         self._update(param, param.grad, rate)
         return loss
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in torch.optim, but without 25 µs for a profiler's label unless one is running."""
-        if not set_to_none or is_dynamo_compiling() or _profiler_enabled():
-            super().zero_grad(set_to_none)
-        else:
-            for param in self._params():
-                param.grad = None
-
     @contextlib.contextmanager
     def inference_weights(self) -> Iterator[None]:
         """Puts the weights of EMA, Average or Lookahead into the model, for the while."""
@@ -133,7 +124,7 @@ class Optimizer(torch.optim.Optimizer):
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    @_disable_dynamo  # the compiler cannot follow kernels on raw pointers
+    @disable_compiler  # the compiler cannot follow kernels on raw pointers
     def _update(self, param: Tensor, gradient: Tensor, rate: float | Tensor) -> None:
         rule = self._rule(param)
         state = self.state[param]
@@ -154,9 +145,7 @@ class Optimizer(torch.optim.Optimizer):
 
         values = _flat(param, param.dtype)
         if param.dtype != rule.dtype:
-            master = state[_MASTER]
-            # Where the copy no longer rounds to the parameter, someone has written to that.
-            values = master.copy_(torch.where(master.to(param.dtype) == values, master, values))
+            values = refresh_master(state[_MASTER], values)
         rule.step(values, gradient, enabled)
         if values.data_ptr() == param.data_ptr():
             torch.autograd.graph.increment_version(param)  # kernels write behind autograd's back

@@ -7,16 +7,16 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fusefield.backend import forced_backend, kernel_device
-from fusefield.cuda.quantized_model import QuantizedKernels, has_kernels
-from fusefield.errors import ConfigError
+from fusefield.backend import choose_quantized_kernels, forced_backend
+from fusefield.base.tensors import as_dense, as_rows
+from fusefield.base.torch_internals import is_dynamo_compiling
+from fusefield.base.tracing import needs_plain_operations
+from fusefield.cuda.layered.quantized import QuantizedKernels
 from fusefield.modules import Module
 from fusefield.reference import quantized as reference
 from fusefield.reference.calibration import calibrate
 from fusefield.reference.model import evaluate
 from fusefield.reference.quantized import Quantized
-from fusefield.tensors import as_dense, as_rows
-from fusefield.tracing import is_dynamo_compiling, needs_plain_operations
 
 CANNOT_TRAIN = (
     "a quantised model has no gradients: train the model that it was made from, and quantize that"
@@ -139,20 +139,7 @@ class QuantizedModel(torch.nn.Module):
     def _kernels_for(self, device: torch.device) -> QuantizedKernels | None:
         key = device, forced_backend()
         if key not in self._kernels:
-            gpu, kernels = kernel_device(device), None
-            if gpu and has_kernels(self._spec, self.dtype, gpu.limits):
-                kernels = QuantizedKernels(self._spec, self.dtype, gpu, device)
-            elif forced_backend() == "cuda":
-                raise ConfigError(
-                    f"FUSEFIELD_BACKEND is cuda, but {device} has no kernels for this model in"
-                    f" {self.dtype}. float8 needs compute capability 8.9; torch.int8 runs on all"
-                )
-            elif forced_backend() == "cpu":
-                raise ConfigError(
-                    "FUSEFIELD_BACKEND is cpu, but quantised models have no kernels for the CPU:"
-                    " unset it, and they run on the reference"
-                )
-            self._kernels[key] = kernels
+            self._kernels[key] = choose_quantized_kernels(self._spec, self.dtype, device)
         return self._kernels[key]
 
 

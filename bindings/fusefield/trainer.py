@@ -10,22 +10,25 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fusefield import checkpoint, checkpoint_file, optimizers
-from fusefield.autograd_step import AutogradStep
-from fusefield.capture import refuse_capture
-from fusefield.config.plain import plain_copy
-from fusefield.fused_step import FusedStep
+from fusefield import optimizers
+from fusefield.autodiff.evaluator import Evaluator
+from fusefield.base.capture import refuse_capture
+from fusefield.base.tensors import as_dense, as_rows
+from fusefield.base.torch_internals import is_dynamo_compiling, parameter_of
+from fusefield.base.tracing import outside_the_graph
+from fusefield.config.json_copy import json_copy
+from fusefield.kernels import Batch, TrainingStep
 from fusefield.modules import Module
 from fusefield.optimizers.guard import Guard
+from fusefield.optimizers.update import refresh_master
 from fusefield.quantization import CANNOT_TRAIN, QuantizedModel
-from fusefield.ranks import Ranks, digest
-from fusefield.reference.grid import SAMPLE_SALT, Seed
-from fusefield.runners import Runner
+from fusefield.reference.grid import SAMPLE_SALT
 from fusefield.specs.loss import parse_loss
 from fusefield.specs.optimizer import parse_optimizer
-from fusefield.stalls import stalled_error
-from fusefield.tensors import as_dense, as_rows
-from fusefield.tracing import is_dynamo_compiling, outside_the_graph
+from fusefield.training import checkpoint, checkpoint_file
+from fusefield.training.autograd_step import AutogradStep
+from fusefield.training.ranks import Ranks, digest
+from fusefield.training.stalls import stalled_error
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -43,8 +46,8 @@ class Trainer:
     """
 
     # Made by `_follow`, for the model as it is then.
-    _runner: Runner | None = None
-    _kernels: FusedStep
+    _evaluator: Evaluator | None = None
+    _step: TrainingStep
     _adam: optimizers.Adam
     _max_adam_samples: int
 
@@ -68,8 +71,8 @@ class Trainer:
         self._loss = parse_loss(loss_config)
         self._loss.check_width(spec.n_outputs)
         optimizer = parse_optimizer(optimizer_config)
-        self._loss_config = plain_copy(loss_config, "loss")
-        self._optimizer_config = plain_copy(optimizer_config, "optimizer")
+        self._loss_config = json_copy(loss_config, "loss")
+        self._optimizer_config = json_copy(optimizer_config, "optimizer")
         self._ranks = None if process_group is None else Ranks(process_group)
         first_seed = digest(model.seed % 2**64, n_bytes=_SEED_BITS // 8)
         if self._ranks:
@@ -77,7 +80,7 @@ class Trainer:
             self._ranks.require_same(setup, "their model, loss or optimizer", params.device)
             self._ranks.copy_from_first(params)
             first_seed = self._ranks.value_of_first(first_seed, params.device)
-        self._master: Tensor | None = None  # half parameters in float32, so small updates add up
+        self._master: Tensor | None = None  # half parameters in float32
         with torch.inference_mode(False):  # state must stay writable
             self._rule = optimizers.create(
                 optimizer, spec.n_params, spec.matrices, as_dense(params)
@@ -114,11 +117,11 @@ class Trainer:
         """
         if is_dynamo_compiling():
             return outside_the_graph(Trainer.step, self, inputs, targets, pdf)  # fused already
-        params = self.model._current_params()
-        runner = self.model._runner_for(params)
-        if runner is not self._runner:
-            self._follow(runner, params)
-        spec, device = runner.spec, params.device
+        params = parameter_of(self.model, "params")
+        evaluator = self.model._evaluator_for(params)
+        if evaluator is not self._evaluator:
+            self._follow(evaluator, params)
+        spec, device = evaluator.spec, params.device
         x = as_rows(inputs, spec.n_inputs, device, "inputs")
         y = as_rows(targets, spec.n_outputs, device, "targets")
         n_samples = x.shape[0]
@@ -127,38 +130,38 @@ class Trainer:
         if not (n_samples or self._ranks):
             return torch.zeros((), dtype=torch.float32, device=device)
 
-        master = as_dense(params)
-        if master is not params:
-            master = self._with_lost_digits(master.detach(), params.detach())
-        x, y = as_dense(x), as_dense(y)
+        kept = self._master
+        master = as_dense(params) if kept is None else refresh_master(kept, params.detach())
         seed = self._next_seed() if spec.is_stochastic else 0
-        if x.requires_grad and torch.is_grad_enabled():
-            loss = self._step_after_gradient(x, y, pdf, master.detach(), seed, runner)
+        batch = Batch(as_dense(x), as_dense(y), pdf, seed)
+        if batch.x.requires_grad and torch.is_grad_enabled():
+            loss = self._step_after_gradient(batch, master.detach(), tracking=evaluator)
         elif not 0 < n_samples <= self._max_adam_samples:
-            loss = self._step_after_gradient(x, y, pdf, master.detach(), seed)
+            loss = self._step_after_gradient(batch, master.detach())
         elif self._rule is self._adam:
-            status = self._guard.status
-            loss = self._kernels.step_with_adam(x, y, pdf, master, seed, self._adam, status)
+            loss = self._step.step_with_adam(
+                batch, master, self._adam.for_kernels(), self._guard.status
+            )
         else:
-            loss = self._step_around_adam(x, y, pdf, master, seed)
+            loss = self._step_around_adam(batch, master)
         # Autograd cannot see a kernel's writes, and must refuse graphs from before them.
         increment_version(master)
         if master is not params:
             self._write_back(master, params.detach())
         if self._guard.has_stalled():
-            raise stalled_error(runner, self._loss, params, (x, y, pdf), bool(self._ranks))
+            raise stalled_error(evaluator, self._loss, params, batch, bool(self._ranks))
         return loss
 
     def predict(self, inputs: Tensor) -> Tensor:
         """float32 outputs, from the optimizer's averaged weights if it keeps any."""
         if is_dynamo_compiling():
             return outside_the_graph(Trainer.predict, self, inputs)
-        params = self.model._current_params()
-        runner = self.model._runner_for(params)
-        if runner is not self._runner:
-            self._follow(runner, params)
+        params = parameter_of(self.model, "params")
+        evaluator = self.model._evaluator_for(params)
+        if evaluator is not self._evaluator:
+            self._follow(evaluator, params)
         averaged = self._rule.inference_params(params)
-        return runner(inputs, params if averaged is None else averaged, torch.float32, False)
+        return evaluator(inputs, params if averaged is None else averaged, torch.float32, False)
 
     def save(self, path: str | os.PathLike[str], metadata: Mapping[str, Any] | None = None) -> None:
         """Writes all that `load` needs to carry on. A failure leaves an older file as it was.
@@ -166,8 +169,8 @@ class Trainer:
         `metadata` is the caller's own, in JSON's values. By default it is `self.metadata`.
         """
         model = self.model
-        params = model._current_params().detach()
-        model._runner_for(params)  # checks their size
+        params = parameter_of(model, "params").detach()
+        model._evaluator_for(params)  # checks their size
         header = checkpoint.Header(
             kind=checkpoint.kind_of(model),
             spec=model._spec,
@@ -184,7 +187,7 @@ class Trainer:
         )
         self._place_state(params)
         if self._master is not None:
-            params = self._with_lost_digits(params.float(), params)
+            params = refresh_master(self._master, params)
         checkpoint_file.write(path, header.description(), checkpoint.tensors_of(params, self._rule))
 
     @classmethod
@@ -216,23 +219,24 @@ class Trainer:
         return trainer
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_runner": None, "_kernels": None}
+        return {**self.__dict__, "_evaluator": None, "_step": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         with torch.inference_mode(False):  # the first release stored an int
             self._seed_counter = torch.as_tensor(state["_seed_counter"], device=self._rule.device)
 
-    def _follow(self, runner: Runner, params: Tensor) -> None:
+    def _follow(self, evaluator: Evaluator, params: Tensor) -> None:
         """Catches up with a model whose device, precision, levels or back end have changed."""
         self._place_state(params.detach())
-        rule = self._rule
-        self._kernels = runner.fused_step(self._loss, rule) or AutogradStep(runner, self._loss)
-        self._max_adam_samples = 0
-        if rule.accepts_deferred_gradient and not self._ranks:
-            self._adam = optimizers.deferred_adam(rule)
-            self._max_adam_samples = self._kernels.max_adam_samples
-        self._runner = runner
+        adam = None
+        if self._rule.accepts_deferred_gradient and not self._ranks:
+            self._adam = optimizers.deferred_adam(self._rule)
+            adam = self._adam.spec
+        own = evaluator.kernels.training_step(self._loss, adam) if evaluator.kernels else None
+        self._step = own or AutogradStep(evaluator, self._loss)
+        self._max_adam_samples = self._step.max_adam_samples if adam else 0
+        self._evaluator = evaluator
 
     @torch.inference_mode(False)
     def _place_state(self, params: Tensor) -> None:
@@ -249,13 +253,7 @@ class Trainer:
         self._guard, self._master = guard, master
         self._seed_counter = self._seed_counter.to(device)
 
-    def _with_lost_digits(self, widened: Tensor, params: Tensor) -> Tensor:
-        kept = self._master
-        if kept is None:
-            return widened
-        # Where the copy no longer rounds to the parameter, someone has written to that.
-        return torch.where(kept.to(params.dtype) == params, kept, widened, out=kept)
-
+    @torch.no_grad()
     def _write_back(self, master: Tensor, params: Tensor) -> None:
         if params.dtype is torch.float64:  # a skipped step must not even round them
             master = torch.where(self._guard.enabled != 0, master, params)
@@ -267,35 +265,27 @@ class Trainer:
         rank = self._ranks.rank if self._ranks else 0
         return seed + digest(rank, n_bytes=4) if rank else seed
 
-    def _step_around_adam(
-        self, x: Tensor, y: Tensor, pdf: Tensor | None, master: Tensor, seed: Seed
-    ) -> Tensor:
-        losses = []
+    def _step_around_adam(self, batch: Batch, master: Tensor) -> Tensor:
+        losses, status = [], self._guard.status
 
         def apply(adam: optimizers.Adam) -> None:
-            status = self._guard.status
-            losses.append(self._kernels.step_with_adam(x, y, pdf, master, seed, adam, status))
+            losses.append(self._step.step_with_adam(batch, master, adam.for_kernels(), status))
 
         self._rule.step(master, apply, self._guard.enabled)
         return losses[0]
 
     def _step_after_gradient(
-        self,
-        x: Tensor,
-        y: Tensor,
-        pdf: Tensor | None,
-        master: Tensor,
-        seed: Seed,
-        tracking: Runner | None = None,
+        self, batch: Batch, master: Tensor, tracking: Evaluator | None = None
     ) -> Tensor:
-        """With a `tracking` runner, `x` gets its gradient too."""
-        n_samples, guard = x.shape[0], self._guard
+        """With a `tracking` evaluator, the inputs get their gradient too."""
+        n_samples, guard = batch.x.shape[0], self._guard
         dL_dx = None
         if n_samples and tracking:
-            step = AutogradStep(tracking, self._loss)
-            loss, gradient, dL_dx = step.loss_and_gradients(x, y, pdf, master, seed)
+            loss, gradient, dL_dx = AutogradStep(tracking, self._loss).loss_and_gradients(
+                batch, master
+            )
         elif n_samples:
-            loss, gradient = self._kernels.loss_and_gradient(x, y, pdf, master, seed)
+            loss, gradient = self._step.loss_and_gradient(batch, master)
         else:
             loss, gradient = master.new_zeros(()), torch.zeros_like(master)
         if self._ranks:
@@ -305,7 +295,7 @@ class Trainer:
         if not n_samples:  # the other ranks may have had none either
             guard.enabled.mul_(n_joined > 0)
         if dL_dx is not None:
-            x.backward(dL_dx.where(guard.enabled != 0, 0))
+            batch.x.backward(dL_dx.where(guard.enabled != 0, 0))
         self._rule.step(master, gradient, guard.enabled)
         return loss
 

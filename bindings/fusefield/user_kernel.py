@@ -16,7 +16,7 @@ from torch.autograd.graph import increment_version
 from fusefield.cuda import nvrtc
 from fusefield.cuda.architectures import OLDEST
 from fusefield.cuda.device import device_for
-from fusefield.cuda.device_function import require_identifier
+from fusefield.cuda.fused.device_function import require_identifier
 from fusefield.cuda.launch import Int64, Launch, ceil_div
 from fusefield.errors import KernelError
 
@@ -99,7 +99,13 @@ class CompiledKernel:
             raise ValueError(f"{self._name} needs tensors on one NVIDIA GPU, but got {found}")
         blocks = ceil_div(n_threads, block_size), 1
         launch = _UserLaunch(
-            self._entry, self._source, blocks, block_size, words, shared_bytes, starts_early=False
+            self._entry,
+            self._source,
+            blocks,
+            block_size,
+            {"words": words},
+            shared_bytes,
+            starts_early=False,
         )
         gpu.run(gpu.plan([launch]))
         for parameter, argument in zip(self._parameters, arguments, strict=True):

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusefield.backend import choose_runner, forced_backend
-from fusefield.initialization import initial_params
-from fusefield.operators import GraphModel
-from fusefield.runners import Runner
+from fusefield.autodiff.evaluator import Evaluator
+from fusefield.autodiff.operators.graph_model import GraphModel
+from fusefield.backend import switches
+from fusefield.base.tensors import as_rows, check_params
+from fusefield.base.tracing import HAS_OPERATORS, is_building_a_graph
+from fusefield.field.initialization import initial_params
 from fusefield.specs.model import ModelSpec
-from fusefield.tensors import as_rows, check_params
-from fusefield.tracing import HAS_OPERATORS, is_building_a_graph
 from tinycudann._hyperparams import describe
 from tinycudann._precision import Precision, dtype_of, precision_of
 
@@ -39,7 +39,7 @@ class NativeModule:
         if spec.network:
             network = replace(spec.network, n_outputs=spec.network.n_padded_outputs)
             self._padded_spec = replace(spec, network=network)
-        self._runners: dict[object, Runner] = {}
+        self._evaluators: dict[object, Evaluator] = {}
         self._graph_model = GraphModel(self._padded_spec)
 
     def n_input_dims(self) -> int:
@@ -73,10 +73,10 @@ class NativeModule:
             return self._graph_model.evaluate(input, params, dtype, dtype)
         check_params(params, self.n_params())
         rows = as_rows(input, self.n_input_dims(), params.device, "the input")
-        key = params.device, forced_backend()
-        if key not in self._runners:
-            self._runners[key] = choose_runner(self._padded_spec, dtype, params.device)
-        return self._runners[key](rows, params, dtype)
+        key = params.device, switches(dtype)
+        if key not in self._evaluators:
+            self._evaluators[key] = Evaluator.on(params.device, self._padded_spec, dtype)
+        return self._evaluators[key](rows, params, dtype)
 
     def fwd(self, input: Tensor, params: Tensor) -> tuple[Context, Tensor]:
         with torch.no_grad():

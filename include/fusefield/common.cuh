@@ -10,6 +10,16 @@
 #include "fusefield/ptx/sync.cuh"
 #include "fusefield/types.cuh"
 
+// Holds a member of a kernel's `Args` to the place where the launcher writes it.
+#define FUSEFIELD_MEMBER(member, offset)                                        \
+  static_assert(FUSEFIELD_OFFSET(Kernel::Args, member) == offset, "the launch " \
+                                                                  "misplaces " #member);
+#if defined(__CUDACC_RTC__) && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ < 1304
+#define FUSEFIELD_OFFSET(Struct, member) __INTADDR__(&((Struct*)0)->member)
+#else
+#define FUSEFIELD_OFFSET(Struct, member) __builtin_offsetof(Struct, member)
+#endif
+
 // A kernel is a struct with `Args`, `static void run(const Args&)` and `min_blocks`, the number of
 // blocks that must fit on a multiprocessor.
 #define FUSEFIELD_ENTRY(name, Kernel, threads, argument_bytes)                     \

@@ -60,10 +60,6 @@ struct MlpBackward {
   static constexpr int lowest = Gradients::Layout::first;  // the pass goes back no further
   // With so few outputs, the head loads before the forward pass and never waits.
   static constexpr int early_columns = 16;
-  // Hopper's cache holds one tile of wider inputs per group, so the next comes once this is read.
-  static constexpr bool prefetches_late =
-      has_wgmma && Encoding::reads_inputs && 4 * Encoding::n_inputs > max_prefetched_row_bytes;
-  static constexpr bool head_in_bulk = !prefetches_late;  // beside that, it measured 2% slower
   static constexpr int maxima_offset = Weights::bytes + Groups * Gradients::bytes_per_group;
   static_assert(maxima_offset + Groups * 32 == SharedBytes);
 
@@ -102,7 +98,7 @@ struct MlpBackward {
     if (Head::judges && args.clears_verdicts) args.gradients.verdicts.clear();
 
     const int first_tile = first_tile_of_group();
-    head.template prefetch<head_in_bulk>(first_tile, n);
+    head.prefetch(first_tile, n);
     auto first_chunk = encode_first_chunk<Encoding>(args.batch, Rows<Real>(first_tile, n));
     Weights weights(args.weights);
     Gradients gradients(args.gradients, shared_memory<char>() + Weights::bytes);
@@ -112,7 +108,7 @@ struct MlpBackward {
     const auto run_tile = [&](int tile, int next_tile, auto may_rescale) {
       if (!may_rescale.value) ranging.rescales = false;
       if (!Recorded) prefetch_inputs<Encoding, Real, true>(args.batch, next_tile);
-      head.template prefetch<head_in_bulk>(next_tile, n);
+      head.prefetch(next_tile, n);
       const Rows<Real> rows(tile, n);
       int tangent_exponent = rows.tangent_exponent(args.batch);
       TangentShifts shifts;
@@ -130,10 +126,6 @@ struct MlpBackward {
       } else {
         hidden = run_hidden_layers<Shape, Encoding, Activation>(
             args.batch, rows, first_chunk, weights, gradients, rescale_tangents);
-        if constexpr (prefetches_late) {
-          prefetch_rows<Encoding::n_inputs, Real, true, 2048 / Groups>(args.batch.x.values,
-                                                                       next_tile, n);
-        }
       }
 
       const auto choose_first_scales = [&](const u32(&largest)[2]) {

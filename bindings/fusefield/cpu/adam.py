@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusefield._native import CpuAdamStep
 from fusefield.cpu.borrowed import thread_count
+from fusefield.kernels import AdamState
 from fusefield.specs.optimizer import AdamSpec
 from fusefield.specs.param_layout import ParamLayout
 
@@ -15,13 +16,13 @@ def adam(
     spec: AdamSpec, layout: ParamLayout, params: Tensor, gradient: Tensor, *state: Tensor
 ) -> None:
     """Takes the reference's arguments, which must be checked."""
-    step = adam_step(spec, layout, params, *state)
+    step = adam_step(AdamState(spec, layout, tuple(map(Tensor.data_ptr, state))), params)
     step.run(layout.n_params, gradient.data_ptr(), thread_count())
 
 
-def adam_step(spec: AdamSpec, layout: ParamLayout, params: Tensor, *state: Tensor) -> CpuAdamStep:
-    addresses = [tensor.data_ptr() for tensor in (params, *state)]
-    return _without_tensors(spec).with_tensors(addresses, layout.n_matrix_params)
+def adam_step(adam: AdamState, params: Tensor) -> CpuAdamStep:
+    addresses = [params.data_ptr(), *adam.addresses]
+    return _without_tensors(adam.spec).with_tensors(addresses, adam.layout.n_matrix_params)
 
 
 @functools.lru_cache(maxsize=32)

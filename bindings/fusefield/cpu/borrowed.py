@@ -5,11 +5,12 @@ import functools
 import torch
 
 from fusefield._native import borrow_from
+from fusefield.base.torch_internals import EXTENSION_FILE
 
 
 @functools.cache
 def has_blas() -> bool:
-    return borrow_from(torch._C.__file__)
+    return borrow_from(EXTENSION_FILE)
 
 
 def thread_count() -> int:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from fusefield import _native
-from fusefield._native import Plan
+from fusefield._native import Gpu, Kernel, Plan
+from fusefield._native import Launch as PreparedLaunch
+from fusefield.base import torch_internals
 from fusefield.cuda import nvrtc
 from fusefield.cuda.architectures import OLDEST, PORTABLE, limits_of, require_fit
 from fusefield.cuda.launch import Launch, Limits
@@ -26,7 +27,7 @@ class Device:
 
     def __init__(self, index: int, arch: int | None = None) -> None:
         self._index = index
-        self._gpu = _native.Gpu(_DRIVER_LIBRARY, index)
+        self._gpu = Gpu(_DRIVER_LIBRARY, index)
         self._sm = self._gpu.compute_capability
         if self._sm < OLDEST:
             raise KernelError(
@@ -34,8 +35,7 @@ class Device:
                 f"{OLDEST / 10} or newer. Set FUSEFIELD_BACKEND=reference to run on plain PyTorch."
             )
         self.limits = _limits(self._gpu, arch)
-        self._current_stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
-        self._kernels: dict[str, _native.Kernel] = {}
+        self._kernels: dict[str, Kernel] = {}
         self._loading = threading.Lock()
 
     def plan(self, launches: Sequence[Launch]) -> Plan:
@@ -44,12 +44,13 @@ class Device:
         for launch in launches:
             require_fit(launch, self.limits)
         prepared = [
-            _native.Launch(
+            PreparedLaunch(
                 kernel,
                 launch.blocks,
                 launch.threads,
                 launch.shared_bytes,
-                *launch.packed,
+                launch.packed.data,
+                launch.packed.slots,
                 launch.starts_early and self.limits.arch >= 90,
                 launch.n_tensor_maps,
             )
@@ -63,28 +64,28 @@ class Device:
 
     def run(self, plan: Plan, *values: int) -> None:
         """Issues the plan on this device's current stream, with `values[i]` for `Slot(i)`."""
-        plan.run(self._current_stream(self._index), values)
+        plan.run(torch_internals.current_stream(self._index), values)
 
     def run_with_scratch(self, plan: Plan, n_bytes: int, *values: int) -> None:
         """Like `run`, with scratch memory as the first value.
 
         The memory goes back to PyTorch at once. Only later work on the same stream can get it.
         """
-        stream = self._current_stream(self._index)
+        stream = torch_internals.current_stream(self._index)
         if not n_bytes:
             plan.run(stream, (0, *values))
-        elif torch._C._cuda_getDevice() != self._index:
+        elif torch_internals.current_gpu() != self._index:
             with torch.cuda.device(self._index):
                 self.run_with_scratch(plan, n_bytes, *values)
         else:
             # A third of the cost of a tensor.
-            scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(n_bytes, stream)
+            scratch = torch_internals.allocate(n_bytes, stream)
             try:
                 plan.run(stream, (scratch, *values))
             finally:
-                torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+                torch_internals.free(scratch)
 
-    def _kernels_of(self, launches: Sequence[Launch]) -> list[_native.Kernel]:
+    def _kernels_of(self, launches: Sequence[Launch]) -> list[Kernel]:
         sources = [launch.source for launch in launches]
         if not all(source in self._kernels for source in sources):
             self._load({s: launch.file for s, launch in zip(sources, launches, strict=True)})
@@ -95,10 +96,10 @@ class Device:
             missing = [source for source in entry_names if source not in self._kernels]
             cubins = nvrtc.cached_cubins(missing, self._sm, self.limits.arch)
             for source, cubin in zip(missing, cubins, strict=True):
-                self._kernels[source] = _native.Kernel(self._gpu, cubin, entry_names[source])
+                self._kernels[source] = Kernel(self._gpu, cubin, entry_names[source])
 
 
-def _limits(gpu: _native.Gpu, arch: int | None) -> Limits:
+def _limits(gpu: Gpu, arch: int | None) -> Limits:
     own = Limits(gpu.compute_capability, gpu.n_multiprocessors, gpu.shared_bytes)
     if arch is None or arch == own.arch:
         return own

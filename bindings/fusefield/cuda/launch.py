@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -45,16 +44,27 @@ class Int64:
 
 NULL = Int64(0)
 
-# A tuple is a nested struct or an array.
-Argument: TypeAlias = "Slot | Int64 | int | float | tuple[Argument, ...]"
+# A tuple is an array. A struct gives its members by their names in C++, and in their order there.
+Argument: TypeAlias = "Slot | Int64 | int | float | tuple[Argument, ...] | Struct"
+Struct: TypeAlias = dict[str, Argument]
+
+# A member of a record of a plan's values: an int when the plan runs, and a Slot while it is made.
+Value: TypeAlias = Any
+SCRATCH = Slot(0)
+_Values = TypeVar("_Values", bound=NamedTuple)
+
+
+def slots_of(values: type[_Values]) -> _Values:
+    """The slots for a record whose members follow `SCRATCH` among a plan's values."""
+    return values._make(Slot(1 + i) for i in range(len(values._fields)))
 
 
 @dataclass(frozen=True)
 class Launch:
     """One launch of the struct `kernel`, which src/kernels/`file`.cu defines.
 
-    `arguments` lists the members of that struct's `Args` in order. `includes` names further
-    headers under include/fusefield that the template arguments in `kernel` need.
+    `arguments` is that struct's `Args`. `includes` names further headers under include/fusefield
+    that the template arguments in `kernel` need.
 
     A kernel that starts early, while its predecessor still runs, hides its launch latency. But it
     also keeps that predecessor's split of L1 cache and shared memory.
@@ -64,60 +74,72 @@ class Launch:
     kernel: str
     blocks: tuple[int, int]
     threads: int
-    arguments: tuple[Argument, ...]
+    arguments: Struct
     shared_bytes: int = 0
     includes: tuple[str, ...] = ()
     starts_early: bool = True
     n_tensor_maps: int = 0  # how many of the first arguments come from `tensor_map`
 
     @cached_property
-    def packed(self) -> tuple[bytes, list[tuple[int, int]]]:
-        return pack_arguments(self.arguments)
+    def packed(self) -> Packed:
+        return pack_arguments(self.arguments, alignment=64 if self.n_tensor_maps else 1)
 
     @cached_property
     def source(self) -> str:
         """The translation unit. Its one entry point is called `file`."""
         headers = [f"fusefield/{name}" for name in self.includes] + [f"{self.file}.cu"]
-        n_bytes = len(self.packed[0])
+        data, _, offsets = self.packed
         return (
             "".join(f'#include "{header}"\n' for header in headers)
-            + f"namespace fusefield {{ using Kernel = {self.kernel}; }}\n"
-            + f"FUSEFIELD_ENTRY({self.file}, fusefield::Kernel, {self.threads}, {n_bytes})\n"
+            + f"namespace fusefield {{\nusing Kernel = {self.kernel};\n"
+            + "".join(f"FUSEFIELD_MEMBER({name}, {offset})\n" for name, offset in offsets.items())
+            + f"}}\nFUSEFIELD_ENTRY({self.file}, fusefield::Kernel, {self.threads}, {len(data)})\n"
         )
 
 
-def pack_arguments(arguments: Sequence[Argument]) -> tuple[bytes, list[tuple[int, int]]]:
-    """The struct as C lays it out, and (byte position, slot index) for each slot in it."""
-    packed = bytearray()
-    slots = []
+class Packed(NamedTuple):
+    data: bytes
+    slots: list[tuple[int, int]]  # each one's position in `data`, and its index
+    offsets: dict[str, int]  # of the members; an array's first element stands for all
+
+
+def pack_arguments(arguments: Argument, alignment: int = 1) -> Packed:
+    """The struct as C lays it out."""
+    data, slots, offsets = bytearray(), [], {}
 
     def pad_to(alignment: int) -> None:
-        packed.extend(bytes(-len(packed) % alignment))
+        data.extend(bytes(-len(data) % alignment))
 
-    def append(argument: Argument) -> None:
-        alignment = _alignment(argument)
-        pad_to(alignment)
-        if isinstance(argument, tuple):
-            for member in argument:
-                append(member)
-            pad_to(alignment)
+    def append(argument: Argument, path: str | None) -> None:
+        own_alignment = _alignment(argument)
+        pad_to(own_alignment)
+        if path and not isinstance(argument, dict):
+            offsets[path[1:]] = len(data)
+        if isinstance(argument, dict):
+            for name, member in argument.items():
+                append(member, None if path is None else f"{path}.{name}")
+        elif isinstance(argument, tuple):
+            for i, element in enumerate(argument):
+                is_checked = path and i == 0 and isinstance(element, dict)
+                append(element, f"{path}[0]" if is_checked else None)
         elif isinstance(argument, Slot):
-            slots.append((len(packed), argument.index))
-            packed.extend(struct.pack("<q", argument.offset))
+            slots.append((len(data), argument.index))
+            data.extend(struct.pack("<q", argument.offset))
         elif isinstance(argument, Int64):
-            packed.extend(struct.pack("<q", argument.value))
-        elif isinstance(argument, float):
-            packed.extend(struct.pack("<f", argument))
+            data.extend(struct.pack("<q", argument.value))
         else:
-            packed.extend(struct.pack("<i" if argument < 0 else "<I", argument))
+            code = "<f" if isinstance(argument, float) else "<i" if argument < 0 else "<I"
+            data.extend(struct.pack(code, argument))
+        pad_to(own_alignment)
 
-    append(tuple(arguments))
-    return bytes(packed), slots
+    append(arguments, "")
+    pad_to(alignment)
+    return Packed(bytes(data), slots, offsets)
 
 
 def _alignment(argument: Argument) -> int:
-    if isinstance(argument, tuple):
-        return max(map(_alignment, argument))
+    if isinstance(argument, dict | tuple):
+        return max(map(_alignment, argument.values() if isinstance(argument, dict) else argument))
     return 8 if type(argument) in (Slot, Int64) else 4
 
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
 from fusefield import backend
-from fusefield.capture import is_capturing
-from fusefield.cuda import optimizer as kernels
-from fusefield.cuda.device import Device, Plan
-from fusefield.optimizers.status import N_SKIPPED, N_SKIPPED_IN_A_ROW, note_step
+from fusefield.base.capture import is_capturing
+from fusefield.cuda.updates import optimizer as kernels
+from fusefield.optimizers.update import implement
+from fusefield.reference.step_status import N_SKIPPED, N_SKIPPED_IN_A_ROW, judge_step
 from fusefield.specs.param_layout import ParamLayout
 
 MAX_SKIPPED_IN_A_ROW = 100
@@ -19,13 +17,13 @@ _STEPS_BETWEEN_LOOKS = 16
 
 
 class Guard:
-    """`status` is that of status.py."""
+    """`status` is that of reference/step_status.py."""
 
     def __init__(self, device: torch.device, n_skipped: int = 0) -> None:
         self.status = torch.tensor([1, n_skipped, 0], dtype=torch.int64, device=device)
         self.enabled = self.status.view(torch.int32)[0]  # the same flag, as rules take it
         self._found = torch.zeros((), dtype=torch.int32, device=device)
-        self._plans: dict[tuple[Device, int, int], Plan] = {}
+        self._judges: dict[ParamLayout, backend.Implementations] = {}
         self._n_unseen_steps = 0
         self._in_a_row = self.status[N_SKIPPED_IN_A_ROW]
         if device.type == "cuda":  # where copies arrive without the host waiting for them
@@ -50,21 +48,11 @@ class Guard:
 
     def check(self, loss: Tensor, gradient: Tensor) -> None:
         """Updates `status` for a float32 loss and a contiguous float32 gradient on its device."""
-        gpu = backend.kernel_device(gradient.device)
-        if gpu is None:
-            # A sum is the quickest look, but can overflow where its terms do not.
-            is_finite = math.isfinite(loss.item()) and (
-                math.isfinite(gradient.sum().item()) or bool(gradient.isfinite().all())
-            )
-            note_step(self.status, is_finite)
-            return
-        address, n_params = gradient.data_ptr(), gradient.shape[0]
-        width = 1 if address % 16 else 4
-        plan = self._plans.get((gpu, n_params, width))
-        if plan is None:
-            work = kernels.Work(ParamLayout(n_params, ()), gpu.limits, width, n_tensors=4)
-            plan = self._plans[gpu, n_params, width] = gpu.plan(kernels.check_finite(work))
-        gpu.run(plan, 0, address, loss.data_ptr(), self._found.data_ptr(), self.status.data_ptr())
+        layout = ParamLayout(gradient.shape[0], ())
+        if layout not in self._judges:
+            self._judges[layout] = implement(None, layout, judge_step, kernels.judge_step)
+        judge = backend.choose(self._judges[layout], gradient.device, gradient.dtype)
+        judge(None, [gradient], loss, self._found, self.status)
 
     def __getstate__(self) -> dict[str, Tensor]:
         return {"status": self.status}

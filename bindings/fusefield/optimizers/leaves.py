@@ -7,9 +7,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from fusefield import backend
 from fusefield.cpu import adam as native
-from fusefield.cuda import optimizer as kernels
+from fusefield.cuda.updates import optimizer as kernels
+from fusefield.kernels import AdamState
 from fusefield.optimizers.rule import Gradient, Leaf
 from fusefield.reference import optimizer as reference
 from fusefield.specs.optimizer import AdamSpec, NovogradSpec
@@ -35,15 +35,20 @@ class Adam(Leaf):
         if callable(gradient) and self.accepts_deferred_gradient:
             gradient(self)
         else:
-            is_native = self.dtype is torch.float32 and backend.serves_natively(self.device)
-            on_host = native.adam if is_native else reference.adam
-            self._run(on_host, kernels.adam, enabled, (params, gradient), *self.state.values())
+            state = self.state.values()
+            self._run(
+                reference.adam,
+                kernels.adam,
+                enabled,
+                (params, gradient),
+                *state,
+                native=native.adam,
+            )
 
-    def pointers(self) -> tuple[int, ...]:
-        """The slot values that `adam_arguments` asks for."""
+    def for_kernels(self) -> AdamState:
         if not self._pointers:
             self._pointers = tuple(tensor.data_ptr() for tensor in self.state.values())
-        return self._pointers
+        return AdamState(self.spec, self.layout, self._pointers)
 
     def _forget_cached(self) -> None:
         super()._forget_cached()

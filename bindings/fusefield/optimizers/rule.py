@@ -1,8 +1,7 @@
-"""What all update rules share: state on the device, and the choice of kernel or reference."""
+"""What all update rules share: their state on the device."""
 
 from __future__ import annotations
 
-import math
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,11 +12,9 @@ import torch
 from torch import Tensor
 
 from fusefield import backend
-from fusefield.capture import refuse_capture
 from fusefield.config.section import FLOAT32_MAX
-from fusefield.cuda.device import Device, Plan
-from fusefield.cuda.launch import Launch
-from fusefield.cuda.optimizer import Work
+from fusefield.cuda.updates.optimizer import Launches
+from fusefield.optimizers.update import OnHost, implement
 from fusefield.specs.optimizer import LeafSpec, OptimizerSpec
 from fusefield.specs.param_layout import ParamLayout
 
@@ -152,7 +149,7 @@ class Rule(ABC):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_plans": {}}
+        return {**self.__dict__, "_updates": {}}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         self.__dict__.update(values)
@@ -161,7 +158,7 @@ class Rule(ABC):
         self._forget_cached()
 
     def _forget_cached(self) -> None:
-        self._plans: dict[tuple[Device, object, int], Plan] = {}
+        self._updates: dict[Launches, backend.Implementations] = {}
 
     def _zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
@@ -188,33 +185,21 @@ class Rule(ABC):
 
     def _run(
         self,
-        reference: Callable[..., None],
-        launches: Callable[[Any, Work], list[Launch]],
+        reference: OnHost,
+        launches: Launches,
         enabled: Tensor | None,
         vectors: Sequence[Gradient],
         *state: Tensor,
+        native: OnHost | None = None,
     ) -> bool:
         """Runs one operation. False if the reference saw that it is not enabled."""
         checked = list(map(self._checked, vectors))
         if enabled is not None and (enabled.dtype != torch.int32 or enabled.device != self.device):
             raise ValueError(f"enabled must be an int32 tensor on {self.device}")
-        gpu = backend.kernel_device(self.device) if self.dtype == torch.float32 else None
-        if gpu is None:
-            refuse_capture(self.device, "an optimizer on the reference", "it waits for the GPU")
-            if enabled is not None and not enabled:
-                return False
-            with torch.no_grad():
-                reference(self.spec, self.layout, *checked, *state)
-            return True
-        pointers = list(map(Tensor.data_ptr, checked))
-        width = 1 if math.gcd(16, *pointers) < 16 else 4
-        pointers += map(Tensor.data_ptr, state)
-        plan = self._plans.get((gpu, launches, width))
-        if plan is None:
-            work = Work(self.layout, gpu.limits, width, len(pointers))
-            plan = self._plans[gpu, launches, width] = gpu.plan(launches(self.spec, work))
-        gpu.run(plan, 0 if enabled is None else enabled.data_ptr(), *pointers)
-        return True
+        if launches not in self._updates:
+            self._updates[launches] = implement(self.spec, self.layout, reference, launches, native)
+        update = backend.choose(self._updates[launches], self.device, self.dtype)
+        return bool(update(enabled, checked, *state))
 
 
 class Leaf(Rule):

@@ -8,8 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from fusefield.capture import refuse_capture
-from fusefield.cuda import optimizer as kernels
+from fusefield.base.capture import refuse_capture
+from fusefield.cuda.updates import optimizer as kernels
 from fusefield.optimizers.rule import Gradient, Leaf
 from fusefield.reference import optimizer as reference
 from fusefield.specs.optimizer import ShampooSpec

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fusefield.capture import is_capturing
-from fusefield.cuda import optimizer as kernels
+from fusefield.base.capture import is_capturing
+from fusefield.cuda.updates import optimizer as kernels
 from fusefield.optimizers.rule import Gradient, Rule
 from fusefield.reference import optimizer as reference
 from fusefield.specs.optimizer import AverageSpec, WrapperSpec

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusefield.reference.encoding import encode
-from fusefield.reference.network import squareplus
+from fusefield.specs.activations import ACTIVATIONS, squareplus
 from fusefield.specs.encoding import EncodingSpec
 
 
@@ -85,8 +85,6 @@ class PlainEncoding(nn.Module):
 
 
 def activation_layer(name: str, gain: float | None) -> nn.Module:
-    if gain is not None:
-        return Sine(gain) if name == "Sine" else nn.Softplus(gain)
-    own = {"None": nn.Identity, "Exponential": Exponential, "Squareplus": Squareplus}
-    layer: nn.Module = (own.get(name) or getattr(nn, name))()
+    kind = globals().get(ACTIVATIONS[name].layer) or getattr(nn, ACTIVATIONS[name].layer)
+    layer: nn.Module = kind() if gain is None else kind(gain)
     return layer

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from fusefield.capture import is_capturing
+from fusefield.base.capture import is_capturing
 from fusefield.reference.encoding import encode, encode_unrounded
 from fusefield.reference.grid import Seed
 from fusefield.reference.network import run_network

@@ -1,36 +1,17 @@
-"""Multilayer perceptrons and their activations."""
-
-from collections.abc import Callable
+"""Multilayer perceptrons."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fusefield.reference.rounding import round_to
+from fusefield.specs.activations import ACTIVATIONS
 from fusefield.specs.network import NetworkSpec
 
 
-def squareplus(x: Tensor) -> Tensor:
-    return (10 * x + torch.sqrt(100 * x * x + 4)) / 20
-
-
-_FIXED: dict[str, Callable[[Tensor], Tensor]] = {
-    "None": lambda x: x,
-    "ReLU": torch.relu,
-    "LeakyReLU": lambda x: functional.leaky_relu(x, 0.01),
-    "Exponential": torch.exp,
-    "Sigmoid": torch.sigmoid,
-    "Tanh": torch.tanh,
-    "Squareplus": squareplus,
-    "SiLU": functional.silu,
-}
-
-
 def activate(spec: NetworkSpec, name: str, x: Tensor) -> Tensor:
-    gain = spec.gain_of(name)
-    if gain is None:
-        return _FIXED[name](x)
-    return torch.sin(gain * x) if name == "Sine" else functional.softplus(x, beta=gain)
+    function, gain = ACTIVATIONS[name].function, spec.gain_of(name)
+    return function(x) if gain is None else function(x, gain)
 
 
 def split_layers(spec: NetworkSpec, params: Tensor) -> list[tuple[Tensor, Tensor | None]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusefield.config.plain import plain_copy
+from fusefield.config.json_copy import json_copy
 from fusefield.config.section import Section
 from fusefield.errors import ConfigError
 from fusefield.specs.encoding import EncodingSpec, Leaf, map_leaves
@@ -80,7 +80,7 @@ def parse_encoding_model(n_input_dims: object, encoding_config: object) -> Model
     n_inputs = _dimension("n_input_dims", n_input_dims)
     encoding = parse_encoding(encoding_config, n_inputs, feeds_network=False)
     return _within_limits(
-        ModelSpec(n_inputs, encoding, None, plain_copy(encoding_config, "encoding"))
+        ModelSpec(n_inputs, encoding, None, json_copy(encoding_config, "encoding"))
     )
 
 
@@ -92,7 +92,7 @@ def parse_network_model(
     encoding = parse_encoding(encoding_config, n_inputs, feeds_network=True)
     encoding = encoding.padded_to_multiple(PADDING)
     network = parse_network(network_config, encoding.width, n_outputs)
-    configs = plain_copy(encoding_config, "encoding"), plain_copy(network_config, "network")
+    configs = json_copy(encoding_config, "encoding"), json_copy(network_config, "network")
     spec = _within_limits(ModelSpec(n_inputs, encoding, network, *configs))
     if network.init == "sphere":
         plan_sphere(n_inputs, encoding, network)  # for its errors, before anything is allocated

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusefield.config.section import Section
+from fusefield.specs.activations import ACTIVATIONS, Activation
 
 PADDING = 16
 MAX_WIDTH = 2**16
@@ -14,11 +15,6 @@ OTYPES = {
     "CutlassMLP": "CutlassMLP",
     "MLP": "CutlassMLP",
 }
-ACTIVATIONS = (
-    *("None", "ReLU", "LeakyReLU", "Exponential", "Sigmoid"),
-    *("Tanh", "Squareplus", "Softplus", "Sine", "SiLU"),
-)
-GAIN_KEYS = {"Sine": "sine_frequency", "Softplus": "softplus_beta"}
 INITS = ("default", "sphere")
 
 
@@ -64,9 +60,14 @@ class NetworkSpec:
     def n_params(self) -> int:
         return self.n_weights + self.n_biases
 
+    @property
+    def hidden(self) -> Activation:
+        return ACTIVATIONS[self.activation]
+
     def gain_of(self, activation: str) -> float | None:
         """What an activation multiplies its input by, if it has such a setting."""
-        return {"Sine": self.sine_frequency or 1.0, "Softplus": self.softplus_beta}.get(activation)
+        gain = ACTIVATIONS[activation].gain
+        return getattr(self, gain.key) or 1.0 if gain else None
 
 
 def parse_network(
@@ -92,9 +93,9 @@ def parse_network(
     if spec.sphere_radius and spec.init != "sphere":
         raise section.error("sphere_radius", 'come with "init": "sphere"')
     used = (spec.output_activation, spec.activation if n_hidden_layers else None)
-    for activation, key in GAIN_KEYS.items():
-        if key in section and activation not in used:
-            section.warn(key, f"has no effect, because no layer's activation is {activation}")
+    for name, activation in ACTIVATIONS.items():
+        if (gain := activation.gain) and gain.key in section and name not in used:
+            section.warn(gain.key, f"has no effect, because no layer's activation is {name}")
     section.warn_about_unknown_keys()
     return spec
 

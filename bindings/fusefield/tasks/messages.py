@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from fusefield.tasks.plain_text import visible, visible_lines
+from fusefield.tasks.inert_text import visible, visible_lines
 
 
 def tell(message: str) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from fusefield import Trainer
-from fusefield.checkpoint import Header, read_header
 from fusefield.tasks import output_folder
 from fusefield.tasks.data import Data, Marks, Raster
 from fusefield.tasks.domain import Domain
@@ -21,6 +20,7 @@ from fusefield.tasks.experiment import Experiment, Reader, checksum
 from fusefield.tasks.readers.arrays import AmbiguousShapeError
 from fusefield.tasks.training import Progress
 from fusefield.tasks.variants import Config
+from fusefield.training.checkpoint import Header, read_header
 
 _KEY = "fusefield.run"
 _FORMAT = 1

@@ -5,8 +5,8 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
+from fusefield.tasks.inert_text import as_cell, as_path_cell
 from fusefield.tasks.messages import format_table
-from fusefield.tasks.plain_text import as_cell, as_path_cell
 from fusefield.tasks.plans import Metrics, Plan
 from fusefield.tasks.writers import write_text
 

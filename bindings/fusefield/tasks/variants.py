@@ -18,8 +18,8 @@ from fusefield.config.commented_json import parse_commented_json
 from fusefield.config.files import load_config
 from fusefield.errors import ConfigError
 from fusefield.resources import DATA_DIR
+from fusefield.tasks.inert_text import visible
 from fusefield.tasks.output_folder import RESULT_NAMES
-from fusefield.tasks.plain_text import visible
 
 EXPERIMENTS_DIR = DATA_DIR / "experiments"
 MAX_VARIANTS = 10_000

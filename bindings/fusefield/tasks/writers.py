@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from fusefield.atomic_file import replacing
+from fusefield.base.atomic_file import replacing
 from fusefield.tasks.data import MAX_IMAGE_CHANNELS, Array, Header
 from fusefield.tasks.errors import TaskError
 from fusefield.tasks.hole_map import HoleMap

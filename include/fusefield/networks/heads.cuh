@@ -21,9 +21,8 @@ class Head {
  public:
   DEVICE explicit Head(const HeadArgs& args) : args_(args) {}
 
-  template <bool InBulk>
   DEVICE void prefetch(int tile, int n_samples) const {
-    prefetch_rows<Outputs, Real, InBulk>(static_cast<const Row*>(args_.rows), tile, n_samples);
+    prefetch_rows<Outputs, Real, true>(static_cast<const Row*>(args_.rows), tile, n_samples);
   }
 
   template <int Columns>

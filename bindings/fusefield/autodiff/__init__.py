@@ -1,0 +1,1 @@
+"""Kernels inside autograd: as functions for eager calls, and as operators for compiled ones."""

@@ -1,0 +1,245 @@
+"""What the operators do with real tensors.
+
+`model` is a spec as text. `kept_for` says which derivatives a ticket serves: "nothing", those by
+"params", those by "inputs" too, or the "second_order" ones. `dtype` is that of stored
+activations. Where it or `output_dtype` is left out, it is the same as the other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fusefield.autodiff.evaluator import Evaluator
+from fusefield.autodiff.operators.tickets import Tickets
+from fusefield.backend import switches
+from fusefield.base import capture
+from fusefield.base.live_levels import LiveLevels
+from fusefield.base.tensors import as_dense, as_leaf, check_params
+from fusefield.kernels import SecondOrder
+from fusefield.reference.model import draw_seed
+from fusefield.specs.model import ModelSpec
+from fusefield.specs.text import spec_from_text
+
+# To the count in `active_levels`, a compiled graph adds this times the number of a `LiveLevels`.
+LEVELS_RADIX = 256
+
+
+@functools.lru_cache(maxsize=256)
+def spec_of(model: str) -> ModelSpec:
+    return spec_from_text(model)
+
+
+def evaluator_for(
+    model: str, active_levels: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Evaluator, Tickets]:
+    levels = active_levels if capture.is_capturing(device) else active_levels % LEVELS_RADIX
+    return _evaluator_for(model, levels, dtype, device, switches(dtype))
+
+
+def evaluate(
+    x: Tensor,
+    params: Tensor,
+    model: str,
+    active_levels: int,
+    dtype: torch.dtype,
+    kept_for: str,
+    output_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    call = _Call(x, params, model, active_levels, dtype, kept_for)
+    dtype = output_dtype or dtype
+    if call.kernels is None or kept_for == "nothing":
+        outputs = call.evaluator(x, params, dtype, differentiable=False).contiguous()
+        return outputs, call.ticket([], outputs)
+    outputs, kept = call.kernels.forward(as_dense(x), as_dense(params), dtype, kept_for != "params")
+    return outputs, call.ticket(kept, outputs)
+
+
+def value_and_gradient(
+    x: Tensor,
+    params: Tensor,
+    upstream: Tensor,
+    model: str,
+    active_levels: int,
+    kept_for: str,
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    call = _Call(x, params, model, active_levels, dtype or upstream.dtype, kept_for)
+    upstream = call.checked(upstream, call.evaluator.spec.n_outputs, upstream.dtype)
+    kept: list[Tensor] = []
+    if call.kernels is None:
+        with _recording():
+            both = _both_by_autograd(call.evaluator, *map(as_leaf, (x, params, upstream)))
+            outputs, dL_dx = (each.detach() for each in both)
+    else:
+        outputs, dL_dx, kept = call.kernels.value_and_gradient(
+            as_dense(x), as_dense(params), upstream
+        )
+    outputs, dL_dx = outputs.contiguous(), dL_dx.to(x.dtype).contiguous()
+    return outputs, dL_dx, call.ticket(kept, outputs, dL_dx, upstream)
+
+
+def backward(
+    x: Tensor,
+    params: Tensor,
+    upstream: Tensor,
+    ticket: Tensor,
+    model: str,
+    active_levels: int,
+    kept_for: str,
+    wanted: Sequence[bool],
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, ...]:
+    call = _Call(x, params, model, active_levels, dtype or upstream.dtype, kept_for)
+    evaluator, tensors = call.evaluator, (x, params)
+    upstream = call.checked(upstream, evaluator.spec.n_outputs, upstream.dtype)
+    kept = call.kept(ticket, by_inputs=wanted[0])
+    found: Sequence[Tensor | None]
+    if call.kernels is None or kept is None:
+        found = _by_autograd(
+            lambda x, params: [evaluator(x, params, upstream.dtype)],
+            tensors,
+            [upstream],
+            wanted,
+        )
+    else:
+        wants, seed = (wanted[0], wanted[1]), draw_seed(evaluator.spec, x.device)
+        found = call.kernels.backward(as_dense(x), as_dense(params), upstream, kept, wants, seed)
+    return _as_results(found, tensors)
+
+
+def second_order(
+    x: Tensor,
+    params: Tensor,
+    upstream: Tensor,
+    directions: Tensor,
+    value_upstream: Tensor | None,
+    ticket: Tensor,
+    model: str,
+    active_levels: int,
+    kept_for: str,
+    wanted: Sequence[bool],
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, ...]:
+    call = _Call(x, params, model, active_levels, dtype or upstream.dtype, kept_for)
+    spec = call.evaluator.spec
+    upstream = call.checked(upstream, spec.n_outputs, upstream.dtype)
+    directions = call.checked(directions, spec.n_inputs, x.dtype)
+    if value_upstream is not None:
+        value_upstream = call.checked(value_upstream, spec.n_outputs, upstream.dtype)
+    kept, tensors = call.kept(ticket, by_inputs=True), (x, params, upstream)
+    if call.kernels is None or kept is None:
+        weights = value_upstream, directions
+        both = functools.partial(_both_by_autograd, call.evaluator)
+        found = _by_autograd(both, tensors, weights, wanted)
+    else:
+        scalar = SecondOrder(upstream, as_dense(directions), value_upstream)
+        wants = wanted[0], wanted[1], wanted[2]
+        with _recording(), torch.no_grad():  # a back end may leave this pass to the reference
+            x, params = as_dense(as_leaf(x)), as_dense(as_leaf(params))
+            seed = draw_seed(spec, x.device)
+            found = call.kernels.second_order(x, params, scalar, kept, wants, seed)
+    return _as_results(found, tensors)
+
+
+@functools.lru_cache(maxsize=128)
+def _evaluator_for(
+    model: str, active_levels: int, dtype: torch.dtype, device: torch.device, switched: object
+) -> tuple[Evaluator, Tickets]:
+    number, count = divmod(active_levels, LEVELS_RADIX)
+    spec = spec_of(model).with_active_levels(count)
+    if number:
+        spec = spec.with_active_levels(spec.n_levels, LiveLevels.numbered(number).on(device))
+    return Evaluator.on(device, spec, dtype), Tickets()
+
+
+class _Call:
+    """Checks its tensors again, since an exported program hands on whatever it is given."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        params: Tensor,
+        model: str,
+        active_levels: int,
+        dtype: torch.dtype,
+        kept_for: str,
+    ) -> None:
+        self.evaluator, self._tickets = evaluator_for(model, active_levels, dtype, params.device)
+        self.kernels = self.evaluator.kernels
+        self._x, self._params, self._kept_for = x, params, kept_for
+        check_params(params, self.evaluator.spec.n_params)
+        self._require_rows(x, self.evaluator.spec.n_inputs)
+        self._key = self.kernels, x.shape[0], kept_for
+
+    def checked(self, tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+        self._require_rows(tensor, width)
+        return as_dense(tensor, dtype)
+
+    def ticket(self, kept: Sequence[Tensor], *results: Tensor) -> Tensor:
+        if self._kept_for == "nothing":
+            return self._x.new_empty(0, dtype=torch.uint8)
+        return self._tickets.issue(self._key, kept, (self._x, self._params, *results))
+
+    def kept(self, ticket: Tensor, by_inputs: bool) -> list[Tensor] | None:
+        if (by_inputs and self._kept_for == "params") or ticket.device != self._x.device:
+            return None
+        return self._tickets.redeem(self._key, ticket)
+
+    def _require_rows(self, tensor: Tensor, width: int) -> None:
+        shape, device = (*self._x.shape[:1], width), self._params.device
+        if tensor.ndim != 2 or tensor.shape != shape or tensor.device != device:
+            raise ValueError(
+                f"a tensor has shape {tuple(tensor.shape)} and is on {tensor.device}, but the"
+                f" model takes a matrix of shape {shape} on {device}"
+            )
+
+
+def _by_autograd(
+    function: Callable[..., Sequence[Tensor]],
+    tensors: Sequence[Tensor],
+    weights: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    """Runs the forward pass again, and differentiates the weighted sum of its results."""
+    with _recording():
+        leaves = [
+            as_leaf(t).requires_grad_(wants) for t, wants in zip(tensors, wanted, strict=True)
+        ]
+        pairs = zip(function(*leaves), weights, strict=True)
+        used = [(y, weight) for y, weight in pairs if weight is not None and y.requires_grad]
+        asked = [leaf for leaf in leaves if leaf.requires_grad]
+        if used:
+            results, upstreams = zip(*used, strict=True)
+            found = iter(torch.autograd.grad(results, asked, upstreams, materialize_grads=True))
+        else:
+            found = map(torch.zeros_like, asked)
+        return tuple(next(found).detach() if wants else None for wants in wanted)
+
+
+def _both_by_autograd(
+    evaluator: Evaluator, x: Tensor, params: Tensor, upstream: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Not by torch.func, which does not work inside an operator."""
+    x = x if x.requires_grad else x.detach().requires_grad_()
+    outputs = evaluator(x, params, upstream.dtype)
+    return outputs, torch.autograd.grad(outputs, x, upstream, create_graph=True)[0]
+
+
+@contextlib.contextmanager
+def _recording() -> Iterator[None]:
+    """An operator runs with autograd shut out. Leaving inference mode lets it back in."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def _as_results(found: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """An empty tensor stands for a gradient that is not wanted."""
+    return tuple(
+        tensor.new_empty(0) if gradient is None else gradient.to(tensor.dtype).contiguous()
+        for gradient, tensor in zip(found, tensors, strict=True)
+    )

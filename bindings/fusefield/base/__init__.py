@@ -1,0 +1,1 @@
+"""What every other part needs of tensors, files and PyTorch."""

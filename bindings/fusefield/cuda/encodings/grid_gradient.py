@@ -1,0 +1,308 @@
+"""The launches of a grid's parameter gradient. None uses a global atomic.
+
+A level that fits in shared memory is summed there directly. A larger one is first sorted by region.
+A small batch may sort all levels, or with small tables let each slice go through all of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fusefield.cuda.encodings.grid import (
+    WHOLE_TABLE_THREADS,
+    active_levels,
+    gradient_source,
+    grid_type,
+    level_argument,
+    shares_of_batch,
+    table_alignment,
+)
+from fusefield.cuda.launch import Launch, Struct, ceil_div, template
+from fusefield.cuda.planning import tuning
+from fusefield.cuda.planning.jobs import MAX_LEVELS_PER_LAUNCH, NO_BLOCK, fill_array, in_launches
+from fusefield.cuda.planning.slots import SLOTS
+from fusefield.cuda.planning.workspace import Workspace
+from fusefield.cuda.updates.reduction import Partials, Reduction
+from fusefield.specs.grid import Grid, Level
+
+_MAX_SCRATCH_BYTES = 128  # what block_max needs
+_THREADS = 512
+_BIN_BLOCKS_PER_MULTIPROCESSOR = 2
+_SCAN_THREADS = 1024
+_MAX_SCAN_SEGMENTS = 2
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """A class of exact_sums.cuh."""
+
+    type: str
+    bytes_per_sum: int
+    per_slice: int
+
+    def shared_bytes(self, n_sums: int) -> int:
+        return _MAX_SCRATCH_BYTES + self.bytes_per_sum * 8 * ceil_div(n_sums, 8)
+
+    @property
+    def slice_bytes(self) -> int:
+        return self.shared_bytes(self.per_slice)
+
+
+def _sums(work: Workspace) -> _Sums:
+    if work.dtype is torch.float32:
+        return _Sums("SeparatelyScaledSums", 10, 4096)
+    return _Sums("ExactSums", 6, 8192)
+
+
+def parameter_gradient(
+    work: Workspace, grid: Grid, upstream: Struct, plane_shift: int, left: Reduction
+) -> tuple[list[Launch], Reduction]:
+    """`left` is the reduction still to do. It comes back with more in it, or done and empty."""
+    if scan_pays(work, grid) and len(left.partials) <= _MAX_SCAN_SEGMENTS:
+        launches = []
+        for levels in in_launches(grid.levels):
+            launches.append(_scan(work, grid, levels, upstream, plane_shift, left))
+            left = Reduction(left.sink)
+        return launches, left
+
+    room = work.limits.shared_bytes
+    small = [level for level in grid.levels if _sums(work).shared_bytes(level.n_entries) <= room]
+    if len(small) < len(grid.levels) and sorting_all_pays(work, grid):
+        small = []
+    large = [level for level in grid.levels if level not in small]
+    launches = []
+    for levels in in_launches(small):
+        launch, partials = _scatter(work, grid, levels, upstream, plane_shift)
+        launches.append(launch)
+        left = replace(left, partials=(*left.partials, *partials))
+    if not large:
+        return launches, left
+    with work.temporarily():
+        launches += _bin_and_accumulate(work, grid, large, upstream, plane_shift, left)
+    return launches, Reduction(left.sink)
+
+
+def _slice_type(work: Workspace, grid: Grid) -> str:
+    n_features, alignment = grid.n_features_per_level, table_alignment(work.spec, grid)
+    return template("Slice", n_features, alignment, _slice_entries(work, grid), _sums(work).type)
+
+
+def _slice_entries(work: Workspace, grid: Grid) -> int:
+    return _sums(work).per_slice // grid.n_features_per_level
+
+
+def _count_written_corners(work: Workspace, grid: Grid) -> int:
+    single = grid.interpolation == "Nearest" or (grid.stochastic_interpolation and not work.is_dual)
+    return 1 if single else 1 << len(grid.inputs)
+
+
+def scan_pays(work: Workspace, grid: Grid) -> bool:
+    n_corners = work.capacity * _count_written_corners(work, grid)
+    fits_one_wave = grid.n_params <= _sums(work).per_slice * work.limits.n_multiprocessors
+    return fits_one_wave and n_corners * grid.n_features_per_level <= tuning.MAX_SCAN_TERMS
+
+
+def sorting_all_pays(work: Workspace, grid: Grid) -> bool:
+    """Whether small levels should go with the large ones, and so spare their own launch."""
+    return work.capacity <= tuning.MAX_SAMPLES_TO_SORT_ALL and all(
+        level.n_entries >= tuning.MIN_SORTED_ENTRIES for level in grid.levels
+    )
+
+
+def _scan(
+    work: Workspace,
+    grid: Grid,
+    levels: Sequence[Level],
+    upstream: Struct,
+    plane_shift: int,
+    left: Reduction,
+) -> Launch:
+    # Few lanes keep the blocks few, because each fills a multiprocessor.
+    reduce_type, n_blocks, reduce_arguments = left.as_kernel(_SCAN_THREADS, _MAX_SCAN_SEGMENTS, 8)
+    jobs: list[Struct] = []
+    for level in levels:
+        # Even a small level gets a few blocks, whose atomics then collide less.
+        n_entries = min(4 * ceil_div(level.n_entries, 16), _slice_entries(work, grid))
+        argument = level_argument(work.spec, level, plane_shift)
+        jobs.append(dict(level=argument, first_block=n_blocks, slice_entries=n_entries))
+        n_blocks += ceil_div(level.n_entries, n_entries)
+    jobs += [jobs[0] | dict(first_block=NO_BLOCK)] * (MAX_LEVELS_PER_LAUNCH - len(jobs))
+    source = gradient_source(work, upstream, grid, levels)
+    types = (
+        grid_type(work.spec, grid),
+        work.real_type,
+        _slice_type(work, grid),
+        left.sink.type,
+        reduce_type,
+    )
+    return Launch(
+        "grid_scan",
+        template("GridScan", *types),
+        (n_blocks, 1),
+        _SCAN_THREADS,
+        dict(source=source, jobs=tuple(jobs), reduce=reduce_arguments),
+        _sums(work).slice_bytes,
+    )
+
+
+def _scatter(
+    work: Workspace, grid: Grid, levels: Sequence[Level], upstream: Struct, plane_shift: int
+) -> tuple[Launch, list[Partials]]:
+    n_features = grid.n_features_per_level
+    n_shares = shares_of_batch(work, len(levels) * n_features)
+    partials = []
+    jobs: list[Struct] = []
+    for level in levels:
+        n_params = level.n_entries * n_features
+        sums = work.allocate(4 * n_shares * n_params)
+        first_param = work.spec.n_network_params + level.first_param
+        partials.append(Partials(sums, first_param, n_params, n_shares, n_features))
+        jobs.append(dict(level=level_argument(work.spec, level, plane_shift), partials=sums))
+    launch = Launch(
+        "grid_scatter",
+        template("GridScatter", grid_type(work.spec, grid), work.real_type, _sums(work).type),
+        (n_shares, len(levels) * n_features),
+        WHOLE_TABLE_THREADS,
+        dict(source=gradient_source(work, upstream, grid, levels), jobs=fill_array(jobs)),
+        _sums(work).shared_bytes(max(level.n_entries for level in levels)),
+    )
+    return launch, partials
+
+
+@dataclass(frozen=True)
+class _Regions:
+    """How a level is cut into slices and bins; see records.cuh."""
+
+    n_entries: int
+    slice_bits: int
+    bin_bits: int
+
+    @classmethod
+    def of(cls, level: Level, max_slice_entries: int) -> _Regions:
+        level_bits = (level.n_entries - 1).bit_length()
+        # At least some 64 slices, so that no block gets much of a level's samples.
+        slice_bits = min(max(level_bits - 7, 8), max_slice_entries.bit_length() - 1)
+        # At most 512 bins, or a source would have only a few records for each. But a record needs
+        # 11 of its 28 bits for the neighbour's share.
+        return cls(level.n_entries, slice_bits, max(slice_bits, min(level_bits - 9, 17)))
+
+    @property
+    def n_slices(self) -> int:
+        return ceil_div(self.n_entries, 2**self.slice_bits)
+
+    @property
+    def n_starts(self) -> int:
+        return ceil_div(self.n_entries, 2**self.bin_bits) + 1
+
+
+def _split_levels(work: Workspace, n_sources: int, n_levels: int) -> int:
+    """Among how many blocks to deal a source's levels, so that the last wave is nearly full."""
+    n_resident = work.limits.n_multiprocessors * _BIN_BLOCKS_PER_MULTIPROCESSOR
+
+    def duration(split: int) -> float:
+        return ceil_div(n_sources * split, n_resident) * (ceil_div(n_levels, split) + 0.5)
+
+    return min(range(1, n_levels + 1), key=duration)
+
+
+def _bin_and_accumulate(
+    work: Workspace,
+    grid: Grid,
+    large: list[Level],
+    upstream: Struct,
+    plane_shift: int,
+    left: Reduction,
+) -> list[Launch]:
+    """Also does what is `left`: first, before the large levels push its sums out of the cache."""
+    sink, n_features = left.sink, grid.n_features_per_level
+    pairs_per_sample = ceil_div(_count_written_corners(work, grid), 2)
+    group_size = min(pairs_per_sample, 4)
+    n_values = 2 * n_features if work.is_dual else n_features
+    record_bytes = 4 + 4 * ceil_div(n_values * work.dtype.itemsize, 4)
+    # Up to 48 KB of records per block, and no more cells per thread than registers hold.
+    n_pairs = 4096 if record_bytes <= 12 else 2048 if record_bytes <= 24 else 1024
+    threads = min(_THREADS, n_pairs // group_size)
+    units = min(n_pairs // (threads * group_size), 1 if work.is_dual else 4)
+    n_pairs = threads * units * group_size
+    samples_per_source = n_pairs // pairs_per_sample
+    n_sources = ceil_div(work.capacity, samples_per_source)
+
+    regions = {level: _Regions.of(level, _slice_entries(work, grid)) for level in large}
+    n_starts = max(region.n_starts for region in regions.values())
+    passes = list(in_launches(large))
+    n_runs = max(map(len, passes)) * n_sources
+    store: Struct = dict(
+        records=work.allocate(n_runs * 2 * n_pairs * record_bytes),
+        starts=work.allocate(n_runs * n_starts * 2),
+        exponents=work.allocate(n_runs * 4),
+        max_sources=n_sources,
+        max_starts=n_starts,
+    )
+    n_counters = 128 * ceil_div(n_starts, 128)
+    counter_bytes = _MAX_SCRATCH_BYTES + 8 * n_counters
+    # Other hashes scatter neighbours, so that every pair becomes two records.
+    n_wanted = n_pairs + n_pairs // 8 if grid.hash == "CoherentPrime" else 2 * n_pairs
+    room = max(work.limits.shared_bytes - counter_bytes, 0)
+    n_staged = min(n_wanted, room // record_bytes // 4 * 4)
+    storage = "float" if work.dtype is torch.float32 else "half"  # records are scaled to fit
+    bin_types = storage, grid_type(work.spec, grid), work.real_type, threads, units
+    accumulate_kernel = template(
+        "GridAccumulate", storage, n_features, work.real_type, _slice_type(work, grid), sink.type
+    )
+
+    is_lent = left.fits_in_another_launch
+    launches = [] if is_lent else left.launches()
+    for i, levels in enumerate(passes):
+        jobs = fill_array(
+            [
+                dict(
+                    level=level_argument(work.spec, level, plane_shift),
+                    bin_bits=regions[level].bin_bits,
+                    slice_bits=regions[level].slice_bits,
+                )
+                for level in levels
+            ]
+        )
+        lent = left if is_lent and i == 0 else Reduction(sink)
+        reduce_type, n_blocks, reduce_arguments = lent.as_kernel(threads)
+        n_reducing_rows = ceil_div(n_blocks, n_sources) if lent.partials else 0
+        launches += [
+            Launch(
+                "grid_bin",
+                template("GridBin", *bin_types, reduce_type),
+                (n_sources, n_reducing_rows + _split_levels(work, n_sources, len(levels))),
+                threads,
+                dict(
+                    source=gradient_source(work, upstream, grid, levels),
+                    store=store,
+                    n_counters=n_counters,
+                    n_staged=n_staged,
+                    n_reducing_rows=n_reducing_rows,
+                    jobs=jobs,
+                    reduce=reduce_arguments,
+                ),
+                counter_bytes + n_staged * record_bytes,
+                # After a kernel that left little L1 cache, an early start costs later ones more.
+                starts_early=not (work.is_large or n_reducing_rows),
+            ),
+            Launch(
+                "grid_accumulate",
+                accumulate_kernel,
+                (max(regions[level].n_slices for level in levels), len(levels)),
+                _THREADS,
+                dict(
+                    n_samples=SLOTS.n_samples,
+                    store=store,
+                    samples_per_source=samples_per_source,
+                    records_per_source=2 * n_pairs,
+                    active=active_levels(grid, levels),
+                    sink=sink.arguments,
+                    jobs=jobs,
+                ),
+                _sums(work).slice_bytes,
+            ),
+        ]
+    return launches

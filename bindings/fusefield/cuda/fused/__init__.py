@@ -1,0 +1,1 @@
+"""Encodings on their own, and networks whose layers all run in one kernel."""

@@ -1,0 +1,187 @@
+"""Runs a model's passes on tensors that are already checked, contiguous and aligned.
+
+Large batches go through in chunks, which bounds the scratch memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from fusefield.base.tensors import address_of, in_chunks
+from fusefield.cuda.device import Device
+from fusefield.cuda.encodings.tree import grid_columns
+from fusefield.cuda.fused import mlp, passes
+from fusefield.cuda.fused.step import FusedStep
+from fusefield.cuda.launch import CUDA_TYPES, Limits
+from fusefield.cuda.planning.schedule import Schedule, Schedules, largest_chunk
+from fusefield.cuda.planning.seeds import seed_on_device
+from fusefield.cuda.planning.slots import Values
+from fusefield.errors import KernelError
+from fusefield.kernels import Kernels, SecondOrder, TrainingStep
+from fusefield.reference.grid import Seed
+from fusefield.specs.loss import LossSpec
+from fusefield.specs.model import ModelSpec
+from fusefield.specs.optimizer import AdamSpec
+
+MAX_RECORDED_BYTES = 2**31
+
+
+def missing_kernel(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> str | None:
+    """What keeps this model from running on any kernels, if anything."""
+    if dtype not in CUDA_TYPES:
+        return str(dtype)
+    if dtype is torch.bfloat16 and limits.arch < 80:
+        raise KernelError(
+            f"bfloat16 needs compute capability 8.0, and this GPU has {limits.arch / 10}:"
+            " use torch.float16 or torch.float32"
+        )
+    return None if spec.encoding.width else "an encoding without outputs"
+
+
+class FusedKernels(Kernels):
+    backend = "cuda"
+
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device) -> None:
+        self.spec, self.dtype, self._gpu = spec, dtype, gpu
+        self._inference = Schedules(spec, dtype, gpu)
+        self._empties: dict[torch.dtype, Tensor] = {}
+        # A backward pass runs the network again, and a product needs its factors.
+        self._needs_features = bool(spec.grids) and (
+            spec.network is not None or grid_columns(spec.encoding) is None
+        )
+
+    def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
+        outputs, schedule = (
+            self._new_outputs(x, output_dtype),
+            self._inference[passes.infer, output_dtype],
+        )
+        for _, n, (rows, results) in in_chunks(schedule.chunk, x, outputs):
+            schedule.run(Values(rows.data_ptr(), n, params.data_ptr(), results.data_ptr()))
+        return outputs
+
+    def forward(
+        self, x: Tensor, params: Tensor, output_dtype: torch.dtype, for_inputs: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """It keeps one block for each chunk."""
+        records, has_slopes = self._records(x), for_inputs and bool(self.spec.grids)
+        if not (self._needs_features or records or has_slopes):
+            return self.infer(x, params, output_dtype), []
+        outputs, kept = self._new_outputs(x, output_dtype), []
+        schedule = self._schedules[passes.forward, output_dtype, records, has_slopes]
+        for _, n, (rows, results) in in_chunks(schedule.chunk, x, outputs):
+            kept.append(x.new_empty(schedule[n].n_kept_floats))
+            tensors = params.data_ptr(), results.data_ptr(), *_bounds(kept[-1])
+            schedule.run(Values(rows.data_ptr(), n, *tensors))
+        return outputs, kept
+
+    def backward(
+        self,
+        x: Tensor,
+        params: Tensor,
+        upstream: Tensor,
+        kept: Sequence[Tensor],
+        wanted: tuple[bool, bool],
+        seed: Seed,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        schedule = self._schedules[passes.backward, upstream.dtype, wanted, self._records(x)]
+        return self._run_backward(schedule, x, params, kept, wanted, seed, upstream=upstream)
+
+    def value_and_gradient(
+        self, x: Tensor, params: Tensor, upstream: Tensor
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        if self.spec.network is None or self._records(x):
+            return super().value_and_gradient(x, params, upstream)
+        schedule = self._schedules[passes.value_and_gradient, upstream.dtype]
+        outputs = torch.empty_like(upstream)
+        kept = [x.new_empty(schedule[n].n_kept_floats) for _, n, _ in in_chunks(schedule.chunk, x)]
+        dL_dx, _ = self._run_backward(
+            schedule, x, params, kept, (True, False), 0, upstream=upstream, outputs=outputs
+        )
+        assert dL_dx is not None
+        return outputs, dL_dx, kept
+
+    def second_order(
+        self,
+        x: Tensor,
+        params: Tensor,
+        scalar: SecondOrder,
+        kept: Sequence[Tensor],
+        wanted: tuple[bool, bool, bool],
+        seed: Seed,
+    ) -> tuple[Tensor | None, ...]:
+        schedule = self._schedules[passes.second_order, scalar.upstream.dtype, wanted]
+        tangents = x.new_empty(scalar.upstream.shape) if wanted[2] else None
+        rows = dict(scalar._asdict(), output_tangents=tangents)
+        return *self._run_backward(schedule, x, params, kept, wanted, seed, **rows), tangents
+
+    def training_step(self, loss: LossSpec, adam: AdamSpec | None) -> TrainingStep | None:
+        return (
+            FusedStep(self.spec, self.dtype, self._gpu, loss, adam) if self.spec.network else None
+        )
+
+    @cached_property
+    def _schedules(self) -> Schedules:
+        """All passes that share features must cut a batch alike."""
+        model = self.spec, self.dtype, self._gpu
+        planner = partial(passes.backward, upstream_dtype=torch.float32, wanted=(True, True))
+        return Schedules(*model, largest_chunk(*model, planner))
+
+    @cached_property
+    def _max_recorded_samples(self) -> int:
+        network = self.spec.network
+        n_bytes = mlp.recorded_bytes(network, self._gpu.limits) if network else 0
+        return MAX_RECORDED_BYTES // n_bytes if n_bytes else 0
+
+    def _records(self, x: Tensor) -> bool:
+        """Whether activations are kept for the backward pass, and not computed again."""
+        return 0 < x.shape[0] <= self._max_recorded_samples
+
+    def _run_backward(
+        self,
+        schedule: Schedule,
+        x: Tensor,
+        params: Tensor,
+        kept: Sequence[Tensor],
+        wanted: Sequence[bool],
+        seed: Seed,
+        **rows: Tensor | None,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """`rows` are further members of `Values` that have a row for each sample."""
+        dL_dx = torch.empty_like(x) if wanted[0] else None
+        dL_dparams = torch.empty_like(params) if wanted[1] else None
+        if not x.shape[0] and dL_dparams is not None:
+            dL_dparams.zero_()
+        for first, n, (inputs, of_inputs, *parts) in in_chunks(
+            schedule.chunk, x, dL_dx, *rows.values()
+        ):
+            start, end = _bounds(kept[first // schedule.chunk]) if kept else (0, 0)
+            own_seed = seed_on_device(self.spec, seed, first, x)
+            values = Values(
+                inputs.data_ptr(),
+                n,
+                params.data_ptr(),
+                kept=start,
+                end_of_kept=end,
+                seed=address_of(own_seed),
+                input_gradient=address_of(of_inputs),
+                gradient=address_of(dL_dparams),
+                adds_to_gradient=first,
+                **dict(zip(rows, map(address_of, parts), strict=True)),
+            )
+            schedule.run(values)
+        return dL_dx, dL_dparams
+
+    def _new_outputs(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        empty = self._empties.get(dtype)  # its `new_empty` needs no keywords, which halves the cost
+        if empty is None:
+            empty = self._empties[dtype] = torch.empty(0, dtype=dtype, device=x.device)
+        return empty.new_empty(x.shape[0], self.spec.n_outputs)
+
+
+def _bounds(block: Tensor) -> tuple[int, int]:
+    start = block.data_ptr()
+    return start, start + block.nbytes

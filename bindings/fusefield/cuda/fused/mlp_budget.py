@@ -1,0 +1,146 @@
+"""What the fused network needs in registers and shared memory, and which strategy that allows.
+
+Weight gradients are cheapest in registers. If they do not fit, the backward kernel runs once for
+each range of matrices that does. Each run repeats the forward pass, so beyond a few it is cheaper
+to spill activations and deltas to global memory and multiply them in a second kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+from fusefield.cuda.launch import Limits, ceil_div
+from fusefield.cuda.planning import tuning
+from fusefield.specs.network import NetworkSpec
+
+TILE_ROWS = 64
+GROUP_THREADS = 128
+CHUNK_COLUMNS = 64
+COLUMN_BYTES = 2 * TILE_ROWS
+MAXIMA_BYTES = 32  # per group, for MlpBackward::group_max
+_REGISTERS = 2**16
+_MAX_REGISTERS_PER_THREAD = 256
+_SPARE_REGISTERS = 32  # for addresses and counters
+MAX_GROUPS = 6
+_MAX_RUNS = 4  # each is a kernel to compile
+_MAX_MATRICES = 32
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of the backward kernel, for matrices `first` to `last`, or none if that is -1."""
+
+    first: int
+    last: int
+    n_groups: int
+    group_bytes: int
+
+
+def count_groups(registers_per_thread: int) -> int:
+    # With nothing to spare ptxas serialises wgmma, which costs more than a group gains.
+    allotted = min(8 * ceil_div(registers_per_thread, 8) + 8, _MAX_REGISTERS_PER_THREAD)
+    return min(_REGISTERS // (GROUP_THREADS * allotted), MAX_GROUPS)
+
+
+def forward_registers(network: NetworkSpec) -> int:
+    """A thread's need: a layer in both precisions, or in one of them beside a chunk."""
+    width = network.n_neurons
+    inputs, outputs = min(network.n_inputs, CHUNK_COLUMNS), _output_chunk(network)
+    needed = max(3 * width // 4, width // 2 + inputs // 2, width // 4 + outputs // 2)
+    return needed + _SPARE_REGISTERS
+
+
+def backward_registers(network: NetworkSpec, keeps_signs: bool) -> int:
+    """The same without weight gradients. Gates take a register a pair, unless they are bits."""
+    width = network.n_neurons
+    gates = 0 if keeps_signs else width // 4
+    outputs = width // 4 + 3 * _output_chunk(network) // 2
+    outputs += width // 2 if network.n_padded_outputs > CHUNK_COLUMNS else 0
+    return max(forward_registers(network), max(3 * width // 4 + gates, outputs) + _SPARE_REGISTERS)
+
+
+def bias_bytes(network: NetworkSpec) -> int:
+    """All biases stay in shared memory; see weights.cuh."""
+    return 16 * (network.n_biases + 128) * network.bias
+
+
+def record_bytes(network: NetworkSpec, first: int, last: int, in_shared: bool) -> int:
+    """A tile's stash and signs; see recorder.cuh."""
+    width, n_layers = network.n_neurons, network.n_hidden_layers
+    last_delta = last if network.hidden.has_slope_in_value else max(last, n_layers - 1)
+    columns = network.n_inputs if first == 0 <= last and in_shared else 0
+    columns += width * (max(last - max(first - 1, 0), 0) + last_delta - first)
+    columns += network.n_padded_outputs if last_delta == n_layers else width
+    sign_words = n_layers * ceil_div(width, 64) * keeps_signs(network, first, last, in_shared)
+    return columns * COLUMN_BYTES + 4 * GROUP_THREADS * sign_words
+
+
+def spilled_delta_bytes(network: NetworkSpec) -> int:
+    """The part of a spilled tile's record that its backward pass writes."""
+    return (network.n_neurons * network.n_hidden_layers + network.n_padded_outputs) * COLUMN_BYTES
+
+
+def keeps_signs(network: NetworkSpec, first: int, last: int, in_shared: bool) -> bool:
+    whole = in_shared and first == 0 and last == network.n_hidden_layers
+    return network.hidden.has_slope_in_value and network.hidden.slope_bits == 1 and not whole
+
+
+@functools.lru_cache(maxsize=256)
+def runs_in_registers(network: NetworkSpec, limits: Limits) -> tuple[Run, ...] | None:
+    """The cheapest way to keep weight gradients in registers, or None if spilling is cheaper."""
+    n_matrices = network.n_hidden_layers + 1
+    if n_matrices > _MAX_MATRICES:
+        return None
+    sizes = [rows * columns for rows, columns in network.matrices]
+    run_for = functools.cache(functools.partial(plan_run, network, limits))
+
+    def cost(run: Run) -> float:
+        """In multiply-adds per sample: forward, backward, and the gradients themselves."""
+        products = sum(sizes) + sum(sizes[run.first + 1 :]) + sum(sizes[run.first : run.last + 1])
+        inputs_and_loss = 128 * network.n_neurons
+        return (products + inputs_and_loss) * tuning.SLOWDOWN_BY_GROUPS.get(run.n_groups, 1)
+
+    options = []
+    for n_cuts in range(_MAX_RUNS):
+        for cuts in itertools.combinations(range(1, n_matrices), n_cuts):
+            bounds = itertools.pairwise((0, *cuts, n_matrices))
+            runs = tuple(run_for(first, end - 1) for first, end in bounds)
+            if all(run.n_groups for run in runs):
+                options.append(runs)
+    best = min(options, key=lambda runs: sum(map(cost, runs)), default=None)
+    return best if best and sum(map(cost, best)) < _spill_cost(network, limits) else None
+
+
+def _spill_cost(network: NetworkSpec, limits: Limits) -> float:
+    """The multiply-adds that take as long as writing and reading a sample's stash."""
+    n_bytes = 2 * record_bytes(network, 0, network.n_hidden_layers, False) / TILE_ROWS
+    per_neuron = tuning.SPILL_COST_WITH_WGMMA if limits.arch == 90 else tuning.SPILL_COST_WITH_MMA
+    per_byte = min(network.n_neurons, tuning.BUSY_WIDTH) * per_neuron
+    return max(n_bytes * per_byte, 4 * network.n_weights) + 128 * network.n_neurons
+
+
+def plan_run(network: NetworkSpec, limits: Limits, first: int, last: int) -> Run:
+    """It has no groups if not even one fits."""
+    matrices = network.matrices[first : last + 1]
+    gradients = sum(8 * ceil_div(rows * columns // 256, 4) for rows, columns in matrices)
+    stash_bytes = record_bytes(network, first, last, True)
+    summed, n_extra = [rows * network.bias for rows, _ in matrices], 0
+    if network.bias and limits.arch == 90 and network.n_neurons % 64 == 0:  # see `ones_columns`
+        hidden, summed = (
+            summed[: network.n_hidden_layers - first],
+            summed[network.n_hidden_layers - first :],
+        )
+        n_extra = sum(hidden) // 16  # few enough for the spare registers
+        stash_bytes += 8 * COLUMN_BYTES * len(matrices)
+    gradients += 4 * ceil_div(sum(summed), 512)
+    registers = gradients + backward_registers(network, keeps_signs(network, first, last, True))
+    group_bytes = max(stash_bytes, 4 * GROUP_THREADS * (gradients + n_extra))
+    room = max(limits.shared_bytes - 2 * network.n_weights - bias_bytes(network), 0)
+    n_groups = min(count_groups(registers), room // (group_bytes + MAXIMA_BYTES))
+    return Run(first, last, n_groups if registers <= _MAX_REGISTERS_PER_THREAD else 0, group_bytes)
+
+
+def _output_chunk(network: NetworkSpec) -> int:
+    return min(network.n_padded_outputs, CHUNK_COLUMNS)

@@ -1,0 +1,1 @@
+"""Networks of any shape and precision, with one matrix product for each layer."""

@@ -1,0 +1,133 @@
+"""Runs a quantised model: its tables through the encoding's kernels, its layers in 8 bits."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusefield.base.tensors import address_of, in_chunks
+from fusefield.cuda.device import Device
+from fusefield.cuda.fused.kernels import FusedKernels
+from fusefield.cuda.launch import Launch, Limits, Slot, Struct, Value, ceil_div, slots_of, template
+from fusefield.cuda.layered.gemm import ELEMENT_TYPES, Epilogue, Gemm, Rows
+from fusefield.cuda.planning.activation import activation_type
+from fusefield.cuda.planning.schedule import MAX_SCRATCH_BYTES, Schedule
+from fusefield.cuda.planning.workspace import Workspace
+from fusefield.reference.quantized import Quantized
+from fusefield.specs.model import ModelSpec
+from fusefield.specs.quantized import level_sizes, quantized_layers
+
+_THREADS = 256
+_MAX_CHUNK = 2**18
+
+
+class _Values(NamedTuple):
+    encoded: Value
+    n_samples: Value
+    outputs: Value
+    weights: Value
+    first_weights: Value  # in float16
+    factors: Value
+    biases: Value
+    feature_factors: Value
+
+
+_SLOTS = slots_of(_Values)
+
+
+def has_kernels(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> bool:
+    return spec.encoding.width > 0 and (dtype is torch.int8 or limits.arch >= 89)
+
+
+def layer_launches(work: Workspace) -> list[Launch]:
+    layers = quantized_layers(work.spec)
+    widest = max((layer.n_columns for layer in layers[1:]), default=0)
+    turns = [work.allocate(work.capacity * widest) for _ in range(2)]
+    launches, inputs = [], Rows(_SLOTS.encoded, work.spec.encoding.width)
+    for i, layer in enumerate(layers):
+        operands, weights = work.dtype, _SLOTS.weights + layer.first_weight
+        if i == 0:
+            operands, weights = torch.float16, _SLOTS.first_weights
+        if layer is layers[-1]:
+            n, dtype = work.spec.n_outputs, torch.float32
+            results = Rows(_SLOTS.outputs, n)
+        else:
+            n, dtype = layer.n_rows, work.dtype
+            results = Rows(turns[i % 2], layers[i + 1].n_columns)
+        if layer.skips:
+            launches.append(_append_features(work, inputs))
+        activation = activation_type(layer.network, layer.activation)
+        requantize = template("Requantize", ELEMENT_TYPES[dtype], activation, layer.network.bias)
+        arguments = dict(
+            factors=_SLOTS.factors + 8 * layer.first_row, biases=_SLOTS.biases + 4 * layer.first_row
+        )
+        epilogue = Epilogue(requantize, arguments, dtype)
+        gemm = Gemm(operands, False, work.limits, _SLOTS.n_samples, work.capacity)
+        launches.append(gemm.by_weights(inputs, weights, results, n, layer.n_columns, epilogue))
+        inputs = results
+    return launches
+
+
+def _append_features(work: Workspace, to: Rows) -> Launch:
+    n_features = work.spec.encoding.width
+    codes = to.address + (to.stride - n_features)
+    return Launch(
+        "layer_codes",
+        template("QuantizeFeatures", ELEMENT_TYPES[work.dtype]),
+        (ceil_div(work.capacity * n_features // 2, _THREADS), 1),
+        _THREADS,
+        dict(
+            features=_SLOTS.encoded,
+            factors=_SLOTS.feature_factors,
+            codes=codes,
+            n_samples=_SLOTS.n_samples,
+            n_features=n_features,
+            stride=to.stride,
+        ),
+    )
+
+
+def table_launch(spec: ModelSpec, dtype: torch.dtype) -> Launch:
+    sizes = level_sizes(spec)
+    blocks = ceil_div(max(sizes), 16 * _THREADS), len(sizes)
+    kernel = template("ExpandTables", dtype is torch.float8_e4m3fn)
+    arguments: Struct = dict(
+        codes=Slot(0), level_scales=Slot(1), level_starts=Slot(2), tables=Slot(3)
+    )
+    return Launch("expand_tables", kernel, blocks, _THREADS, arguments)
+
+
+class QuantizedKernels:
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device, device: torch.device):
+        self._spec, self._gpu = spec, gpu
+        encoding = ModelSpec(spec.n_inputs, spec.encoding, None)
+        self._encoding = FusedKernels(encoding, torch.float16, gpu)
+        self._expand = gpu.plan([table_launch(spec, dtype)] if spec.grids else [])
+        starts = [0, *itertools.accumulate(level_sizes(spec))]
+        self._level_starts = torch.tensor(starts, dtype=torch.int64, device=device)
+        self._layers = quantized_layers(spec)
+        if self._layers:
+            widest = max(layer.n_columns for layer in self._layers)
+            row_bytes = 2 * (widest + spec.encoding.width + spec.n_grid_features)
+            chunk = min(1 << (MAX_SCRATCH_BYTES // row_bytes).bit_length() - 1, _MAX_CHUNK)
+            self._schedule = Schedule(spec, dtype, gpu, layer_launches, chunk)
+
+    def infer(self, x: Tensor, model: Quantized) -> Tensor:
+        tables = x.new_empty(model.tables.shape)
+        arguments = model.tables, model.level_scales, self._level_starts, tables
+        self._gpu.run(self._expand, *(tensor.data_ptr() for tensor in arguments))
+        if not self._layers:
+            return self._encoding.infer(x, tables, torch.float32)
+
+        outputs = x.new_empty((x.shape[0], self._spec.n_outputs))
+        first_weights = model.weights[self._layers[0].weights].half()  # every code is exact in it
+        tensors = model.weights, first_weights, model.factors, model.biases, model.feature_factors
+        for _, n, (rows, results) in in_chunks(self._schedule.chunk, x, outputs):
+            encoded = self._encoding.infer(rows, tables, torch.float16)
+            self._schedule.run(
+                _Values(encoded.data_ptr(), n, *map(address_of, (results, *tensors)))
+            )
+        return outputs

@@ -1,0 +1,31 @@
+"""The thresholds that were fitted to an H100. They choose among ways that are all correct.
+
+Each was found by timing the ways on either side of it, on the cases that its comment names, which
+are those of `benchmarks/run.py --sweep`.
+"""
+
+# Batches of `image` and `sdf`. Above this many samples, a kernel that lives on its L1 cache loses
+# by starting early.
+MAX_SAMPLES_TO_START_EARLY = 2**15
+
+# Batches of `image`. Copying tables to shared memory pays from this many samples times levels on.
+MIN_LOOKUPS_TO_STAGE = 2**20
+
+# Small batches of `image`. Each block of a scan visits every corner, and that of a coarse level
+# adds most of them, so a scan pays up to this many corners times features.
+MAX_SCAN_TERMS = 2**15
+
+# Small batches of `sdf`. Up to this many samples, sorting the small levels too spares a launch,
+# unless one has so few entries that too few blocks would share its contributions.
+MAX_SAMPLES_TO_SORT_ALL = 2**14
+MIN_SORTED_ENTRIES = 2**12
+
+# Depths of `mlp_64` and `oneblob_128`. How much longer a product takes when so few groups of warps
+# hide each other's latencies.
+SLOWDOWN_BY_GROUPS = {1: 1.8, 2: 1.12}
+
+# The same cases. The multiply-adds that take as long as a spilled byte, for each neuron of a
+# layer's width, up to the width that keeps the tensor cores busy.
+SPILL_COST_WITH_WGMMA = 1.35
+SPILL_COST_WITH_MMA = 0.7
+BUSY_WIDTH = 96

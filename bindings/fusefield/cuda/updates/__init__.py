@@ -1,0 +1,1 @@
+"""The launches from a loss to new parameters: losses, sums of gradients, and optimizers."""

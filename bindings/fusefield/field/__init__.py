@@ -1,0 +1,1 @@
+"""The parts of a module: its initial values, views of its parameters, and conversions."""

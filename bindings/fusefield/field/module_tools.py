@@ -1,0 +1,131 @@
+"""What a module offers besides being called."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from fusefield.autodiff.evaluator import Evaluator
+from fusefield.base import capture
+from fusefield.base.live_levels import LiveLevels
+from fusefield.base.tensors import check_params
+from fusefield.base.tracing import needs_plain_operations
+from fusefield.cuda.fused.device_function import device_function
+from fusefield.field.variation import TotalVariation
+from fusefield.field.views import Layer, Level, layers_of, levels_of
+from fusefield.plain.to_torch import to_torch
+from fusefield.specs.model import ModelSpec
+
+T = TypeVar("T")
+
+# Kept beside the modules, so that it is neither copied nor pickled with them, and goes with them.
+_variations: WeakKeyDictionary[ModuleTools, dict[object, TotalVariation]] = WeakKeyDictionary()
+
+
+class _Parts(Generic[T]):
+    """A read-only member that gives way to whatever a program stores under the same name."""
+
+    def __init__(self, list_parts: Callable[[ModelSpec, Callable[[], Tensor]], T]) -> None:
+        self._list_parts = list_parts
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: ModuleTools | None, owner: type) -> T:
+        if module is None:
+            return self  # type: ignore[return-value]
+        try:
+            return torch.nn.Module.__getattr__(module, self._name)  # type: ignore[return-value]
+        except AttributeError:
+            if module._is_foreign_subclass():
+                raise
+        return self._list_parts(module._spec, module._checked_params)
+
+
+class ModuleTools(torch.nn.Module):
+    params: torch.nn.Parameter
+    _spec: ModelSpec
+    _evaluators: dict[object, Evaluator]
+    _live_levels: LiveLevels
+
+    layers: _Parts[tuple[Layer, ...]] = _Parts(layers_of)
+    levels: _Parts[tuple[Level, ...]] = _Parts(levels_of)
+
+    @property
+    def active_levels(self) -> int:
+        """How many levels of each grid count, from the coarsest. The others give zeros.
+
+        Assigning None restores all of them.
+        """
+        return self._spec.n_active_levels
+
+    @active_levels.setter
+    def active_levels(self, count: int | None) -> None:
+        n_levels = self._spec.n_levels
+        count = n_levels if count is None else _integer("active_levels", count)
+        if not 0 <= count <= n_levels:
+            rule = f"be from 0 to {n_levels}" if n_levels else "be 0, as this model has no grid"
+            raise ValueError(f"active_levels is {count}, but must {rule}")
+        if count != self._spec.n_active_levels:
+            self._live_levels.change(count)
+            self._change_spec(self._spec.with_active_levels(count))
+
+    def total_variation(
+        self, n_samples: int = 2**16, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """The mean squared difference between neighbouring vertices, summed over active levels.
+
+        A level with more than `n_samples` vertices is estimated from that many, drawn anew.
+        """
+        n_samples = _integer("n_samples", n_samples)
+        if n_samples < 1:
+            raise ValueError(f"n_samples is {n_samples}, but must be at least 1")
+        params = self._checked_params()
+        device, n_active = params.device, self._spec.n_active_levels
+        if needs_plain_operations():  # a tracer's constants must not last
+            return TotalVariation(self._spec, n_samples, device)(params, n_active, generator)
+        known, key = _variations.get(self, {}), (n_samples, device)
+        if key not in known:
+            known = _variations[self] = {k: each for k, each in known.items() if each.is_in_a_graph}
+            with torch.inference_mode(False):  # later calls may need its tensors for a gradient
+                known[key] = TotalVariation(self._spec, n_samples, device)
+        if self._spec.grids and capture.is_capturing(device):
+            known[key].is_in_a_graph = True
+            return known[key](params, self._live_levels.on(device), generator)
+        return known[key](params, n_active, generator)
+
+    def to_torch(self) -> torch.nn.Module:
+        """A copy in ordinary PyTorch layers, which exports through `torch.export` and ONNX."""
+        with torch.inference_mode(False):
+            return to_torch(self._spec, self._checked_params()).train(self.training)
+
+    def device_function(self, name: str) -> str:
+        """CUDA source of `__device__ void name(const float* params, const float*, float*)`."""
+        return device_function(self._spec, name)
+
+    def _change_spec(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._evaluators = {}  # a new one, since shallow copies and replicas share the old
+
+    def _checked_params(self) -> Tensor:
+        params = self.params
+        check_params(params, self._spec.n_params)
+        return params
+
+    def _is_foreign_subclass(self) -> bool:
+        """Whether this class was written for another library, where our members' names are free."""
+        return False
+
+
+def _integer(name: str, value: Any) -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} is {value!r}, but must be an integer")

@@ -1,0 +1,1 @@
+"""tiny-cuda-nn's format for a model and its optimizer."""

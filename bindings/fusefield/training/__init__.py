@@ -1,0 +1,1 @@
+"""What the Trainer is made of: steps through autograd, ranks and checkpoints."""

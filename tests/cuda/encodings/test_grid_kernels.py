@@ -1,0 +1,207 @@
+"""Standalone grids on the kernels."""
+
+import pytest
+import torch
+
+from comparing import (
+    assert_params_close,
+    build,
+    by_kernels,
+    by_reference,
+    check,
+    emulate_only_if,
+    grid,
+    mlp,
+    random,
+    skip_if_emulated,
+)
+from encoding_cases import MIXED, VARIANTS
+from fusefield.cuda.encodings import grid as grid_planner
+from fusefield.cuda.encodings import grid_gradient
+from fusefield.cuda.fused import passes
+from fusefield.cuda.planning import schedule, tuning
+from fusefield.cuda.planning.workspace import Workspace
+from fusefield.cuda.updates import reduction
+
+
+@pytest.fixture(autouse=True, params=["scanned", "scattered"])
+def strategy(request, monkeypatch):
+    """Either way serves any batch, whichever its size would choose."""
+    monkeypatch.setattr(grid_gradient, "scan_pays", lambda *_: request.param == "scanned")
+    return request.param
+
+
+@pytest.fixture
+def staged(monkeypatch):
+    monkeypatch.setattr(tuning, "MIN_LOOKUPS_TO_STAGE", 0)
+
+
+def backward_kernels(gpu, module, capacity):
+    work = Workspace(module._spec, torch.float16, gpu.runtime.limits, capacity)
+    return [launch.file for launch in passes.backward(work, torch.float16, (False, True))]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("n_samples", [0, 1, 127, 129, 100_003])
+def test_batch_sizes(gpu, n_samples, dtype):
+    if n_samples > 1000:
+        skip_if_emulated(gpu)
+    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or dtype is torch.float16)
+    check(gpu, build(gpu, 3, MIXED, dtype=dtype), n_samples)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants(any_gpu, name, staged, strategy):
+    scanned = "one_feature", "nearest", "tiled_odd", "four_axes", "stochastic", "bounded"
+    like_others = "dense", "prime", "reversed_prime", "base_convert", "rng", "release_1"
+    is_chosen = name in scanned if strategy == "scanned" else name not in like_others
+    emulate_only_if(any_gpu, is_chosen)
+    module = build(any_gpu, *VARIANTS[name])
+    check(any_gpu, module, 131 if any_gpu.emulated else 3001)
+
+
+@pytest.mark.parametrize("n_features", [1, 4, 8])
+def test_float32_features(any_gpu, n_features, staged):
+    emulate_only_if(any_gpu, n_features == 8)
+    config = {**MIXED, "n_levels": 4, "n_features_per_level": n_features}
+    check(any_gpu, build(any_gpu, 3, config, dtype=torch.float32), 300)
+
+
+def test_bfloat16(any_gpu, staged):
+    check(any_gpu, build(any_gpu, 3, MIXED, dtype=torch.bfloat16), 300)
+
+
+@pytest.mark.parametrize("count", [0, 1, 4])
+def test_inactive_levels(any_gpu, count, staged):
+    module = build(any_gpu, 3, MIXED)
+    module.active_levels = count
+    assert not check(any_gpu, module, 300)[0][:, 2 * count :].any()
+
+
+def test_fixed_point_positions(any_gpu):
+    module = build(any_gpu, 3, {**MIXED, "fixed_point_pos": True}, dtype=torch.float32)
+    bits = torch.randint(-(2**31), 2**31, (300, 3), generator=torch.Generator().manual_seed(0))
+    bits[:3] = torch.tensor([0, -1, 2**31 - 1])[:, None]
+    check(any_gpu, module, bits.int().view(torch.float32).to(any_gpu.device))
+
+
+def test_staging_does_not_change_a_bit(any_gpu, monkeypatch):
+    x = random(any_gpu, 333, 3)
+    direct = build(any_gpu, 3, MIXED)(x)
+    monkeypatch.setattr(tuning, "MIN_LOOKUPS_TO_STAGE", 0)
+    assert torch.equal(build(any_gpu, 3, MIXED)(x), direct)
+
+
+def test_outside_the_unit_cube(any_gpu, staged):
+    check(any_gpu, build(any_gpu, 3, MIXED), random(any_gpu, 1500, 3, low=-3, high=4))
+
+
+def test_pairs_that_all_straddle_slices(any_gpu):
+    x = random(any_gpu, 1100, 3)
+    x[:, 0] = -0.75 / 95  # cell -1 of the finest level, whose neighbour is cell 0
+    check(any_gpu, build(any_gpu, 3, MIXED), x)
+
+
+def test_wild_coordinates_leave_other_samples_alone(any_gpu, staged):
+    module = build(any_gpu, 3, MIXED)
+    x = random(any_gpu, 200, 3)
+    wild = torch.tensor([torch.nan, torch.inf, -torch.inf, 3e38, -3e38, 2.0**31, -(2.0**24)])
+    x[:49, :2] = torch.cartesian_prod(wild, wild).to(x.device)
+    upstream = torch.ones(200, module.n_output_dims, dtype=torch.float16, device=x.device)
+    got, want = by_kernels(module, x, upstream), by_kernels(module, x[49:], upstream[49:])
+    assert torch.equal(got[0][49:], want[0])
+    assert torch.equal(got[1][49:], want[1])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_all_samples_in_one_cell(any_gpu, sign):
+    n = 2100 if any_gpu.emulated else 2**19
+    module = build(any_gpu, 3, MIXED)
+    upstream = sign * random(any_gpu, n, module.n_output_dims, low=1.9, high=1.99).half()
+    check(any_gpu, module, random(any_gpu, n, 3, low=0.4, high=0.4001), upstream)
+
+
+@pytest.mark.parametrize("n_features", [1, 2, 4, 8])
+@pytest.mark.parametrize("alignment", [1, 2, 4])
+def test_wrapping_sums_in_tables_of_any_alignment(any_gpu, alignment, n_features, strategy):
+    is_chosen = (alignment, n_features) in [(1, 4), (2, 1), (2, 8)] and strategy == "scanned"
+    emulate_only_if(any_gpu, is_chosen)
+    shift = grid(
+        otype="TiledGrid", n_levels=1, n_features_per_level=1, base_resolution=4 + alignment
+    )
+    shifted = {**MIXED, "n_levels": 4, "n_features_per_level": n_features}
+    nested = [{**shift, "dims": [0]}, {**shifted, "dims": [0, 1, 2]}]
+    module = build(any_gpu, 3, {"otype": "Composite", "nested": nested})
+    spec = module._spec
+    assert grid_planner.table_alignment(spec, spec.grids[1]) == alignment
+    n, width = 600, module.n_output_dims
+    signs = random(any_gpu, 1, width, low=-1).sign()
+    upstream = (signs * random(any_gpu, n, width, low=1.9, high=1.99)).half()
+    check(any_gpu, module, random(any_gpu, n, 3, low=0.4, high=0.4001), upstream)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e-6, 1e3, 1e20])
+def test_any_gradient_scale(any_gpu, scale):
+    module = build(any_gpu, 3, MIXED, dtype=torch.float32)
+    check(any_gpu, module, 300, scale * random(any_gpu, 300, module.n_output_dims, low=-1))
+
+
+def test_small_gradients_beside_large_ones(any_gpu):
+    module = build(any_gpu, 3, MIXED, dtype=torch.float32)
+    x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, module.n_output_dims, low=-1)
+    touched_by_large = by_reference(module, x[:5], upstream[:5])[2] != 0
+    upstream[5:] *= 2.0**-16
+    got, want = by_kernels(module, x, upstream)[2], by_reference(module, x, upstream)[2]
+    assert_params_close(module._spec, got * ~touched_by_large, want * ~touched_by_large, 0.01)
+
+
+@pytest.mark.parametrize("poison", [torch.inf, torch.nan])
+@pytest.mark.parametrize("level", [0, 4])
+def test_non_finite_upstream_comes_through(any_gpu, poison, level):
+    module = build(any_gpu, 3, MIXED)
+    x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, module.n_output_dims).half()
+    upstream[77, 2 * level] = poison
+    got, want = by_kernels(module, x, upstream)[2], by_reference(module, x, upstream)[2]
+    assert not want.isfinite().all()
+    assert not got[~want.isfinite()].isfinite().any()
+
+
+@pytest.mark.parametrize("n_samples", [100, 2100], ids=["one_source", "three_sources"])
+@pytest.mark.parametrize("strategy", ["scattered"], indirect=True)
+def test_binning_reduces_partial_sums_as_their_own_launch_would(any_gpu, monkeypatch, n_samples):
+    def gradient(has_own_launch):
+        module = build(any_gpu, 3, MIXED, mlp(16, 1, bias=True))
+        assert ("reduce_gradient" in backward_kernels(any_gpu, module, 4096)) == has_own_launch
+        return check(any_gpu, module, n_samples)[2]
+
+    lent = gradient(has_own_launch=False)
+    monkeypatch.setattr(reduction, "_MAX_LENT_SUMS", 0)
+    assert torch.equal(gradient(has_own_launch=True), lent)
+
+
+@pytest.mark.parametrize("name", ["one_feature", "eight_features", "nearest", "stochastic"])
+@pytest.mark.parametrize("strategy", ["scattered"], indirect=True)
+def test_small_batches_sort_small_levels_too(any_gpu, name):
+    emulate_only_if(any_gpu, name == "one_feature")
+    n_inputs, config = VARIANTS[name]
+    module = build(any_gpu, n_inputs, {**config, "base_resolution": 16, "n_levels": 3}, mlp(16, 1))
+    assert "grid_scatter" in backward_kernels(any_gpu, module, 2**15)
+    assert "grid_scatter" not in backward_kernels(any_gpu, module, 2**14)
+    check(any_gpu, module, 1100 if any_gpu.emulated else 2**14)
+
+
+def test_chunks_add_up(any_gpu, monkeypatch):
+    monkeypatch.setattr(schedule, "MAX_GRID_SAMPLES", 128)
+    check(any_gpu, build(any_gpu, *VARIANTS["stochastic"]), 300)
+
+
+@pytest.mark.parametrize("n_axes, log2_size, growth", [(2, 15, 1.5), (3, 19, 1.3819)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_full_size(any_gpu, n_axes, log2_size, growth, dtype):
+    skip_if_emulated(any_gpu)
+    config = grid(
+        n_levels=16, base_resolution=16, log2_hashmap_size=log2_size, per_level_scale=growth
+    )
+    module = build(any_gpu, n_axes, config, dtype=dtype)
+    first, second = check(any_gpu, module, 2**18), check(any_gpu, module, 2**18)
+    assert all(map(torch.equal, first, second)), "two runs differ"

@@ -1,0 +1,244 @@
+"""The fused network on the kernels."""
+
+import pytest
+import torch
+
+import fusefield
+from comparing import (
+    assert_params_close,
+    build,
+    by_kernels,
+    by_reference,
+    check,
+    emulate_only_if,
+    grid,
+    mlp,
+    random,
+    skip_if_emulated,
+)
+from fusefield.cuda.architectures import limits_of
+from fusefield.cuda.fused import kernels as fused_kernels
+from fusefield.cuda.fused.mlp_budget import runs_in_registers
+from fusefield.cuda.planning import schedule
+from fusefield.specs.activations import ACTIVATIONS
+from fusefield.specs.network import parse_network
+
+IDENTITY = {"otype": "Identity"}
+# inputs, width, hidden layers, outputs: between them, every strategy on every architecture.
+SHAPES = [
+    (7, 16, 1, 5),
+    (40, 32, 3, 16),
+    (32, 64, 2, 3),
+    (10, 128, 1, 2),
+    (20, 48, 2, 33),
+    (3, 64, 9, 1),
+    (70, 128, 3, 4),
+    (16, 128, 8, 3),
+    (193, 64, 2, 512),
+    (400, 16, 30, 70),
+]
+
+
+STRATEGIES = {"one_run": mlp(64, 2), "several_runs": mlp(128, 2), "spilled": mlp(128, 5)}
+each_strategy = pytest.mark.parametrize("network", STRATEGIES.values(), ids=list(STRATEGIES))
+
+
+def test_the_strategies_are_what_their_names_say():
+    specs = [parse_network(config, 16, 3) for config in STRATEGIES.values()]
+    runs = [runs_in_registers(spec, limits_of(90, 132)) for spec in specs]
+    assert len(runs[0]) == 1
+    assert len(runs[1]) > 1
+    assert runs[2] is None
+
+
+def n_samples(gpu):
+    return 200 if gpu.emulated else 70_001
+
+
+def keep_signal(module):
+    """Scales the weights so that deep ReLU networks neither fade nor explode."""
+    module.params.data[: module._spec.n_network_params] *= 1.4
+    return module
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape)))
+def test_shapes(gpu, shape):
+    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or SHAPES.index(shape) % 2 == 0)
+    n_inputs, width, n_layers, n_outputs = shape
+    module = keep_signal(build(gpu, n_inputs, IDENTITY, mlp(width, n_layers), n_outputs))
+    check(gpu, module, random(gpu, n_samples(gpu), n_inputs, low=-1))
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape)))
+def test_biases(gpu, shape):
+    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 and shape[1:3] in ((48, 2), (128, 3)))
+    n_inputs, width, n_layers, n_outputs = shape
+    network = mlp(width, n_layers, "ReLU" if n_layers < 4 else "Tanh", bias=True)
+    module = build(gpu, n_inputs, IDENTITY, network, n_outputs)
+    check(gpu, module, random(gpu, n_samples(gpu), n_inputs, low=-1))
+
+
+@pytest.mark.parametrize("n", [0, 1, 127, 129, 100_003, 2**18])
+@each_strategy
+def test_batch_sizes(gpu, network, n):
+    if n > 1000:
+        skip_if_emulated(gpu)
+    check(gpu, build(gpu, 3, grid(log2_hashmap_size=16), network), n)
+
+
+@pytest.mark.parametrize(
+    "network", [mlp(256, 3), mlp(256, 2, "SiLU"), mlp(208, 2)], ids=["256", "256-SiLU", "208"]
+)
+def test_wide_layers(gpu, network):
+    emulate_only_if(gpu, network["activation"] == "ReLU")
+    if gpu.runtime.limits.arch == 75:
+        pytest.skip("its shared memory is too small to fuse these")
+    check(gpu, keep_signal(build(gpu, 70, IDENTITY, network, 20)), n_samples(gpu))
+
+
+@pytest.mark.parametrize(
+    "network", [mlp(32, 2, "Tanh"), mlp(64, 2), mlp(128, 4)], ids=["32", "64", "128"]
+)
+def test_bfloat16(gpu, network):
+    emulate_only_if(gpu, network["n_neurons"] < 128)
+    module = fusefield.NetworkWithInputEncoding(
+        3, 3, grid(log2_hashmap_size=16), network, dtype=torch.bfloat16
+    )
+    module.to(gpu.device).params.data[module._spec.n_network_params :] *= 1e4
+    if gpu.runtime.limits.arch == 75:
+        with pytest.raises(fusefield.KernelError, match="bfloat16 needs.*use torch.float16"):
+            module(random(gpu, 1, 3))
+        return
+    assert module.backend == "cuda"
+    check(gpu, module, n_samples(gpu))
+    module.params.data[module._spec.n_network_params :] *= 1e6
+    assert all(result.isfinite().all() for result in by_kernels(module, *random(gpu, 2, 50, 3)))
+
+
+def test_several_tiles_per_group(gpu):
+    module = build(gpu, 7, IDENTITY, mlp(16, 1), 5)
+    n = 1300 * gpu.runtime.limits.n_multiprocessors
+    rising = torch.logspace(-3, 0, n, device=gpu.device)[:, None]  # so that the scale changes
+    check(gpu, module, n, (random(gpu, n, 5, low=-1) * rising).half())
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(any_gpu, activation):
+    emulate_only_if(any_gpu, activation in ("LeakyReLU", "Softplus"))  # the second order takes all
+    module = build(any_gpu, 6, IDENTITY, mlp(32, 2, activation, activation), 4)
+    if activation == "Exponential":
+        module.params.data *= 0.3
+    check(any_gpu, module, random(any_gpu, n_samples(any_gpu), 6, low=-1))
+
+
+@pytest.mark.parametrize("activation", ["None", "SiLU"])
+@pytest.mark.parametrize("shape", [(64, 6), (128, 5)], ids=["several_runs", "spilled"])
+def test_activations_in_larger_networks(any_gpu, shape, activation):
+    emulate_only_if(any_gpu, activation == "SiLU")
+    check(any_gpu, build(any_gpu, 6, IDENTITY, mlp(*shape, activation), 4), n_samples(any_gpu))
+
+
+@pytest.mark.parametrize("activation", ["Sine", "Tanh", "SiLU"])
+def test_activations_near_zero(any_gpu, activation):
+    module = build(any_gpu, 2, grid(), mlp(32, 2, activation))
+    module.params.data[module._spec.n_network_params :] *= 1e-3
+    check(any_gpu, module, 200)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e3])
+@each_strategy
+def test_any_gradient_scale(any_gpu, network, scale):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
+    n = n_samples(any_gpu)
+    check(any_gpu, module, n, (scale * random(any_gpu, n, 3, low=-1)).half())
+
+
+@pytest.mark.parametrize("network", [mlp(), mlp(32, 4, "Sigmoid")], ids=["ReLU", "Sigmoid"])
+def test_small_gradients_beside_large_ones(any_gpu, network):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
+    x, upstream = random(any_gpu, 200, 3), 1e3 * random(any_gpu, 200, 3, low=-1)
+    only_small = by_reference(module, x[::50], upstream[::50])[2] == 0
+    upstream[torch.arange(200) % 50 > 0] *= 2.0**-16
+    upstream = upstream.half()
+    got, want = by_kernels(module, x, upstream)[2], by_reference(module, x, upstream)[2]
+    only_small[: module._spec.n_network_params] = False
+    assert_params_close(module._spec, got * only_small, want * only_small, 0.01)
+
+
+@pytest.mark.parametrize("poison", [torch.inf, torch.nan])
+@each_strategy
+def test_non_finite_upstream_comes_through(any_gpu, network, poison):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
+    x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, 3).half()
+    upstream[77, 1] = poison
+    _, dL_dx, dL_dparams = by_kernels(module, x, upstream)
+    matrices, tables = dL_dparams.tensor_split([module._spec.n_network_params])
+    assert not matrices.isfinite().all()
+    assert not tables.isfinite().all()
+    assert not dL_dx[77].isfinite().any()
+
+
+def test_a_lone_non_finite_gradient_reaches_the_weights(any_gpu):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), STRATEGIES["spilled"])
+    x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, 3).half()
+    upstream[64:128] = 0
+    upstream[77, 1] = torch.nan
+    assert not by_kernels(module, x, upstream)[2][: module._spec.n_network_params].isfinite().all()
+
+
+@pytest.mark.parametrize("outlier", [torch.nan, torch.inf, 6e4])
+def test_one_wild_sample_leaves_other_input_gradients_alone(any_gpu, outlier):
+    module = build(any_gpu, 32, IDENTITY, mlp())
+    x, upstream = random(any_gpu, 700, 32), (1e-4 * random(any_gpu, 700, 3)).half()
+    want = by_kernels(module, x, upstream)[1]
+    upstream[0, 0] = outlier
+    assert torch.equal(by_kernels(module, x, upstream)[1][1:], want[1:])
+
+
+def test_a_single_group_of_threads_takes_a_finite_step(gpu):
+    trainer = fusefield.Trainer(build(gpu, 32, IDENTITY, mlp()), {}, {})
+    trainer.step(random(gpu, 50, 32), random(gpu, 50, 3))
+    assert (trainer.n_steps, trainer.skipped_steps) == (1, 0)
+
+
+def test_nan_inputs_give_nan_outputs(gpu):
+    x = random(gpu, 70, 32)
+    x[3, 5] = torch.nan
+    outputs = build(gpu, 32, IDENTITY, mlp())(x)
+    assert outputs.isnan().all(dim=1).tolist() == [i == 3 for i in range(70)]
+
+
+def test_all_samples_in_one_cell(any_gpu):
+    x = random(any_gpu, 1100 if any_gpu.emulated else 2**18, 3, low=0.4, high=0.4001)
+    check(any_gpu, build(any_gpu, 3, grid(log2_hashmap_size=16), mlp()), x)
+
+
+@pytest.mark.parametrize(
+    "network", [mlp(128, 5, "ReLU", "Sigmoid"), mlp(128, 8)], ids=["resident", "streamed"]
+)
+def test_kept_activations_equal_those_computed_again(any_gpu, network, monkeypatch):
+    monkeypatch.setattr(schedule, "MAX_GRID_SAMPLES", 128)
+    x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, 3).half()
+    module = keep_signal(build(any_gpu, 3, grid(), network))
+    outputs = module(x)
+    assert sum(kept.nbytes for kept in outputs.grad_fn.saved_tensors[2:]) > 200 * 5 * 128 * 2
+    first, second = (torch.autograd.grad(outputs, module.params, upstream, True)[0] for _ in "12")
+    monkeypatch.setattr(fused_kernels, "MAX_RECORDED_BYTES", 0)
+    again = by_kernels(keep_signal(build(any_gpu, 3, grid(), network)), x, upstream)[2]
+    assert torch.equal(first, again)
+    assert torch.equal(second, again)
+
+
+def test_chunks_add_up(any_gpu, monkeypatch):
+    monkeypatch.setattr(schedule, "MAX_GRID_SAMPLES", 128)
+    check(any_gpu, build(any_gpu, 3, grid(log2_hashmap_size=16), mlp()), 300)
+
+
+@each_strategy
+def test_one_gradient_at_a_time(any_gpu, network):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
+    x, upstream = random(any_gpu, 100, 3), random(any_gpu, 100, 3).half()
+    _, dL_dx, dL_dparams = by_kernels(module, x, upstream)
+    assert torch.equal(torch.autograd.grad(module(x), module.params, upstream)[0], dL_dparams)
+    module.requires_grad_(False)
+    assert torch.equal(torch.autograd.grad(module(x.requires_grad_()), x, upstream)[0], dL_dx)

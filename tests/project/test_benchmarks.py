@@ -1,0 +1,56 @@
+"""The benchmarks still fit the package, although most of them need a GPU to run."""
+
+import importlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusefield
+from comparing import grid, mlp
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return importlib.import_module
+
+
+@pytest.mark.parametrize(
+    "name", ["run", "eikonal", "wide", "encodings_alone", "startup", "cpu", "fit"]
+)
+def test_a_benchmark_imports(load, name):
+    assert callable(load(name).main)
+
+
+def test_the_cpu_benchmark_times_a_tiny_case(load, monkeypatch, tmp_path):
+    results = tmp_path / "results.json"
+    monkeypatch.setattr(sys, "argv", ["cpu.py", "mlp_64", "--batch", "64", "--json", str(results)])
+    assert load("cpu").main() == 0
+    assert json.loads(results.read_text())["mlp_64"]["error"] < 1e-4
+
+
+@pytest.mark.parametrize("name", ["run", "cpu"])
+def test_results_do_not_replace_the_workloads(load, monkeypatch, tmp_path, capsys, name):
+    workloads = shutil.copy(BENCHMARKS / "workloads.json", tmp_path)
+    monkeypatch.setattr(load(name), "WORKLOADS", Path(workloads))
+    monkeypatch.setattr(sys, "argv", [name, "--json", workloads])
+    with pytest.raises(SystemExit):
+        load(name).main()
+    assert "is an input" in capsys.readouterr().err
+
+
+def test_the_accuracy_check_notices_a_wrong_result(load, monkeypatch):
+    checking = load("checking")
+    model = fusefield.NetworkWithInputEncoding(2, 3, grid(), mlp(16, 1)).cpu()
+    config = {"loss": {"otype": "L2"}, "optimizer": {"otype": "Adam"}}
+    x, targets = torch.rand(300, 5, generator=torch.Generator().manual_seed(0)).split([2, 3], 1)
+    assert checking.largest_error(model, config, x, targets) < 1e-4
+    monkeypatch.setattr(fusefield.Trainer, "predict", lambda *_: targets)
+    with pytest.raises(checking.WrongResult, match="trainer_predict"):
+        checking.largest_error(model, config, x, targets)
