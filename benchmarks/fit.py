@@ -1,6 +1,6 @@
 """Measures the `fusefield fit` command.
 
-    python benchmarks/fit.py [quality] [scaling] [overhead] [--megapixels M]
+    python benchmarks/fit.py [quality] [scaling] [overhead] [--megapixels M] [--steps N]
 
 quality    PSNR and time of the whole command with its defaults, on the CPU
 scaling    time and peak memory of fitting, and of rendering, at M and at 10 M megapixels
@@ -54,8 +54,10 @@ def measure(*arguments: object) -> tuple[float, float, float]:
     return time.perf_counter() - start, cpu_seconds, mebibytes
 
 
-def quality(folder: Path) -> bool:
-    seconds, cpu_seconds, _ = measure("fit", "--device", "cpu", "--out", folder / "quality")
+def quality(folder: Path, options: list[str]) -> bool:
+    seconds, cpu_seconds, _ = measure(
+        "fit", "--device", "cpu", "--out", folder / "quality", *options
+    )
     metrics = json.loads((folder / "quality" / "metrics.json").read_text())
     print(
         f"quality: {metrics['psnr']:.2f} dB in {seconds:.1f} s ({cpu_seconds:.1f} CPU s) on"
@@ -65,14 +67,14 @@ def quality(folder: Path) -> bool:
     return metrics["psnr"] > MIN_PSNR and seconds < MAX_SECONDS
 
 
-def scaling(folder: Path, megapixels: float) -> bool:
+def scaling(folder: Path, megapixels: float, options: list[str]) -> bool:
     costs: dict[str, list[tuple[float, float, float]]] = {"fit": [], "render": []}
     for factor in (1, 10):
         side = round(math.sqrt(factor * megapixels * 1e6))
         image, out = folder / f"{side}.jpg", folder / str(side)
         with Image.open(DATA_DIR / "astronaut.png") as photograph:
             photograph.resize((side, side)).save(image)
-        costs["fit"].append(measure("fit", image, "--out", out))
+        costs["fit"].append(measure("fit", image, "--out", out, *options))
         costs["render"].append(measure("render", out, "--out", out / "render.png"))
     is_met = True
     for name, (small, large) in costs.items():
@@ -101,11 +103,11 @@ def bare_seconds_per_step(settings: dict) -> float:
     return (time.perf_counter() - start) / steps
 
 
-def overhead(folder: Path) -> bool:
+def overhead(folder: Path, options: list[str]) -> bool:
     out, ours, bare = folder / "overhead", [], []
     for _ in range(N_ROUNDS):
         with contextlib.redirect_stdout(io.StringIO()):
-            if cli.main(["fit", "--device", "cuda", "--out", str(out), "--overwrite"]):
+            if cli.main(["fit", "--device", "cuda", "--out", str(out), "--overwrite", *options]):
                 raise SystemExit(1)
         metrics = json.loads((out / "metrics.json").read_text())
         # Start-up includes the first step.
@@ -125,17 +127,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--megapixels", type=float, default=2)
+    parser.add_argument("--steps", help="instead of the command's default")
     args = parser.parse_args()
+    options = ["--steps", args.steps] if args.steps else []
     parts = {
         "quality": quality,
-        "scaling": lambda folder: scaling(folder, args.megapixels),
+        "scaling": lambda folder, options: scaling(folder, args.megapixels, options),
         "overhead": overhead,
     }
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
     chosen = args.parts or [p for p in parts if p != "overhead" or torch.cuda.is_available()]
     with tempfile.TemporaryDirectory() as folder:
-        results = [parts[name](Path(folder)) for name in chosen]
+        results = [parts[name](Path(folder), options) for name in chosen]
     return 0 if all(results) else 1
 
 

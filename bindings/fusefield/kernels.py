@@ -38,9 +38,8 @@ class Batch(NamedTuple):
 class AdamState(NamedTuple):
     spec: AdamSpec
     layout: ParamLayout
-    addresses: tuple[
-        int, ...
-    ]  # of the step count, the rate, both moments and the counts of updates
+    # Of the step count, the rate, both moments and the counts of updates.
+    addresses: tuple[int, ...]
 
 
 class TrainingStep(ABC):

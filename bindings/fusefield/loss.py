@@ -19,10 +19,17 @@ _Results = tuple[Tensor, Tensor]
 
 
 class Loss(torch.nn.Module):
-    """The mean over all elements of the loss that `config` names, as a 0-d float32 tensor.
+    """The mean of a configured loss over all elements, as a 0-d float32 tensor.
 
-    The last dimension holds a sample's outputs. `pdf` has the target's shape and divides each
-    element's loss. Denominators of the relative losses count as constants in every derivative.
+    Denominators of the relative losses count as constants in every derivative.
+
+    Args:
+        config: An "otype", such as "L2", "L1", "RelativeL2" or "MAPE".
+
+    Example:
+        >>> loss = fusefield.Loss({"otype": "L1"})
+        >>> loss(torch.ones(8, 3), torch.zeros(8, 3))
+        tensor(1.)
     """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -30,6 +37,13 @@ class Loss(torch.nn.Module):
         self.spec = parse_loss(config)
 
     def forward(self, prediction: Tensor, target: Tensor, pdf: Tensor | None = None) -> Tensor:
+        """The loss of one batch.
+
+        Args:
+            prediction: Its last dimension holds a sample's outputs.
+            target: Of the same shape.
+            pdf: Of the same shape. It divides each element's loss.
+        """
         _check(self.spec, prediction, target, pdf)
         return _LOSS(prediction, target, pdf, self.spec.otype)
 

@@ -84,6 +84,7 @@ class Module(ModuleTools):
         return self._evaluator_for(self.params).backend
 
     def forward(self, x: Tensor) -> Tensor:
+        """The outputs for the points `x`: [..., n_input_dims], on the device of `params`."""
         params = parameter_of(self, "params")
         if is_building_a_graph():
             return self._forward_in_graph(x, params)
@@ -91,9 +92,19 @@ class Module(ModuleTools):
         return evaluator(x, params, self._output_dtype_for(evaluator.dtype))
 
     def value_and_gradient(self, x: Tensor, output: int = 0) -> tuple[Tensor, Tensor]:
-        """The outputs, and the gradient of output number `output` by `x`, from one pass.
+        """The outputs, and the gradient of one of them by the input, from one pass.
 
-        Both are differentiable. `x` need not require a gradient, and it is faster if it does not.
+        Both are differentiable, so a loss on normals trains the model.
+
+        Args:
+            x: Points, [..., n_input_dims]. It is faster if they require no gradient.
+            output: The number of the output to differentiate.
+
+        Example:
+            >>> field = fusefield.Network(3, 1, {"n_neurons": 32, "activation": "Softplus"})
+            >>> points = torch.rand(100, 3, device=field.params.device)
+            >>> distances, normals = field.value_and_gradient(points)
+            >>> (normals.norm(dim=-1) - 1).square().mean().backward()
         """
         n_outputs = self._spec.n_outputs
         if not -n_outputs <= operator.index(output) < n_outputs:
@@ -227,7 +238,20 @@ def _needs_pytorch_2_11_to_join_a_graph(method: Callable[..., Any], *arguments: 
 
 
 class Encoding(Module):
-    """An encoding on its own. `n_output_dims` follows from the configuration."""
+    """An encoding on its own, from [..., n_input_dims] to [..., n_output_dims].
+
+    Args:
+        n_input_dims: How many numbers make a point. Grids expect them in [0, 1].
+        encoding_config: An "otype" and its keys. `n_output_dims` follows from it.
+        seed: Decides the initial `params`. None draws one from PyTorch's generator.
+        dtype: The precision of activations and outputs. None computes in float16 on a GPU and
+            in float32 elsewhere, and returns float32.
+
+    Example:
+        >>> encoding = fusefield.Encoding(3, {"otype": "HashGrid", "n_levels": 4})
+        >>> encoding(torch.rand(100, 3, device=encoding.params.device)).shape
+        torch.Size([100, 8])
+    """
 
     def __init__(
         self,
@@ -241,7 +265,21 @@ class Encoding(Module):
 
 
 class Network(Module):
-    """A multilayer perceptron. Its inputs are padded with ones to a multiple of 16."""
+    """A multilayer perceptron, from [..., n_input_dims] to [..., n_output_dims].
+
+    Args:
+        n_input_dims: The number of inputs. They are padded with ones to a multiple of 16.
+        n_output_dims: The number of outputs.
+        network_config: Keys such as "n_neurons", "n_hidden_layers", "activation" and "bias".
+        seed: Decides the initial `params`. None draws one from PyTorch's generator.
+        dtype: The precision of activations and outputs. None computes in float16 on a GPU and
+            in float32 elsewhere, and returns float32.
+
+    Example:
+        >>> network = fusefield.Network(3, 1, {"n_neurons": 32, "n_hidden_layers": 2})
+        >>> network(torch.rand(100, 3, device=network.params.device)).shape
+        torch.Size([100, 1])
+    """
 
     def __init__(
         self,
@@ -258,12 +296,39 @@ class Network(Module):
 
     @classmethod
     def from_torch(cls, sequential: torch.nn.Module, dtype: torch.dtype | None = None) -> Network:
-        """A network with a copy of the weights of Linear layers, and the activations between."""
+        """A network with a copy of the weights of PyTorch's layers.
+
+        Args:
+            sequential: Linear layers of one hidden width, with one kind of activation between them.
+            dtype: As for `Network`.
+
+        Example:
+            >>> from torch import nn
+            >>> layers = nn.Sequential(nn.Linear(3, 32), nn.ReLU(), nn.Linear(32, 1))
+            >>> fusefield.Network.from_torch(layers).n_output_dims
+            1
+        """
         return network_from_torch(cls, sequential, dtype)
 
 
 class NetworkWithInputEncoding(Module):
-    """An encoding that feeds a multilayer perceptron, planned as one."""
+    """An encoding that feeds a multilayer perceptron. It is faster than the two apart.
+
+    Args:
+        n_input_dims: How many numbers make a point. Grids expect them in [0, 1].
+        n_output_dims: The number of outputs.
+        encoding_config: An "otype" and its keys, as for `Encoding`.
+        network_config: As for `Network`.
+        seed: Decides the initial `params`. None draws one from PyTorch's generator.
+        dtype: The precision of activations and outputs. None computes in float16 on a GPU and
+            in float32 elsewhere, and returns float32.
+
+    Example:
+        >>> grid = {"otype": "HashGrid", "n_levels": 4}
+        >>> model = fusefield.NetworkWithInputEncoding(2, 3, grid, {"n_neurons": 32})
+        >>> colours = model(torch.rand(100, 2, device=model.params.device))
+        >>> colours.square().mean().backward()  # fills model.params.grad
+    """
 
     def __init__(
         self,

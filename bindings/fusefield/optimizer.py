@@ -23,15 +23,24 @@ _MASTER = "master_params"
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Trains any module with the optimizer that `config` describes.
+    """A configured optimizer, for any module in a loop of your own.
 
-    The weight matrices of Fusefield's networks are the matrix parameters; all others are
-    non-matrix. A Composite's slices run through `model.parameters()` in order, frozen ones
-    included. As in torch.optim, a parameter without a gradient is left alone, and its steps and
-    schedules stand still.
-
+    As in torch.optim, a parameter without a gradient is left alone, and its schedules stand still.
     A group's "lr" is the rate before any ExponentialDecay, and for a Composite the multiplier of
     its children's rates. Half parameters are updated through a float32 copy.
+
+    Args:
+        model: The module itself, not its parameters. The weights of Fusefield's networks are the
+            matrix parameters, and all others non-matrix.
+        config: An "otype" and its keys. A Composite's slices run through `model.parameters()` in
+            order, frozen ones included.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = fusefield.Optimizer(model, {"otype": "Adam", "learning_rate": 1e-2})
+        >>> optimizer.zero_grad()
+        >>> model(torch.rand(8, 2)).square().mean().backward()
+        >>> optimizer.step()
     """
 
     # GradScaler then hands over its scale and overflow flag, rather than wait for the GPU.
@@ -95,7 +104,7 @@ class Optimizer(torch.optim.Optimizer):
                 param.detach().copy_(values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Nothing changes if the state does not fit."""
+        """Takes over what `state_dict` holds. Nothing changes if it does not fit."""
         # The base class would convert moments and counters to each parameter's dtype.
         params = self._params()
         indices = [index for group in state_dict["param_groups"] for index in group["params"]]

@@ -27,11 +27,21 @@ CANNOT_TRAIN = (
 def quantize(
     model: Module, calibration_inputs: Tensor, dtype: torch.dtype, max_error: float | None = 0.1
 ) -> QuantizedModel:
-    """An 8-bit copy of `model`, in torch.int8 or torch.float8_e4m3fn.
+    """An 8-bit copy of a model, for inference.
 
-    `calibration_inputs` should be some thousands of typical inputs. They set each neuron's range,
-    beyond which it saturates. The copy's `error` is its relative L2 error on them. One above
-    `max_error` raises a ValueError; None allows any.
+    Args:
+        model: A trained Fusefield module.
+        calibration_inputs: Some thousands of typical inputs. They set each neuron's range, beyond
+            which it saturates. The copy's `error` is its relative L2 error on them.
+        dtype: torch.int8 or torch.float8_e4m3fn.
+        max_error: A larger `error` raises a ValueError. None allows any.
+
+    Example:
+        >>> model = fusefield.Network(2, 1, {"n_neurons": 32, "n_hidden_layers": 2})
+        >>> points = torch.rand(4096, 2, device=model.params.device)
+        >>> small = fusefield.quantize(model, points, torch.int8)
+        >>> small.error < 0.1
+        True
     """
     if max_error is not None and not max_error >= 0:
         raise ValueError(f"max_error is {max_error!r}, but must be None or a share such as 0.1")
@@ -63,9 +73,18 @@ def quantize(
 
 
 class QuantizedModel(torch.nn.Module):
-    """What `quantize` returns. Its outputs are float32.
+    """What `quantize` returns. Construct one yourself only to load a state dict into it.
 
-    Made directly it has the shape of `model` and holds zeros, ready for `load_state_dict`.
+    Args:
+        model: A module of the configuration that was quantised. Its values are not read.
+        dtype: torch.int8 or torch.float8_e4m3fn.
+
+    Example:
+        >>> model = fusefield.Network(2, 1, {"n_neurons": 32, "n_hidden_layers": 2})
+        >>> points = torch.rand(4096, 2, device=model.params.device)
+        >>> state = fusefield.quantize(model, points, torch.int8).state_dict()
+        >>> fusefield.QuantizedModel(model, torch.int8).load_state_dict(state)
+        <All keys matched successfully>
     """
 
     error: float | None = None  # as `quantize` measured it; a state_dict does not hold it
@@ -97,6 +116,7 @@ class QuantizedModel(torch.nn.Module):
         return "cuda" if self._kernels_for(self._tensors().weights.device) else "reference"
 
     def forward(self, x: Tensor) -> Tensor:
+        """float32 outputs for the points `x`. They have no gradient."""
         device = self._tensors().weights.device
         rows = as_rows(x, self.n_input_dims, device, "the input").detach()
         if is_dynamo_compiling():  # a break in the graph keeps the kernels

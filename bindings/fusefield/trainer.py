@@ -40,9 +40,23 @@ _SEED_BITS = 56
 
 
 class Trainer:
-    """Trains `model.params` in place, and sees what is written there between steps.
+    """The fastest way to train a module: its passes, loss and optimizer run as one plan.
 
-    With a `process_group`, all its ranks construct a Trainer and take each step together.
+    Args:
+        model: A Fusefield module. Its `params` change in place, and you may write them too.
+        loss_config: An "otype" and its keys, as for `Loss`.
+        optimizer_config: The same, as for `Optimizer`.
+        process_group: With one, all its ranks construct a Trainer and take each step together.
+
+    Example:
+        >>> model = fusefield.Network(2, 1, {"n_neurons": 32, "n_hidden_layers": 2})
+        >>> trainer = fusefield.Trainer(model, {"otype": "L2"}, {"otype": "Adam"})
+        >>> points = torch.rand(256, 2, device=model.params.device)
+        >>> for _ in range(10):
+        ...     loss = trainer.step(points, points[:, :1].sin())
+        >>> trainer.save("field.safetensors")
+        >>> fusefield.Trainer.load("field.safetensors").n_steps
+        10
     """
 
     # Made by `_follow`, for the model as it is then.
@@ -91,6 +105,7 @@ class Trainer:
 
     @property
     def learning_rate(self) -> float:
+        """The present rate. You can set it. Reading it waits for the GPU."""
         return self._rule.learning_rate
 
     @learning_rate.setter
@@ -110,10 +125,13 @@ class Trainer:
     def step(self, inputs: Tensor, targets: Tensor, pdf: Tensor | None = None) -> Tensor:
         """Updates the parameters once. Returns the loss before that, without waiting for the GPU.
 
-        `pdf` is the density that each target was drawn with, in the shape of `targets`. If the
-        loss or the gradient is not finite, only `skipped_steps` changes, and after 100 such steps
-        in a row this raises `StalledError`. Inputs that require a gradient get it, as from the
-        loss's `backward()`.
+        If the loss or the gradient is not finite, only `skipped_steps` changes. After 100 such
+        steps in a row this raises `StalledError`.
+
+        Args:
+            inputs: [..., n_input_dims]. If they require a gradient, they get that of the loss.
+            targets: [..., n_output_dims].
+            pdf: The density that each target was drawn with, in the shape of `targets`.
         """
         if is_dynamo_compiling():
             return outside_the_graph(Trainer.step, self, inputs, targets, pdf)  # fused already
@@ -153,7 +171,7 @@ class Trainer:
         return loss
 
     def predict(self, inputs: Tensor) -> Tensor:
-        """float32 outputs, from the optimizer's averaged weights if it keeps any."""
+        """float32 outputs at `inputs`, from the optimizer's averaged weights if it keeps any."""
         if is_dynamo_compiling():
             return outside_the_graph(Trainer.predict, self, inputs)
         params = parameter_of(self.model, "params")
@@ -166,7 +184,9 @@ class Trainer:
     def save(self, path: str | os.PathLike[str], metadata: Mapping[str, Any] | None = None) -> None:
         """Writes all that `load` needs to carry on. A failure leaves an older file as it was.
 
-        `metadata` is the caller's own, in JSON's values. By default it is `self.metadata`.
+        Args:
+            path: The file, by custom a .safetensors.
+            metadata: A dict of your own, in JSON's values. By default it is `self.metadata`.
         """
         model = self.model
         params = parameter_of(model, "params").detach()
@@ -197,9 +217,12 @@ class Trainer:
         device: torch.device | str | None = None,
         process_group: ProcessGroup | None = None,
     ) -> Trainer:
-        """The Trainer that `save` wrote, by default on the current GPU if there is one.
+        """The Trainer that `save` wrote, with its model.
 
-        Raises `CheckpointError` if the file is truncated, altered or of a newer format.
+        Args:
+            path: The file. One that is truncated, altered or newer raises `CheckpointError`.
+            device: Where the model goes; by default the current GPU, if there is one.
+            process_group: As for `Trainer`. Each rank reads the file.
         """
         ranks = None if process_group is None else Ranks(process_group)
         with checkpoint_file.reading(path) as file, torch.inference_mode(False):

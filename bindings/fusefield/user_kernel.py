@@ -40,7 +40,20 @@ _NUMBERS = {
 
 
 def compile_kernel(source: str, name: str) -> CompiledKernel:
-    """The `__global__` function `name` of `source`. Its parameters are pointers and numbers."""
+    """Compiles a CUDA kernel of your own, which can call a model's `device_function`.
+
+    The result is called as `kernel(n_threads, *arguments, block_size=128, shared_bytes=0)`.
+
+    Args:
+        source: CUDA C++17, without the standard library. A mistake raises `KernelError`.
+        name: A `__global__` function in it, whose parameters are pointers and numbers.
+
+    Example:
+        >>> source = "__global__ void count(float* out) { out[threadIdx.x] = threadIdx.x; }"
+        >>> count = fusefield.compile_kernel(source, "count")
+        >>> if torch.cuda.is_available():
+        ...     count(128, torch.empty(128, device="cuda"))
+    """
     require_identifier(name)
     if not isinstance(source, str):
         raise TypeError(f"source must be CUDA source in a str, not {type(source).__name__}")

@@ -64,6 +64,7 @@ def batch_size_granularity() -> int:
 
 
 def supports_jit_fusion() -> bool:
+    """Whether the current GPU can run the kernels, which are all compiled at run time."""
     return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (7, 5)
 
 

@@ -150,6 +150,19 @@ class Module(core.Module):
 
 
 class Encoding(Module, core.Encoding):
+    """`fusefield.Encoding` with tiny-cuda-nn's conventions, such as half outputs on a GPU.
+
+    Args:
+        n_input_dims: How many numbers make a point.
+        encoding_config: An "otype" and its keys.
+        seed: Decides the initial `params`.
+        dtype: torch.float16 or torch.float32. None is float16 on a GPU.
+
+    Example:
+        >>> tinycudann.Encoding(3, {"otype": "SphericalHarmonics", "degree": 4}).n_output_dims
+        16
+    """
+
     def __init__(
         self,
         n_input_dims: int,
@@ -168,6 +181,19 @@ class Encoding(Module, core.Encoding):
 
 
 class Network(Module, core.Network):
+    """`fusefield.Network` with tiny-cuda-nn's conventions, such as half outputs on a GPU.
+
+    Args:
+        n_input_dims: The number of inputs.
+        n_output_dims: The number of outputs.
+        network_config: Keys such as "n_neurons", "n_hidden_layers" and "activation".
+        seed: Decides the initial `params`.
+        dtype: As for `Encoding`.
+
+    Example:
+        >>> network = tinycudann.Network(16, 3, {"otype": "FullyFusedMLP", "n_neurons": 64})
+    """
+
     def __init__(
         self,
         n_input_dims: int,
@@ -189,6 +215,20 @@ class Network(Module, core.Network):
 
 
 class NetworkWithInputEncoding(Module, core.NetworkWithInputEncoding):
+    """`fusefield.NetworkWithInputEncoding` with tiny-cuda-nn's conventions.
+
+    Args:
+        n_input_dims: How many numbers make a point.
+        n_output_dims: The number of outputs.
+        encoding_config: As for `Encoding`.
+        network_config: As for `Network`.
+        seed: Decides the initial `params`.
+        dtype: As for `Encoding`.
+
+    Example:
+        >>> model = tinycudann.NetworkWithInputEncoding(2, 3, {"otype": "OneBlob"}, {})
+    """
+
     def __init__(
         self,
         n_input_dims: int,

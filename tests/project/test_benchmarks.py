@@ -2,12 +2,16 @@
 
 import importlib
 import json
+import re
 import shutil
 import sys
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import fusefield
 from comparing import grid, mlp
@@ -21,10 +25,8 @@ def load(monkeypatch):
     return importlib.import_module
 
 
-@pytest.mark.parametrize(
-    "name", ["run", "eikonal", "wide", "encodings_alone", "startup", "cpu", "fit"]
-)
-def test_a_benchmark_imports(load, name):
+@pytest.mark.parametrize("name", ["run", "eikonal", "wide", "encodings_alone", "startup"])
+def test_a_benchmark_for_gpus_imports(load, name):
     assert callable(load(name).main)
 
 
@@ -33,6 +35,21 @@ def test_the_cpu_benchmark_times_a_tiny_case(load, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["cpu.py", "mlp_64", "--batch", "64", "--json", str(results)])
     assert load("cpu").main() == 0
     assert json.loads(results.read_text())["mlp_64"]["error"] < 1e-4
+
+
+def test_the_fit_benchmark_reports_that_two_steps_miss_its_target(load, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["fit.py", "quality", "--steps", "2"])
+    assert load("fit").main() == 1
+    assert 0 < float(re.match(r"quality: (\S+) dB", capsys.readouterr().out)[1]) < 20
+
+
+def test_the_chart_is_drawn(load, tmp_path):
+    chart, results, picture = load("chart"), tmp_path / "results.json", tmp_path / "speed.png"
+    times = {"ours": dict.fromkeys(chart.PATHS, 1), "tcnn": dict.fromkeys(chart.PATHS, 3)}
+    results.write_text(json.dumps({"image": times}))
+    chart.main(results, picture)
+    colours = Counter(map(tuple, np.asarray(Image.open(picture)).reshape(-1, 4)))
+    assert sum(count > 10_000 for count in colours.values()) == 1 + len(chart.PATHS)
 
 
 @pytest.mark.parametrize("name", ["run", "cpu"])

@@ -82,8 +82,16 @@ def test_every_option_key_and_result_is_documented():
 def test_links_lead_somewhere():
     links = [
         page.parent / target
-        for page in PAGES
+        for page in (*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md")
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     ]
     assert len(links) > 10
     assert [link for link in links if not link.exists()] == []
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/internals.md"])
+def test_the_files_that_contributors_are_sent_to_exist(page):
+    roots = [ROOT / each for each in ("", "bindings/fusefield", "include/fusefield")]
+    paths = re.findall(r"`([\w.]+/[\w./]+)`", (ROOT / page).read_text())
+    assert len(paths) > 5
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []

@@ -26,7 +26,7 @@ def _find(module: str, name: str, otherwise: Any = None) -> Any:
         return otherwise
 
 
-EXTENSION_FILE: str = _find("torch", "_C.__file__", "")
+EXTENSION_FILE: str = _find("torch", "_C.__file__", f"{torch.__path__[0]}/lib/libtorch_cpu.so")
 
 # Unlike torch.compiler.disable, this imports the compiler only when its function is called.
 disable_compiler: _Decorator = _find("torch._compile", "_disable_dynamo", torch.compiler.disable)

@@ -16,12 +16,17 @@ _QUOTED_CHARACTERS = 20
 
 
 def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read a JSON configuration, which may have comments and trailing commas, into a plain dict.
+    """Reads a JSON configuration, which may have comments and trailing commas, into a plain dict.
 
     A top-level `"parent"` names another file, relative to this one. This file is then applied to
     that one as an RFC 7386 patch: objects merge, `null` removes a key, and anything else replaces.
 
-    Raises `ConfigError` if a file is missing, unreadable or malformed.
+    Args:
+        path: The file. One that is missing, unreadable or malformed raises `ConfigError`.
+
+    Example:
+        >>> fusefield.load_config("data/config_hash.json")["encoding"]["otype"]
+        'HashGrid'
     """
     lineage = [Path(path)]
     configs = [_read_object(lineage[0])]

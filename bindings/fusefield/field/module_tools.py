@@ -80,7 +80,13 @@ class ModuleTools(torch.nn.Module):
     ) -> Tensor:
         """The mean squared difference between neighbouring vertices, summed over active levels.
 
-        A level with more than `n_samples` vertices is estimated from that many, drawn anew.
+        Args:
+            n_samples: A level with more vertices is estimated from this many, drawn anew.
+            generator: Draws them. None is PyTorch's own.
+
+        Example:
+            >>> grid = fusefield.Encoding(2, {"otype": "HashGrid", "n_levels": 4})
+            >>> (0.01 * grid.total_variation()).backward()
         """
         n_samples = _integer("n_samples", n_samples)
         if n_samples < 1:
@@ -105,7 +111,11 @@ class ModuleTools(torch.nn.Module):
             return to_torch(self._spec, self._checked_params()).train(self.training)
 
     def device_function(self, name: str) -> str:
-        """CUDA source of `__device__ void name(const float* params, const float*, float*)`."""
+        """The forward pass as CUDA source, for a kernel of your own. See `compile_kernel`.
+
+        Args:
+            name: The source defines `void name(const float* params, const float* x, float* y)`.
+        """
         return device_function(self._spec, name)
 
     def _change_spec(self, spec: ModelSpec) -> None:

@@ -35,9 +35,16 @@ def save_snapshot(
     include_optimizer: bool = False,
     dtype: torch.dtype = torch.float16,
 ) -> None:
-    """Writes the inference weights in `dtype`, and the trained parameters in float32.
+    """Writes a snapshot that tiny-cuda-nn can load. `Trainer.save` stores more.
 
-    `include_optimizer` adds a Trainer's optimizer state. A failure leaves an older file as it was.
+    Args:
+        source: A module or a Trainer.
+        path: The file. A failure leaves an older one as it was.
+        include_optimizer: Adds a Trainer's optimizer state.
+        dtype: That of the inference weights. The trained parameters are kept in float32 too.
+
+    Example:
+        >>> fusefield.save_snapshot(fusefield.Network(2, 1, {}), "field.msgpack")
     """
     model = _model_of(source)
     if dtype not in _PARAMS_TYPES:
@@ -65,10 +72,17 @@ def save_snapshot(
 
 
 def load_snapshot(target: Module | Trainer, path: str | os.PathLike[str]) -> None:
-    """Loads a snapshot into a module or Trainer of the configuration that it was trained with.
+    """Loads a snapshot of tiny-cuda-nn's or ours. On an error nothing changes.
 
-    A module takes the inference weights. So does a Trainer, whose optimizer then starts afresh,
-    unless the snapshot has optimizer state: then training resumes. On an error nothing changes.
+    Args:
+        target: A module or Trainer of the configuration that it was trained with. Either takes
+            the inference weights, unless the snapshot has optimizer state: then a Trainer resumes.
+        path: The file.
+
+    Example:
+        >>> fusefield.save_snapshot(fusefield.Network(2, 1, {}, seed=1), "field.msgpack")
+        >>> model = fusefield.Network(2, 1, {}, seed=2)
+        >>> fusefield.load_snapshot(model, "field.msgpack")
     """
     model = _model_of(target)
     try:
