@@ -78,6 +78,7 @@ class Kernels(ABC):
     backend: str
     spec: ModelSpec
     dtype: torch.dtype
+    params_went_to_grad = False  # whether a caller has asked `autograd.grad` for their gradient
 
     @abstractmethod
     def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:

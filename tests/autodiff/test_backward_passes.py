@@ -251,7 +251,7 @@ def test_a_loss_on_both_takes_no_first_order_pass_of_its_own(counted, outputs_fi
     assert passes == [(True, False)]
 
 
-def test_grad_never_meets_pytorchs_slow_answer(counted, monkeypatch):
+def test_grad_meets_pytorchs_slow_answer_only_once(counted, monkeypatch):
     field, x, passes = counted
     ask, n_asked = torch_internals._will_run, [0, 0]
 
@@ -266,7 +266,7 @@ def test_grad_never_meets_pytorchs_slow_answer(counted, monkeypatch):
     assert all(map(torch.equal, first * 2, later[0] + later[1]))
     grad(field(x).sum(), x)
     assert passes == [(True, True)] * 3 + [(True, False)]
-    assert n_asked[0] == n_asked[1] > 0
+    assert n_asked[0] - n_asked[1] == 1
 
 
 def test_a_gradient_is_never_dropped_in_silence(monkeypatch):

@@ -114,7 +114,7 @@ _apply_value_and_gradient = direct_apply(_ValueAndGradient)
 def differentiable_forward(
     x: Tensor, params: Tensor, kernels: Kernels, output_dtype: torch.dtype
 ) -> Tensor:
-    if x.requires_grad:
+    if kernels.params_went_to_grad and x.requires_grad:
         params = params[...]  # an alias is no leaf; see `is_awaited`
     outputs: Tensor = _apply_forward(x, params, kernels, output_dtype)
     return outputs
@@ -123,7 +123,7 @@ def differentiable_forward(
 def differentiable_value_and_gradient(
     x: Tensor, params: Tensor, upstream: Tensor, kernels: Kernels
 ) -> tuple[Tensor, Tensor]:
-    if x.requires_grad:
+    if kernels.params_went_to_grad and x.requires_grad:
         params = params[...]
     both: tuple[Tensor, Tensor] = _apply_value_and_gradient(x, params, upstream, kernels)
     return both
@@ -199,7 +199,10 @@ def _wanted_of_first_order(ctx: Any, x: Tensor, params: Tensor) -> tuple[bool, .
     if not (required[0] and required[1] and params.numel()):
         return required
     (of_x, _), (of_params, _) = ctx.next_functions[:2]
-    return (x.is_leaf or is_awaited(of_x), True) if is_awaited(of_params) else (True, False)
+    if not _are_params_awaited(ctx, of_params):
+        return True, False
+    asking_may_be_slow = ctx.call[0].params_went_to_grad and x.is_leaf
+    return asking_may_be_slow or is_awaited(of_x) is not False, True
 
 
 def _awaited_inputs(ctx: Any, n_inputs: int) -> tuple[bool, ...]:
@@ -207,6 +210,13 @@ def _awaited_inputs(ctx: Any, n_inputs: int) -> tuple[bool, ...]:
     required: tuple[bool, ...] = ctx.needs_input_grad[:n_inputs]
     if sum(required) == 1:  # or the node would not run
         return required
-    of_x, *others = (node for node, _ in ctx.next_functions[:n_inputs])
-    awaited = list(map(is_awaited, others))
-    return required[0] and (not any(awaited) or is_awaited(of_x)), *awaited
+    of_x, of_params, *rest = (node for node, _ in ctx.next_functions[:n_inputs])
+    others = _are_params_awaited(ctx, of_params), *(is_awaited(each) is not False for each in rest)
+    return required[0] and not (any(others) and is_awaited(of_x) is False), *others
+
+
+def _are_params_awaited(ctx: Any, node: Any) -> bool:
+    answer = is_awaited(node)
+    if answer is None:
+        ctx.call[0].params_went_to_grad = True
+    return answer is not False

@@ -62,16 +62,16 @@ after_backward_pass = _find("torch.autograd", "Variable._execution_engine.queue_
 CAN_SHARE_WORK = bool(_will_run and current_backward_pass and after_backward_pass)
 
 
-def is_awaited(node: Any) -> bool:
+def is_awaited(node: Any) -> bool | None:
     """Whether the backward pass that is running has a use for what flows to `node`.
 
-    For a leaf that `autograd.grad` was asked about, PyTorch answers with an exception, which takes
-    60 µs, and 8 ms in PyTorch 2.1.
+    None is a slow yes. For a leaf that `autograd.grad` was asked about, PyTorch answers with an
+    exception, which takes 60 µs, and 8 ms in PyTorch 2.1.
     """
     try:
         return node is not None and (not _will_run or _will_run(node))
     except RuntimeError:
-        return True
+        return None
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
