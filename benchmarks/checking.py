@@ -57,7 +57,7 @@ def largest_error(timed: Any, config: dict[str, Any], x: Tensor, targets: Tensor
         )
         rule.step(start, loss_gradient)
         moments = rule.state["first_moments"]
-        errors["trainer_step"] = _error(trainer._rule.state["first_moments"], moments)
+        errors["trainer_step"] = _error(trainer._training._rule.state["first_moments"], moments)
         errors["trainer_step's update"] = _error(model.params.detach() * moments, start * moments)
 
     tolerance = NETWORK_TOLERANCE if spec.network else GRID_TOLERANCE

@@ -42,6 +42,14 @@ class AdamState(NamedTuple):
     addresses: tuple[int, ...]
 
 
+class AdamStep(NamedTuple):
+    """A step within a backward pass. `status` is as for `TrainingStep.step_with_adam`."""
+
+    adam: AdamState
+    factor: Tensor  # of the gradient; NaN skips the step
+    status: Tensor
+
+
 class TrainingStep(ABC):
     """Takes float32 tensors that are checked, contiguous, aligned and not empty.
 
@@ -101,6 +109,23 @@ class Kernels(ABC):
         seed: Seed,
     ) -> tuple[Tensor | None, Tensor | None]:
         """The gradients of `x` and `params`, each if `wanted`."""
+
+    @property
+    def max_adam_samples(self) -> int:
+        """The largest batch that `backward_with_adam` takes."""
+        return 0
+
+    def backward_with_adam(
+        self,
+        x: Tensor,
+        params: Tensor,
+        upstream: Tensor,
+        kept: Sequence[Tensor],
+        seed: Seed,
+        step: AdamStep,
+    ) -> None:
+        """Updates `params` while it finds their gradient, which it never stores."""
+        raise NotImplementedError
 
     def value_and_gradient(
         self, x: Tensor, params: Tensor, upstream: Tensor

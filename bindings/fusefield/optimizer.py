@@ -14,7 +14,7 @@ from fusefield.base.capture import refuse_capture
 from fusefield.base.torch_internals import disable_compiler
 from fusefield.modules import Module
 from fusefield.optimizers.rule import Rule, checked_rate, shortest_decimal
-from fusefield.optimizers.update import refresh_master
+from fusefield.optimizers.update import as_vector, in_precision_of, refresh_master, swapped_in
 from fusefield.specs.optimizer import parse_optimizer
 
 # A parameter's state is its rule's, and these two.
@@ -88,20 +88,17 @@ class Optimizer(torch.optim.Optimizer):
     @contextlib.contextmanager
     def inference_weights(self) -> Iterator[None]:
         """Puts the weights of EMA, Average or Lookahead into the model, for the while."""
-        trained: list[tuple[Tensor, Tensor]] = []
+        pairs = []
+        for param in filter(self.state.get, self._params()):
+            weights = self._rule(param).inference_params(param.detach().reshape(-1))
+            if weights is not None:
+                pairs.append((param, weights))
         was_swapped, self._is_swapped = self._is_swapped, True
         try:
-            for param in filter(self.state.get, self._params()):
-                values = param.detach()
-                weights = self._rule(param).inference_params(values.reshape(-1))
-                if weights is not None:
-                    trained.append((param, values.clone()))
-                    values.copy_(weights.view(param.shape))
-            yield
+            with swapped_in(pairs):
+                yield
         finally:
             self._is_swapped = was_swapped
-            for param, values in trained:
-                param.detach().copy_(values)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes over what `state_dict` holds. Nothing changes if it does not fit."""
@@ -146,13 +143,13 @@ class Optimizer(torch.optim.Optimizer):
             rule.set_undecayed_rate(rate)
             state[_APPLIED_RATE] = rate
 
-        gradient = _flat(gradient.to_dense(), rule.dtype)
+        gradient = as_vector(gradient.to_dense(), rule.dtype)
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if scale is not None:
             gradient /= scale.to(param.device)
         enabled = None if found_inf is None else (found_inf == 0).to(param.device, torch.int32)
 
-        values = _flat(param, param.dtype)
+        values = as_vector(param, param.dtype)
         if param.dtype != rule.dtype:
             values = refresh_master(state[_MASTER], values)
         rule.step(values, gradient, enabled)
@@ -195,7 +192,7 @@ class Optimizer(torch.optim.Optimizer):
         if saved:
             rule.load_state_dict(
                 {
-                    name: _in_precision_of(state.get(name), value)
+                    name: in_precision_of(state.get(name), value)
                     for name, value in saved.items()
                     if name not in (_APPLIED_RATE, _MASTER)
                 }
@@ -211,18 +208,6 @@ class Optimizer(torch.optim.Optimizer):
         return rule, state
 
 
-def _flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.dtype is dtype and tensor.dim() == 1 and tensor.is_contiguous():
-        return tensor
-    return tensor.to(dtype).contiguous().view(-1)
-
-
 def _group_rate(group: Mapping[str, Any]) -> float | Tensor:
     rate = group["lr"]
     return rate.detach().reshape(()) if isinstance(rate, Tensor) else checked_rate(rate)
-
-
-def _in_precision_of(own: Tensor | None, saved: Any) -> Any:
-    """State follows a model from float32 to float64 and back."""
-    is_real = isinstance(saved, Tensor) and saved.is_floating_point()
-    return saved.to(own.dtype) if is_real and own is not None and own.is_floating_point() else saved

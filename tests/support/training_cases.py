@@ -107,7 +107,10 @@ def take_steps(trainer, seeds):
 
 
 def whole_state(trainer):
-    return {"params": trainer.model.params.detach().clone(), **copy_of_state(trainer._rule)}
+    return {
+        "params": trainer.model.params.detach().clone(),
+        **copy_of_state(trainer._training._rule),
+    }
 
 
 @contextlib.contextmanager

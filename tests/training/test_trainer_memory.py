@@ -53,7 +53,10 @@ def test_no_cycle_holds_the_tensors(optimizer, no_collector, tmp_path):
     used_trainer("cpu", None, optimizer)  # what PyTorch imports on first use holds on to frames
     trainer = used_trainer("cpu", None, optimizer)
     trainer.save(tmp_path / "file")
-    tensors = [weakref.ref(t) for t in (trainer.model.params, *trainer._rule.state_dict().values())]
+    tensors = [
+        weakref.ref(t)
+        for t in (trainer.model.params, *trainer._training._rule.state_dict().values())
+    ]
     del trainer
     assert all(tensor() is None for tensor in tensors)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from fusefield.autodiff.held_calls import HeldCall, held_calls
 from fusefield.autodiff.higher_order import Gradients, differentiate_backward_pass
 from fusefield.autodiff.shared_passes import Pair
 from fusefield.base.tensors import as_dense, is_batched
@@ -52,6 +53,9 @@ class _Forward(torch.autograd.Function):
             spec, dtype, wanted = kernels.spec, kernels.dtype, (*wanted, False)
             return *differentiate_gradients(spec, dtype, seed, tensors, weights, wanted), None
         upstream = as_dense(upstream, ctx.output_dtype)
+        if (held := held_calls.get()) and held.takes(kernels, x, params, wanted):
+            held.calls.append(HeldCall(kernels, x, upstream, kept, seed))
+            return None, None, None, None
         dL_dx, dL_dparams = _first_order(kernels, x, params, upstream, kept, wanted, seed)
         if dL_dx is not None and dL_dx.requires_grad:
             _pair_up(ctx, dL_dx.grad_fn)

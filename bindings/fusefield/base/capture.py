@@ -1,5 +1,9 @@
 """What may not happen while a CUDA graph is being captured."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
+
 import torch
 
 
@@ -11,3 +15,24 @@ def is_capturing(device: torch.device) -> bool:
 def refuse_capture(device: torch.device, what: str, reason: str) -> None:
     if is_capturing(device):
         raise RuntimeError(f"{what} cannot be captured in a CUDA graph: {reason}")
+
+
+@contextlib.contextmanager
+def reacting_to_waits(device: torch.device, reaction: str) -> Iterator[None]:
+    """Sets what PyTorch does when it waits for the GPU: "default" is nothing."""
+    if device.type != "cuda":
+        yield
+        return
+    usual = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode(reaction)
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(usual)
+
+
+def waiting_allowed(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """For work that is done once, and so is no reason not to capture the step around it."""
+    return reacting_to_waits(device, "default")

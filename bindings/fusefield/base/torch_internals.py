@@ -5,7 +5,7 @@ Most are here because they take a fraction of the time of their public counterpa
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -122,6 +122,34 @@ def parameter_of(module: torch.nn.Module, name: str) -> Tensor:
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return any(getattr(module, name, None) for name in ("_forward_hooks", "_forward_pre_hooks"))
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    names = "_backward_hooks", "_post_accumulate_grad_hooks"
+    return any(getattr(tensor, name, None) for name in names)
+
+
+def version_of(tensor: Tensor) -> object:
+    """Changes when the tensor is written to. Without the counter, it always changes."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", object())
+
+
+def takes_half_gradient(node: Any) -> bool:
+    """Of a node of autograd's graph. Where PyTorch does not tell, it may."""
+    inputs = getattr(node, "_input_metadata", None)
+    return inputs is None or any(each.dtype is torch.float16 for each in inputs)
+
+
+_unscale_together = _find("torch", "_amp_foreach_non_finite_check_and_unscale_")
+
+
+def unscale_and_check(gradients: Sequence[Tensor], found: Tensor, factor: Tensor) -> None:
+    """Multiplies them by `factor`, and sets the float32 `found` if one is not finite."""
+    if found.is_cuda and _unscale_together:  # in one launch
+        _unscale_together(list(gradients), found, factor)
+        return
+    for gradient in gradients:
+        found.masked_fill_(~torch.stack(gradient.mul_(factor).aminmax()).isfinite().all(), 1)
 
 
 def metadata_of(state_dict: object, prefix: str) -> dict[str, Any]:

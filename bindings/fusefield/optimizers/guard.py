@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from fusefield import backend
 from fusefield.base.capture import is_capturing
+from fusefield.base.torch_internals import unscale_and_check
 from fusefield.cuda.updates import optimizer as kernels
 from fusefield.optimizers.update import implement
-from fusefield.reference.step_status import N_SKIPPED, N_SKIPPED_IN_A_ROW, judge_step
+from fusefield.reference.step_status import N_SKIPPED, N_SKIPPED_IN_A_ROW, choose_factor, judge_step
 from fusefield.specs.param_layout import ParamLayout
 
 MAX_SKIPPED_IN_A_ROW = 100
 _STEPS_BETWEEN_LOOKS = 16
+_NO_PARAMS = ParamLayout(0, ())
 
 
 class Guard:
@@ -24,6 +28,7 @@ class Guard:
         self.enabled = self.status.view(torch.int32)[0]  # the same flag, as rules take it
         self._found = torch.zeros((), dtype=torch.int32, device=device)
         self._judges: dict[ParamLayout, backend.Implementations] = {}
+        self._choose_factor = implement(None, _NO_PARAMS, choose_factor, kernels.choose_factor)
         self._n_unseen_steps = 0
         self._in_a_row = self.status[N_SKIPPED_IN_A_ROW]
         if device.type == "cuda":  # where copies arrive without the host waiting for them
@@ -32,6 +37,9 @@ class Guard:
     @property
     def n_skipped(self) -> int:
         return int(self.status[N_SKIPPED])
+
+    def start_from(self, n_skipped: int) -> None:
+        self.status.copy_(torch.tensor([1, n_skipped, 0], device="cpu"))
 
     def has_stalled(self) -> bool:
         """Call after each step. It waits for a GPU only once many steps were seen to be skipped."""
@@ -53,6 +61,18 @@ class Guard:
             self._judges[layout] = implement(None, layout, judge_step, kernels.judge_step)
         judge = backend.choose(self._judges[layout], gradient.device, gradient.dtype)
         judge(None, [gradient], loss, self._found, self.status)
+
+    def unscale(self, gradients: Sequence[Tensor], factor: Tensor) -> None:
+        """Multiplies them by `factor`. If one is not finite, the next decision is to skip."""
+        if gradients:
+            unscale_and_check(gradients, self._found.view(torch.float32), factor)
+
+    def factor_or_nan(self, loss: Tensor, wanted: Tensor) -> Tensor:
+        """In place of `check`, for a pass that decides itself: NaN makes it skip the step."""
+        factor = torch.empty_like(wanted)
+        choose = backend.choose(self._choose_factor, loss.device, loss.dtype)
+        choose(None, (), loss, self._found, wanted, factor)
+        return factor
 
     def __getstate__(self) -> dict[str, Tensor]:
         return {"status": self.status}

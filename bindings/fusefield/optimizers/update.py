@@ -1,8 +1,10 @@
-"""One of an optimizer's operations on every back end."""
+"""One of an optimizer's operations on every back end, and the vectors that it works on."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,3 +49,29 @@ def refresh_master(master: Tensor, params: Tensor) -> Tensor:
     return torch.where(
         master.to(params.dtype) == params, master, params.to(master.dtype), out=master
     )
+
+
+def as_vector(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype is dtype and tensor.dim() == 1 and tensor.is_contiguous():
+        return tensor
+    return tensor.to(dtype).contiguous().view(-1)
+
+
+def in_precision_of(own: Tensor | None, saved: Any) -> Any:
+    """State follows a model from float32 to float64 and back."""
+    is_real = isinstance(saved, Tensor) and saved.is_floating_point()
+    return saved.to(own.dtype) if is_real and own is not None and own.is_floating_point() else saved
+
+
+@contextlib.contextmanager
+def swapped_in(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Each parameter holds the vector beside it, for the while."""
+    trained: list[tuple[Tensor, Tensor]] = []
+    try:
+        for param, weights in pairs:
+            trained.append((param, param.detach().clone()))
+            param.detach().copy_(weights.view(param.shape))
+        yield
+    finally:
+        for param, values in trained:
+            param.detach().copy_(values)

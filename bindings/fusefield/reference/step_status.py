@@ -20,9 +20,17 @@ def note_step(status: Tensor, is_taken: bool) -> None:
 def judge_step(
     spec: None, layout: ParamLayout, gradient: Tensor, loss: Tensor, found: Tensor, status: Tensor
 ) -> None:
-    """A step is taken if its loss and gradient are finite. Only the kernels need `found`."""
+    """A step is taken if its loss and gradient are finite. `found` tells of other gradients."""
     # A sum is the quickest look, but can overflow where its terms do not.
     is_finite = math.isfinite(loss.item()) and (
         math.isfinite(gradient.sum().item()) or bool(gradient.isfinite().all())
     )
-    note_step(status, is_finite)
+    note_step(status, is_finite and not found)
+    found.zero_()
+
+
+def choose_factor(
+    spec: None, layout: ParamLayout, loss: Tensor, found: Tensor, wanted: Tensor, factor: Tensor
+) -> None:
+    factor.fill_(wanted if math.isfinite(loss.item()) and not found else math.nan)
+    found.zero_()

@@ -22,6 +22,7 @@ from fusefield.specs.mismatch import explain_size_mismatch
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.releases import release_of
 from fusefield.trainer import Trainer
+from fusefield.training.pointwise import PointwiseTraining
 
 _PARAMS_TYPES = {torch.float16: ("__half", HALF), torch.float32: ("float", FLOAT)}
 # Our additions, which tiny-cuda-nn ignores.
@@ -53,7 +54,8 @@ def save_snapshot(
     master = model.params.detach().float()
     averaged = None
     if isinstance(source, Trainer):
-        averaged = source._rule.inference_params(master.to(source._rule.device))
+        rule = _rule_of(source)
+        averaged = rule.inference_params(master.to(rule.device))
     snapshot = {
         "n_params": master.numel(),
         "params_type": params_type,
@@ -65,7 +67,7 @@ def save_snapshot(
     if include_optimizer:
         if not isinstance(source, Trainer):
             raise TypeError("include_optimizer needs a Trainer, but source is a module")
-        snapshot["optimizer"] = to_snapshot(source._rule, dtype)
+        snapshot["optimizer"] = to_snapshot(rule, dtype)
     data = msgpack.packb(snapshot)
     with replacing(path) as draft:
         draft.write_bytes(data)
@@ -92,7 +94,7 @@ def load_snapshot(target: Module | Trainer, path: str | os.PathLike[str]) -> Non
         if _RELEASE in snapshot or _MASTER not in snapshot:
             model._check_release(snapshot.get(_RELEASE))
         if isinstance(target, Trainer):
-            rule, spec = target._rule, model._spec
+            rule, spec = _rule_of(target), model._spec
             if resumes:
                 from_snapshot(rule, snapshot["optimizer"])
             else:
@@ -103,6 +105,12 @@ def load_snapshot(target: Module | Trainer, path: str | os.PathLike[str]) -> Non
         raise ValueError(f"{os.fspath(path)}: {error}") from None
     with torch.no_grad():
         model.params.copy_(params)
+
+
+def _rule_of(trainer: Trainer) -> optimizers.Rule:
+    if not isinstance(trainer._training, PointwiseTraining):
+        raise TypeError("this Trainer's loss is a function, so pass its module instead")
+    return trainer._training._rule
 
 
 def _model_of(owner: object) -> Module:

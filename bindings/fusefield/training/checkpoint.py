@@ -1,4 +1,4 @@
-"""What a Trainer's checkpoint says about the run, and which tensors belong to that."""
+"""The checkpoint of one module and a configured loss: what it says, and its tensors."""
 
 from __future__ import annotations
 
@@ -20,8 +20,10 @@ from fusefield.modules import DTYPES, Encoding, Module, Network, NetworkWithInpu
 from fusefield.specs.loss import parse_loss
 from fusefield.specs.model import ModelSpec, parse_encoding_model, parse_network_model
 from fusefield.specs.optimizer import parse_optimizer
+from fusefield.specs.text import spec_to_text
 from fusefield.training.checkpoint_file import Reader, reading
 
+FORMAT = 1
 PARAMS = "params"
 OPTIMIZER_PREFIX = "optimizer."
 _KINDS = ("Encoding", "Network", "NetworkWithInputEncoding")
@@ -103,24 +105,29 @@ def read_header(path: str | os.PathLike[str]) -> Header:
 
 def header_of(file: Reader) -> Header:
     """After this, what the configuration allocates is no larger than what the file holds."""
+    if file.format != FORMAT:
+        raise CheckpointError(
+            "it is from a Trainer whose loss is a function, and holds no code: construct the model"
+            " and that Trainer, and call restore"
+        )
     values = file.description
     run = Section(values, "description")
-    model, stored = run.child("model"), _typed(values, "model", dict)
+    model, stored = run.child("model"), typed(values, "model", dict)
     kind = model.choice("kind", None, _KINDS)
     has_dtype = stored.get("dtype") is not None
     header = Header(
         kind=kind,
         spec=_parse_model(kind, stored),
-        seed=_typed(stored, "seed", int),
+        seed=typed(stored, "seed", int),
         dtype=_DTYPES[model.choice("dtype", None, _DTYPES)] if has_dtype else None,
         params_dtype=_DTYPES[model.choice("params_dtype", None, _DTYPES)],
-        loss=_typed(values, "loss", dict),
-        optimizer=_typed(values, "optimizer", dict),
+        loss=typed(values, "loss", dict),
+        optimizer=typed(values, "optimizer", dict),
         n_steps=run.integer("n_steps", None, maximum=_MAX_COUNT),
         skipped_steps=run.integer("skipped_steps", None, maximum=_MAX_COUNT),
         seed_counter=run.integer("seed_counter", None, maximum=_MAX_COUNT),
-        learning_rate=_typed(values, "learning_rate", float),
-        metadata=_typed(values, "metadata", dict),
+        learning_rate=typed(values, "learning_rate", float),
+        metadata=typed(values, "metadata", dict),
     )
     spec = header.spec
     parse_loss(header.loss).check_width(spec.n_outputs)
@@ -146,12 +153,64 @@ def tensors_of(params: Tensor, rule: optimizers.Rule) -> dict[str, Tensor]:
 def load_optimizer(file: Reader, rule: optimizers.Rule) -> None:
     """Into a rule that has not run yet. The host holds one tensor at a time."""
     for name, tensor in rule.state_dict().items():
-        stored = file.tensor(OPTIMIZER_PREFIX + name)
-        # Counters go into indices. Those of 16 bits are unsigned.
-        is_counter = stored.dtype in (torch.int32, torch.int64) and stored.numel() > 0
-        if is_counter and not (stored.min() >= 0 and int(stored.max()) <= _MAX_COUNT):
-            raise CheckpointError(f"its counter {OPTIMIZER_PREFIX}{name} is out of range")
-        tensor.copy_(stored)
+        tensor.copy_(_state_tensor(file, OPTIMIZER_PREFIX + name))
+
+
+def stored_state(file: Reader, prefix: str, rule: optimizers.Rule) -> dict[str, Tensor]:
+    """The tensors behind `prefix`, which `rule.load_state_dict` is sure to take."""
+    own = rule.state_dict()
+    names = {name.removeprefix(prefix) for name in file.checksums if name.startswith(prefix)}
+    if differing := sorted(names ^ own.keys()):
+        owner = "the file" if differing[0] in names else "this Trainer"
+        raise CheckpointError(
+            f"it is from another kind of optimizer: only {owner} has {prefix}{differing[0]}"
+        )
+    stored = {name: _state_tensor(file, prefix + name) for name in own}
+    for name, tensor in own.items():
+        if (stored[name].dtype, stored[name].shape) != (tensor.dtype, tensor.shape):
+            raise CheckpointError(
+                f"it is from another optimizer: its {prefix}{name} is {describe(stored[name])},"
+                f" and this Trainer's is {describe(tensor)}"
+            )
+    return stored
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+
+
+def require_same_model(stored: ModelSpec, own: ModelSpec, name: str) -> None:
+    """Their active levels may differ."""
+    trees = (json.loads(spec_to_text(s.with_active_levels(s.n_levels))) for s in (stored, own))
+    if difference := _first_difference("kind", *trees):
+        raise CheckpointError(f"it is from another model: in {name}, {difference}")
+
+
+def _first_difference(key: str, stored: Any, own: Any) -> str | None:
+    if isinstance(stored, dict) and isinstance(own, dict):
+        found = (_first_difference(k, stored.get(k), own.get(k)) for k in {**stored, **own})
+    elif isinstance(stored, list) and isinstance(own, list) and len(stored) == len(own):
+        found = (_first_difference(key, a, b) for a, b in zip(stored, own, strict=True))
+    elif stored == own or key == "otype":  # all types of network compute the same
+        return None
+    else:
+        return f"{key} is {_in_short(stored)} in the file, and {_in_short(own)} here"
+    return next(filter(None, found), None)
+
+
+def _in_short(value: Any) -> str:
+    if isinstance(value, list):
+        return f"a list of {len(value)}"
+    return "given" if isinstance(value, dict) else "left out" if value is None else repr(value)
+
+
+def _state_tensor(file: Reader, name: str) -> Tensor:
+    stored = file.tensor(name)
+    # Counters go into indices. Those of 16 bits are unsigned.
+    is_counter = stored.dtype in (torch.int32, torch.int64) and stored.numel() > 0
+    if is_counter and not (stored.min() >= 0 and int(stored.max()) <= _MAX_COUNT):
+        raise CheckpointError(f"its counter {name} is out of range")
+    return stored
 
 
 def checked_metadata(metadata: object) -> dict[str, Any]:
@@ -192,7 +251,7 @@ def _parse_model(kind: str, model: Mapping[str, Any]) -> ModelSpec:
     return spec.with_active_levels(count)
 
 
-def _typed(values: Mapping[str, Any], key: str, kind: type) -> Any:
+def typed(values: Mapping[str, Any], key: str, kind: type) -> Any:
     value = values.get(key)
     if type(value) is not kind:
         raise CheckpointError(f"its {key} is {reprlib.repr(value)}, but must be a {kind.__name__}")

@@ -26,12 +26,16 @@ from torch import Tensor
 from fusefield.base.atomic_file import replacing
 from fusefield.errors import CheckpointError, ConfigError
 
-FORMAT = 1
+NEWEST_FORMAT = 2
 MAX_DESCRIPTION_BYTES = 2**23
 _MAX_HEADER_BYTES = 2**25  # escapes can double the description, and the tensors' list follows
 _FORMAT, _DESCRIPTION, _CHECKSUM = "fusefield_format", "description", "description_sha256"
 _TENSOR_CHECKSUMS = "tensor_sha256"
-_TYPE_CODES = {
+TYPE_CODES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.float16: "F16",
     torch.float32: "F32",
     torch.float64: "F64",
     torch.int16: "I16",
@@ -41,7 +45,10 @@ _TYPE_CODES = {
 
 
 def write(
-    path: str | os.PathLike[str], description: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    path: str | os.PathLike[str],
+    version: int,
+    description: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
 ) -> None:
     arrays = {name: each.detach().cpu().contiguous().numpy() for name, each in tensors.items()}
     checksums = {name: _sha256(array) for name, array in arrays.items()}
@@ -51,7 +58,7 @@ def write(
             f"configuration and metadata take {len(text):,} bytes as JSON;"
             f" the limit is {MAX_DESCRIPTION_BYTES:,}"
         )
-    entries = {_FORMAT: str(FORMAT), _DESCRIPTION: text, _CHECKSUM: _sha256(text.encode())}
+    entries = {_FORMAT: str(version), _DESCRIPTION: text, _CHECKSUM: _sha256(text.encode())}
     with replacing(path) as draft:
         try:
             save_file(arrays, draft, entries)
@@ -68,14 +75,14 @@ class Reader:
     def __init__(self, file: Any) -> None:
         self._file = file
         entries = file.metadata() or {}
-        _check_format(entries.get(_FORMAT))
+        self.format = _checked_format(entries.get(_FORMAT))
         text = entries.get(_DESCRIPTION, "")
         self.checksum = _sha256(text.encode())
         if entries.get(_CHECKSUM) != self.checksum:
             raise CheckpointError("it is damaged or altered: the description fails its checksum")
         try:
             self.description = json.loads(text)
-            self._checksums = dict(self.description[_TENSOR_CHECKSUMS])
+            self.checksums = dict(self.description[_TENSOR_CHECKSUMS])
         except (ValueError, TypeError, KeyError, RecursionError):
             raise CheckpointError("its description is not that of a checkpoint") from None
 
@@ -91,7 +98,7 @@ class Reader:
         for name, tensor in expected.items():
             stored = self._file.get_slice(name)
             found = stored.get_dtype(), stored.get_shape()
-            wanted = _TYPE_CODES[tensor.dtype], list(tensor.shape)
+            wanted = TYPE_CODES[tensor.dtype], list(tensor.shape)
             if found != wanted:
                 raise CheckpointError(
                     f"its tensor {name} is {found[0]} of shape {reprlib.repr(found[1])},"
@@ -99,8 +106,10 @@ class Reader:
                 )
 
     def tensor(self, name: str) -> Tensor:
+        if self._file.get_slice(name).get_dtype() not in TYPE_CODES.values():
+            raise CheckpointError(f"it is damaged or altered: the tensor {name} has another type")
         array = self._file.get_tensor(name)
-        if _sha256(array) != self._checksums.get(name):
+        if _sha256(array) != self.checksums.get(name):
             raise CheckpointError(f"it is damaged or altered: the tensor {name} fails its checksum")
         return torch.from_numpy(array)
 
@@ -137,16 +146,17 @@ def _check_start(path: Path) -> None:
         raise CheckpointError("it is truncated: it ends within its header")
 
 
-def _check_format(version: str | None) -> None:
+def _checked_format(version: str | None) -> int:
     if version is None:
         raise CheckpointError("it is a safetensors file, but not from Trainer.save")
     if not re.fullmatch(r"[1-9][0-9]{0,8}", version):
         raise CheckpointError(f"it is damaged or altered: its format is {reprlib.repr(version)}")
-    if int(version) > FORMAT:
+    if int(version) > NEWEST_FORMAT:
         raise CheckpointError(
-            f"it is of the newer format {version}, and this release reads up to format {FORMAT}:"
-            " upgrade Fusefield"
+            f"it is of the newer format {version}, and this release reads up to format"
+            f" {NEWEST_FORMAT}: upgrade Fusefield"
         )
+    return int(version)
 
 
 def _sha256(data: bytes | np.ndarray[Any, Any]) -> str:

@@ -29,6 +29,10 @@ def stalled_error(
         cause = f"the loss or its gradient is beyond the network's range. {_remedy(evaluator)}"
         if has_ranks:
             cause = f"another rank's batch is at fault, which that rank reports, or {cause}"
+    return stalled_because(cause)
+
+
+def stalled_because(cause: str) -> StalledError:
     return StalledError(
         f"the last {MAX_SKIPPED_IN_A_ROW} steps were all skipped and changed nothing, as {cause}"
     )

@@ -11,7 +11,7 @@ namespace fusefield {
 
 struct HeadArgs {
   const void* rows;        // upstream gradients, or targets
-  const void* other_rows;  // the tangents of those, or the targets' densities; may be null
+  const void* other_rows;  // their tangents or their factor, or the targets' densities; may be null
   void* results;           // outputs or their tangents, or a partial loss per warp
   i64 n_batch_samples;     // of the whole batch, of which this launch may be a chunk
 };
@@ -78,6 +78,33 @@ struct UpstreamHead : Head<Upstream, Outputs, Real> {
   }
 
   DEVICE float finish() const { return 0.f; }
+};
+
+// Upstream gradients times one factor, for a pass that applies Adam. A factor of NaN skips the
+// step.
+template <typename Upstream, int Outputs, typename Activation>
+class ScaledHead : public UpstreamHead<Upstream, false, Outputs, Activation, float> {
+  using Unscaled = UpstreamHead<Upstream, false, Outputs, Activation, float>;
+
+ public:
+  static constexpr bool judges = true;
+
+  DEVICE explicit ScaledHead(const HeadArgs& args)
+      : Unscaled(args), factor_(*static_cast<const float*>(args.other_rows)) {}
+
+  template <int Columns, typename Loaded>
+  DEVICE Sums<Columns> to_deltas(const Sums<Columns>& outputs, const Loaded& upstream,
+                                 Rows<float> rows, int, int first_column, bool) {
+    Sums<Columns> deltas = Unscaled::to_deltas(outputs, upstream, rows, 0, first_column, false);
+    for_each_value<Columns, Outputs>(first_column,
+                                     [&](int, int, int v) { deltas.values[v] *= factor_; });
+    return deltas;
+  }
+
+  DEVICE float finish() const { return factor_; }
+
+ private:
+  const float factor_;
 };
 
 template <typename Loss, int Outputs, typename Activation>

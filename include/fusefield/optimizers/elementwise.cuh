@@ -270,4 +270,40 @@ struct JudgeStep : Functor {
   }
 };
 
+// Hands JudgeStep's decision on to a ScaledHead, whose pass then makes the final one.
+struct ChooseFactor : Functor {
+  const float* loss;
+  int* found;
+  const float* wanted;
+  float* factor;
+
+  DEVICE void once() const {
+    *factor = *found || is_inf_or_nan(*loss) ? __uint_as_float(0x7fffffff) : *wanted;
+    *found = 0;
+  }
+};
+
+// reference/loss_scale.py explains the rule.
+struct AdaptLossScale : Functor {
+  struct Scale {
+    float value, inverse, limit, n_taken;
+  };
+
+  const float* loss;
+  const StepStatus* status;
+  Scale* scale;
+  float steps_to_grow, least_share;
+
+  DEVICE void once() const {
+    Scale next = *scale;
+    if (status->was_taken && ++next.n_taken >= steps_to_grow) {
+      next.n_taken = 0.f;
+      if (next.value < next.limit) next.value *= 2.f, next.inverse *= .5f;
+    } else if (status->n_skipped_in_a_row > 1 && !is_inf_or_nan(*loss)) {
+      if (next.value > next.limit * least_share) next.value *= .5f, next.inverse *= 2.f;
+    }
+    *scale = next;
+  }
+};
+
 }  // namespace fusefield

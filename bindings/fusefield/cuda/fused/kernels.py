@@ -21,7 +21,7 @@ from fusefield.cuda.planning.schedule import Schedule, Schedules, largest_chunk
 from fusefield.cuda.planning.seeds import seed_on_device
 from fusefield.cuda.planning.slots import Values
 from fusefield.errors import KernelError
-from fusefield.kernels import Kernels, SecondOrder, TrainingStep
+from fusefield.kernels import AdamStep, Kernels, SecondOrder, TrainingStep
 from fusefield.reference.grid import Seed
 from fusefield.specs.loss import LossSpec
 from fusefield.specs.model import ModelSpec
@@ -89,6 +89,36 @@ class FusedKernels(Kernels):
     ) -> tuple[Tensor | None, Tensor | None]:
         schedule = self._schedules[passes.backward, upstream.dtype, wanted, self._records(x)]
         return self._run_backward(schedule, x, params, kept, wanted, seed, upstream=upstream)
+
+    @property
+    def max_adam_samples(self) -> int:
+        return self._schedules.chunk if self.spec.network and self.spec.grids else 0
+
+    def backward_with_adam(
+        self,
+        x: Tensor,
+        params: Tensor,
+        upstream: Tensor,
+        kept: Sequence[Tensor],
+        seed: Seed,
+        step: AdamStep,
+    ) -> None:
+        options = upstream.dtype, step.adam.spec, self._records(x)
+        own_seed, no_loss = seed_on_device(self.spec, seed, 0, x), x.new_empty(())
+        start, end = _bounds(kept[0])
+        values = Values(
+            x.data_ptr(),
+            x.shape[0],
+            params.data_ptr(),
+            kept=start,
+            end_of_kept=end,
+            seed=address_of(own_seed),
+            upstream=upstream.data_ptr(),
+            loss=no_loss.data_ptr(),
+            step_status=step.status.data_ptr(),
+            upstream_factor=step.factor.data_ptr(),
+        )
+        self._schedules[(passes.backward_with_adam, *options)].run(values, *step.adam.addresses)
 
     def value_and_gradient(
         self, x: Tensor, params: Tensor, upstream: Tensor

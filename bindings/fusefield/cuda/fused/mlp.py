@@ -46,12 +46,19 @@ class Head:
     other_rows: Argument
     results: Argument = NULL
     is_loss: bool = False
+    ends_a_step: bool = False
 
 
 def loss_head(network: NetworkSpec, loss_type: str) -> Head:
     activation = activation_type(network, network.output_activation)
     kind = template("LossHead", loss_type, network.n_outputs, activation)
-    return Head(kind, SLOTS.targets, SLOTS.pdf, is_loss=True)
+    return Head(kind, SLOTS.targets, SLOTS.pdf, is_loss=True, ends_a_step=True)
+
+
+def scaled_head(network: NetworkSpec, dtype: torch.dtype) -> Head:
+    activation = activation_type(network, network.output_activation)
+    kind = template("ScaledHead", CUDA_TYPES[dtype], network.n_outputs, activation)
+    return Head(kind, SLOTS.upstream, SLOTS.upstream_factor, ends_a_step=True)
 
 
 def upstream_head(work: Workspace, network: NetworkSpec, dtype: torch.dtype, stores: bool) -> Head:

@@ -71,12 +71,26 @@ def train(work: Workspace, loss: LossSpec, adam: AdamSpec | None) -> list[Launch
     assert network
     work = replace(work, features=work.allocate(work.feature_bytes))
     if adam:
-        work = replace(work, verdicts=work.allocate(mlp.VERDICT_BYTES))
-        arguments = adam_arguments(adam, SLOTS.params, ADAM_STATE)
-        arguments |= dict(verdicts=work.verdicts, status=SLOTS.step_status)
-        sink = Sink(template("ApplyAdam", adam_type(adam)), arguments)
+        work, sink = _applying(adam, work)
     head = mlp.loss_head(network, loss_type(loss))
     return _gather(work, for_training=True) + _through_network(work, head, False, sink)
+
+
+def backward_with_adam(
+    work: Workspace, upstream_dtype: torch.dtype, adam: AdamSpec, recorded: bool
+) -> list[Launch]:
+    """From upstream gradients, times a factor, to updated parameters."""
+    assert work.spec.network
+    head = mlp.scaled_head(work.spec.network, upstream_dtype)
+    work, sink = _applying(adam, replace(work, keeps_activations=recorded))
+    return _through_network(work, head, False, sink)
+
+
+def _applying(adam: AdamSpec, work: Workspace) -> tuple[Workspace, Sink]:
+    work = replace(work, verdicts=work.allocate(mlp.VERDICT_BYTES))
+    arguments = adam_arguments(adam, SLOTS.params, ADAM_STATE)
+    arguments |= dict(verdicts=work.verdicts, status=SLOTS.step_status)
+    return work, Sink(template("ApplyAdam", adam_type(adam)), arguments)
 
 
 def _gather(work: Workspace, for_training: bool) -> list[Launch]:
@@ -124,7 +138,8 @@ def _through_network(
         tail = mlp.Tail(template("PlanesTail", n_columns), planes)
 
     network = mlp.backward(work, spec.network, head, tail, wants_weights=sink is not None)
-    losses = network.losses if head.is_loss else None
+    # The block that totals the loss also counts the step, so it gets one term even without a loss.
+    losses = network.losses if head.is_loss else (SLOTS.loss, 1) if head.ends_a_step else None
     left = Reduction(sink, tuple(network.partials), losses) if sink else None
     if planes:
         return network.launches + _through_encoding(

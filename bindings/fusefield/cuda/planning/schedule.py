@@ -101,9 +101,9 @@ class Schedules(dict[tuple[Any, ...], Schedule]):
     """
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device, chunk: int = 0) -> None:
-        self._model, self._chunk = (spec, dtype, gpu), chunk
+        self._model, self.chunk = (spec, dtype, gpu), chunk
 
     def __missing__(self, key: tuple[Any, ...]) -> Schedule:
         plan, *arguments = key
-        self[key] = Schedule(*self._model, lambda work: plan(work, *arguments), self._chunk)
+        self[key] = Schedule(*self._model, lambda work: plan(work, *arguments), self.chunk)
         return self[key]

@@ -29,6 +29,7 @@ class Values(NamedTuple):
     n_batch_samples: Value = 0  # of all chunks together
     loss: Value = 0
     step_status: Value = 0
+    upstream_factor: Value = 0
 
 
 SLOTS = slots_of(Values)

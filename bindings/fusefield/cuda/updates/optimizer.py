@@ -32,6 +32,7 @@ from fusefield.cuda.updates.adam import (
     decay_argument,
     moments_arguments,
 )
+from fusefield.reference.loss_scale import LossScaleRule
 from fusefield.specs import optimizer as specs
 from fusefield.specs.param_layout import ParamLayout
 
@@ -194,7 +195,15 @@ def _decaying(
 
 def judge_step(spec: None, work: Work) -> list[Launch]:
     gradient, loss, found, status = work.slots
-    return [
-        work.for_each_param("FindNonFinite", dict(gradient=gradient, found=found)),
-        _once("JudgeStep", dict(loss=loss, found=found, status=status)),
-    ]
+    find = work.for_each_param("FindNonFinite", dict(gradient=gradient, found=found))
+    judge = _once("JudgeStep", dict(loss=loss, found=found, status=status))
+    return [find, judge] if work.layout.n_params else [judge]
+
+
+def choose_factor(spec: None, work: Work) -> list[Launch]:
+    return [_once("ChooseFactor", work.named("loss", "found", "wanted", "factor"))]
+
+
+def adapt_loss_scale(spec: LossScaleRule, work: Work) -> list[Launch]:
+    step = dict(work.named("loss", "status", "scale"), steps_to_grow=float(spec.steps_to_grow))
+    return [_once("AdaptLossScale", dict(step, least_share=spec.least_share))]

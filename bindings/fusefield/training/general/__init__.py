@@ -1,0 +1,1 @@
+"""Training any module on a loss that is a function."""

@@ -1,0 +1,1 @@
+"""Capturing whole steps in CUDA graphs, and knowing when one may be replayed."""

@@ -1,0 +1,151 @@
+"""Steps through torch.compile's front end, whose guards see every change that the loss can read.
+
+It also repeats what the loss does to Python's objects. No code is generated, so this needs no
+compiler: the graph that it traces is run as it is, and captured.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.hooks import RemovableHandle
+
+from fusefield.base.torch_internals import has_gradient_hooks
+from fusefield.base.tracing import HAS_OPERATORS
+from fusefield.training.general.descent import Descent
+from fusefield.training.general.losses import loss_in
+from fusefield.training.general.replay.graph_program import GraphProgram, minimise
+from fusefield.training.general.replay.obstacles import (
+    Obstacle,
+    frames_of,
+    line_of_function,
+    users_line,
+)
+from fusefield.training.general.replay.replays import Replays
+
+_STEPS_PER_START = 200  # tracing takes a second or so
+_FREE_STARTS = 3
+_numbers = itertools.count()
+
+
+def _loss_of(model: Any, loss: Callable[..., Any], batch: Any, named: Any) -> tuple[Any, Any]:
+    result = loss(model, *batch, **named)
+    return result, minimise(loss_in(result))
+
+
+class Traced:
+    def __init__(self, descent: Descent, loss: Callable[..., Any], replays: Replays) -> None:
+        self._descent, self._loss, self._replays = descent, loss, replays
+        self._n_hooks: int | None = None
+        self._n_starts = self._n_steps = self._n_steps_at_start = 0
+        self._has_run = self._is_settled = False
+        self._integers: dict[str, int] = {}
+        self._counters: set[str] = set()
+
+    def step(self, batch: Any, named: Any) -> Any:
+        """An `Obstacle` means that nothing has run."""
+        if RemovableHandle.next_id != self._n_hooks:  # the guards do not see a module's first hook
+            self._start()
+        self._has_run, self._n_steps = False, self._n_steps + 1
+        arguments = self._descent.model, self._loss, batch, named
+        try:
+            if self._is_settled:
+                result, _ = self._compiled(*arguments)
+            else:
+                with self._expecting_a_trace():
+                    result, _ = self._compiled(*arguments)
+        except Exception as error:
+            if self._has_run:
+                raise
+            is_full = type(error).__name__ == "FailOnRecompileLimitHit"
+            if not (is_full and self._n_steps - self._n_steps_at_start > _STEPS_PER_START):
+                raise self._obstacle_in(error, is_full) from None
+            self._start()
+            return self.step(batch, named)
+        if not self._has_run:
+            self._replays.obstacle = "torch.compile is switched off, and with it its guards"
+            return self._descent.step_on(lambda: result)
+        return result
+
+    def _start(self) -> None:
+        if not HAS_OPERATORS:
+            raise Obstacle(f"PyTorch {torch.__version__} cannot trace the loss, which takes 2.11")
+        for name, param in self._descent.model.named_parameters():
+            if has_gradient_hooks(param):
+                raise Obstacle(f"the parameter {name} has a hook, which a replay would not call")
+        if self._n_starts >= _FREE_STARTS + self._n_steps // _STEPS_PER_START:
+            raise Obstacle("the program keeps registering hooks, which a replay would not call")
+        torch.compiler.allow_in_graph(minimise)
+        # The compiler keeps its traces with a function's code, and what varies with its name.
+        code = _loss_of.__code__.replace(co_name=f"_loss_of_{next(_numbers)}")
+        function = types.FunctionType(code, _loss_of.__globals__)
+        backend = _backend_of(weakref.proxy(self))
+        self._compiled = torch.compile(function, backend=backend, fullgraph=True)
+        self._n_hooks, self._is_settled = RemovableHandle.next_id, False
+        self._n_starts, self._n_steps_at_start = self._n_starts + 1, self._n_steps
+
+    @contextlib.contextmanager
+    def _expecting_a_trace(self) -> Iterator[None]:
+        """The compiler takes a global's or a module's int for a constant, even a count of steps."""
+        owners = [getattr(self._loss, "__globals__", {}), *map(vars, self._descent.model.modules())]
+        integers = {
+            f"{i} {name}": value
+            for i, owner in enumerate(owners)
+            for name, value in owner.items()
+            if type(value) is int
+        }
+        changed = (
+            key for key, value in integers.items() if self._integers.get(key, value) != value
+        )
+        self._counters |= {key.split()[1] for key in changed}
+        self._integers, self._is_settled = integers, True
+        config = torch.compiler.config
+        usual = config.dynamic_sources
+        patterns = (rf".*\W{re.escape(name)}\W*$" for name in sorted(self._counters))
+        config.dynamic_sources = ",".join([usual, *patterns])
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module=r"torch\.(_dynamo|_subclasses)")
+                yield
+        finally:
+            config.dynamic_sources = usual
+
+    def _obstacle_in(self, error: Exception, is_full: bool) -> Obstacle:
+        cause = getattr(error, "inner_exception", error)
+        if isinstance(cause, Obstacle):
+            return cause
+        if is_full:
+            return Obstacle(
+                f"{line_of_function(self._loss)} reads a value that changes on each step, and has"
+                " to be traced anew for each; TORCH_LOGS=recompiles names it"
+            )
+        line = users_line(frames_of(getattr(error, "real_stack", None) or ()))
+        return Obstacle(
+            f"PyTorch cannot trace {line or line_of_function(self._loss)}, so a change there could"
+            f" be missed: {(str(error).splitlines() or [repr(error)])[0].rstrip('.')}"
+        )
+
+
+def _backend_of(traced: Traced) -> Callable[..., Any]:
+    """`traced` is a weak proxy, since the compiler holds on to what it is given."""
+
+    def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        traced._is_settled = False
+        program = GraphProgram(graph, inputs, traced._descent.device)
+
+        def step(*values: Any) -> list[Any]:
+            traced._has_run = True
+            return program.call(values, traced._replays.step)
+
+        return step
+
+    return backend
