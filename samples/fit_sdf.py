@@ -8,6 +8,7 @@ for trace_sdf.py.
 """
 
 import argparse
+import math
 from pathlib import Path
 
 import numpy as np
@@ -90,30 +91,28 @@ def rough_distances(places: Tensor, points: Tensor, normals: Tensor) -> Tensor:
 
 def fit(points: Tensor, normals: Tensor, n_steps: int, batch: int) -> torch.nn.Module:
     field = fusefield.NetworkWithInputEncoding(3, 1, CONFIG["encoding"], CONFIG["network"])
-    # A tiny epsilon, because so are the gradients of a grid's entries.
-    adam = {"otype": "Adam", "learning_rate": 5e-3, "epsilon": 1e-11, "l2_reg": 1e-11}
-    optimizer = fusefield.Optimizer(field, adam)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, n_steps)
     n_levels, n = field.active_levels, batch // 2
     places = 2 * torch.rand(16 * n, 3, device=DEVICE) - 1
     rough = rough_distances(places, points, normals)
-    for step in range(n_steps):
-        field.active_levels = min(n_levels, 3 + 2 * n_levels * step // n_steps)  # coarse to fine
+
+    def loss(field: fusefield.NetworkWithInputEncoding) -> Tensor:
         near, far = (torch.randint(len(each), (n,), device=DEVICE) for each in (points, places))
         offsets = 0.01 * torch.randn(n, 1, device=DEVICE)
         x = torch.cat((points[near] + offsets * normals[near], places[far]))
-
         distances, gradients = field.value_and_gradient(x)
-        loss = (
+        return (
             3 * (distances[:n] - offsets).abs().mean()
             + (distances[n:, 0] - rough[far]).abs().mean()
             + 0.3 * (gradients[:n] - normals[near]).square().sum(1).mean()
             + 0.1 * (gradients.norm(dim=1) - 1).square().mean()
         )
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        schedule.step()
+
+    # A tiny epsilon, because so are the gradients of a grid's entries.
+    trainer = fusefield.Trainer(field, loss, {"otype": "Adam", "epsilon": 1e-11, "l2_reg": 1e-11})
+    for step in range(n_steps):
+        field.active_levels = min(n_levels, 3 + 2 * n_levels * step // n_steps)  # coarse to fine
+        trainer.learning_rate = 5e-3 * (1 + math.cos(math.pi * step / n_steps)) / 2
+        trainer.step()
     return field
 
 

@@ -43,6 +43,15 @@ def test_the_fit_benchmark_reports_that_two_steps_miss_its_target(load, monkeypa
     assert 0 < float(re.match(r"quality: (\S+) dB", capsys.readouterr().out)[1]) < 20
 
 
+@pytest.mark.parametrize("name", ["image", "radiance", "proposals", "surface", "tomography"])
+def test_a_whole_program_follows_its_ordinary_loop(load, monkeypatch, name):
+    programs, whole_steps = load("programs"), load("whole_steps")
+    monkeypatch.setattr(programs, "DEVICE", "cpu")
+    monkeypatch.setattr(programs, "SHRINK", 256)
+    monkeypatch.setattr(programs, "MAX_LOG2_SIZE", 12)
+    assert whole_steps.deviation(name, n_steps=20) < 0.01
+
+
 def test_the_chart_is_drawn(load, tmp_path):
     chart, results, picture = load("chart"), tmp_path / "results.json", tmp_path / "speed.png"
     times = {"ours": dict.fromkeys(chart.PATHS, 1), "tcnn": dict.fromkeys(chart.PATHS, 3)}

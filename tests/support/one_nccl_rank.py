@@ -7,6 +7,7 @@ import torch
 from torch import distributed
 
 import fusefield
+from scenes import state_of, steps_of, trainer_of
 from training_cases import (
     L2,
     OPTIMIZERS,
@@ -35,9 +36,20 @@ def check_steps():
     assert_identical(whole_state(joined), whole_state(alone))
 
 
+def check_any_model():
+    joined, alone = (
+        trainer_of("cuda", process_group=group, max_gradient_norm=1)
+        for group in (distributed.group.WORLD, None)
+    )
+    assert torch.equal(steps_of(joined, range(8)), steps_of(alone, range(8)))
+    assert_identical(state_of(joined.model), state_of(alone.model))
+    assert joined.is_captured
+
+
 if __name__ == "__main__":
     torch.cuda.set_device(0)
     meeting = Path(sys.argv[1], "meeting").as_uri()
     distributed.init_process_group("nccl", meeting, world_size=1, rank=0)
     check_steps()
+    check_any_model()
     distributed.destroy_process_group()

@@ -11,6 +11,7 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 import fusefield
+from scenes import new_scene, rays, squared_error, state_of
 from training_cases import (
     ADAM,
     EVERY_OPTIMIZER,
@@ -66,6 +67,42 @@ def gradients(model, device, rank=None):
     return [param.grad for param in model.parameters()]
 
 
+def loss_of_rank(scene, step, rank):
+    """Only one rank has a gradient for `shift`, and none for `unused`."""
+    x, views, colours = rays(2 * step + rank, scene.shift.device)
+    return squared_error(scene, x + scene.shift if rank else x, views, colours / (step + rank != 9))
+
+
+def loss_of_both(scene, step, _):
+    return (loss_of_rank(scene, step, 0) + loss_of_rank(scene, step, 1)) / 2
+
+
+def train_a_scene(device, loss, rank=0, group=None, file=None):
+    """With a `file`, the run goes through it halfway. The second rank spoils the last step."""
+
+    def new_trainer(seed):
+        scene = new_scene(seed=seed)
+        scene.shift, scene.unused = (torch.nn.Parameter(torch.full((2,), 0.01)) for _ in "ab")
+        scene.large = torch.nn.Parameter(torch.zeros(2**16))
+        return fusefield.Trainer(
+            scene.to(device),
+            lambda scene, *batch: loss(scene, *batch) + (scene.large - batch[1]).mean(),
+            SGD | {"l2_reg": 0.01},
+            group,
+            capture=False,
+        )
+
+    trainer = new_trainer(rank)
+    losses = [trainer.step(step, rank if group else 0.5) for step in range(3)]
+    if file:
+        trainer.save(file)
+        trainer = new_trainer(7)
+        trainer.restore(file)
+    losses += [trainer.step(step, rank if group else 0.5) for step in (3, 4, 8)][:2]
+    counts = torch.tensor([trainer.n_steps, trainer.skipped_steps])
+    return {"losses": torch.stack(losses), "counts": counts, **state_of(trainer.model)}
+
+
 def error_of(function, *arguments):
     try:
         function(*arguments)
@@ -106,6 +143,7 @@ def run(rank, device, folder):
         error_of(new_trainer, ADAM, second_alone),
     ]
 
+    results["scene"] = train_a_scene(device, loss_of_rank, rank, world, folder / f"scene {rank}")
     parts = Parts(seed=rank).to(device)
     for name, model in {"parts": parts, "no parameters": Parts(0).waves.to(device)}.items():
         shared = DistributedDataParallel(model, find_unused_parameters=False)

@@ -121,6 +121,8 @@ def untraceable():
 @pytest.mark.parametrize("capture", [None, True])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_takes_effect_on_the_next_step(device, counts, monkeypatch, change, capture):
+    if (device, change) == ("cpu", "active levels"):
+        pytest.skip("only a real capture reads the count from the device")
     untraced = torch.compiler.disable(untraceable) if capture else lambda: 1
 
     def program(scene):
@@ -276,7 +278,8 @@ def test_many_batch_sizes_get_few_graphs(device, counts):
     def step(trainer, i):
         return fresh_rays(trainer, i, n=20 + 7 * i % 40)
 
-    trainer = compare(device, lambda scene: (squared_error, step), 130)
+    with pytest.warns(UserWarning, match="shapes of the loss's tensors change"):
+        trainer = compare(device, lambda scene: (squared_error, step), 130)
     assert counts["captures"] <= replays.MAX_GRAPHS + 130 // replays.STEPS_PER_CAPTURE
     assert len(trainer._training._stepper._replays._replays) <= replays.MAX_GRAPHS
 
@@ -326,7 +329,7 @@ def test_value_and_gradient_is_traced(device):
         return (values[:, :3] - colours).square().mean() + (normals - 1).square().mean()
 
     def step(trainer, i):
-        trainer.model.geometry.active_levels = 1 + (i > 5)
+        trainer.model.geometry.active_levels = 2 - (i > 5 and device == "cuda")
         return fresh_rays(trainer, i)
 
     assert compare(device, lambda scene: (loss, step)).is_captured

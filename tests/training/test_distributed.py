@@ -40,6 +40,11 @@ def test_two_ranks(device, tmp_path):
     check_skipping(first["before a bad step"], first["after a bad step"])
     assert_identical(first["resumed"], first["unbroken"])
     check_data_parallel(first, device, tolerance)
+    alone = two_ranks.train_a_scene(device, two_ranks.loss_of_both)
+    assert first["scene"]["counts"].tolist() == [5, 1]
+    torch.testing.assert_close(
+        first["scene"], alone, rtol=tolerance, atol=tolerance / 10, check_device=False
+    )
 
 
 def check_errors(first, second):
