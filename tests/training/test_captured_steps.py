@@ -77,10 +77,16 @@ def plain(scene):
     return squared_error, fresh_rays
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "Shampoo"])
 def test_every_optimizer(device, counts, name):
     assert compare(device, plain, optimizer=OPTIMIZERS[name]).is_captured
     assert counts["replays"] >= 7
+
+
+@ON_GPU
+def test_an_optimizer_that_needs_the_host_says_so(device):
+    with pytest.warns(UserWarning, match="Shampoo cannot be captured"):
+        assert not compare(device, plain, optimizer=OPTIMIZERS["Shampoo"]).is_captured
 
 
 def test_parts_and_clipping(device):
@@ -154,7 +160,7 @@ def test_an_annealed_weight_is_fed_to_one_graph(device, counts, monkeypatch, pla
         weight, scene.count = 1.0, 0
 
         def loss(scene, x, views, colours, given):
-            scene.count += place == "own count"
+            scene.count += int(place == "own count")
             half = (scene(x, views).half() * given).float()
             ramp = min(1, (STEP + scene.count + 1) / 50)
             return (half - colours).square().mean() * WEIGHT * ramp + weight * scene.exposure

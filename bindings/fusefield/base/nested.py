@@ -35,7 +35,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Hashable:
 
 
 def _is_record(value: object) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return hasattr(type(value), "__dataclass_fields__")
 
 
 def _fields_of(record: Any) -> dict[str, Any]:

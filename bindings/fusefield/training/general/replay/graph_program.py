@@ -11,7 +11,12 @@ from torch import Tensor, fx
 from fusefield.autodiff.operators.passes import LEVELS_RADIX
 from fusefield.base.nested import flatten
 from fusefield.training.general.replay import rewrites
-from fusefield.training.general.replay.obstacles import Frame, Obstacle, line_of_node
+from fusefield.training.general.replay.obstacles import (
+    BEYOND_THE_LOSS,
+    Frame,
+    Obstacle,
+    line_of_node,
+)
 from fusefield.training.general.replay.replays import Call, Program
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -58,7 +63,8 @@ class GraphProgram(Program):
         self._host = _function_of(traced, placeholders, steps, groups).forward
 
         loss = next(node.args[0] for node in nodes if node.target is minimise)
-        results = loss, [each for each in outputs if each not in on_host]
+        from_device = (each for each in outputs if each not in on_host)
+        results = loss, [None if each.target is minimise else each for each in from_device]
         arguments = [*params, *self._keyed, *levels, *tensors, *fed]
         steps = [node for node in on_device if node not in given]
         self._device = _function_of(traced, arguments, steps, results)
@@ -85,7 +91,7 @@ class GraphProgram(Program):
         file, lines = self._device.forward.__code__.co_filename, self._device.code.splitlines()
         names = [lines[number - 1].split()[0] for each, number in stack if each == file]
         nodes = [node for node in self._device.graph.nodes if node.name in names]
-        return line_of_node(nodes[0]) if nodes else "the backward pass of the loss"
+        return line_of_node(nodes[0]) if nodes else BEYOND_THE_LOSS
 
     def describe_change(self, before: Any, after: Any) -> str:
         for node, old, new in zip(self._keyed, before[0], after[0], strict=True):

@@ -17,6 +17,7 @@ import torch
 import fusefield.errors
 from fusefield.base.capture import reacting_to_waits
 
+BEYOND_THE_LOSS = "the backward pass or the optimizer"
 _WAIT = "called a synchronizing CUDA operation"
 _PACKAGES = Path(fusefield.errors.__file__).parent
 _LIBRARIES = tuple(

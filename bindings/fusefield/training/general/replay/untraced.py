@@ -14,7 +14,7 @@ from torch import Tensor
 from fusefield.base.nested import flatten, map_leaves
 from fusefield.training.general.descent import Descent
 from fusefield.training.general.losses import detached, loss_in
-from fusefield.training.general.replay.obstacles import Frame, Obstacle, users_line
+from fusefield.training.general.replay.obstacles import BEYOND_THE_LOSS, Frame, Obstacle, users_line
 from fusefield.training.general.replay.replays import Call, Program, Replays
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
@@ -52,7 +52,7 @@ class Untraced(Program):
 
     def locate(self, stack: list[Frame]) -> str:
         within = [i for i, (file, _) in enumerate(stack) if file == __file__][1:]
-        return (within and users_line(stack[within[-1] :])) or "the backward pass of the loss"
+        return (within and users_line(stack[within[-1] :])) or BEYOND_THE_LOSS
 
     def describe_change(self, before: Any, after: Any) -> str:
         return next((str(each[0]) for each in after if each not in before), "the model")
