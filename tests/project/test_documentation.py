@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import tifffile
 from PIL import Image
 
@@ -47,7 +48,8 @@ def test_examples_run(page):
     names = {"__name__": "example"}
     for number, example in enumerate(blocks(page, "python"), 1):
         exec(compile(example, f"{page.name}, example {number}", "exec"), names)
-    assert "loss" not in names or names["loss"].isfinite()
+    losses = (names.get(name) for name in ("loss", "value"))
+    assert all(each.isfinite().all() for each in losses if isinstance(each, torch.Tensor))
 
 
 @pages_with(commands_of)
