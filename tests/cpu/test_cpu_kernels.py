@@ -268,7 +268,7 @@ def test_adam(name):
 @pytest.mark.parametrize("n_samples", [300, 2**14 + 1])
 def test_adam_within_the_step_equals_adam_after_it(n_samples):
     trainers = [fusefield.Trainer(small_field(), {"otype": "L2"}, ADAM) for _ in range(2)]
-    trainers[1]._rule.accepts_deferred_gradient = False
+    trainers[1]._training._rule.accepts_deferred_gradient = False
     for seed in range(2):
         assert_identical(*(each.step(*batch(each, seed, n_samples)) for each in trainers))
     assert_identical(*map(whole_state, trainers))

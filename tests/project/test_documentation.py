@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 import tifffile
+import torch
 from PIL import Image
 
 from commands import fit, read_json, workspace  # noqa: F401

@@ -150,12 +150,12 @@ def test_without_optimizer_state_the_averaged_weights_are_loaded(path):
 )
 def test_a_bad_snapshot_changes_nothing(path, data, message):
     target = trainer(n_steps=1)
-    params, state = target.model.params.detach().clone(), copy_of_state(target._rule)
+    params, state = target.model.params.detach().clone(), copy_of_state(target._training._rule)
     path.write_bytes(data)
     with pytest.raises(ValueError, match=f"model.msgpack: .*{message}"):
         load_snapshot(target, path)
     assert_identical(target.model.params.detach(), params)
-    assert_identical(copy_of_state(target._rule), state)
+    assert_identical(copy_of_state(target._training._rule), state)
 
 
 def test_a_snapshot_of_another_size_names_the_cause():

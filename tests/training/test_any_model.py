@@ -155,6 +155,18 @@ def test_the_scale_follows_gradients_that_grow_and_shrink():
     assert scale.value == first == 1 / scale.inverse
 
 
+@pytest.mark.parametrize("max_norm", [None, 0.5])
+def test_gradients_that_share_memory_are_scaled_once(max_norm):
+    def loss(model):
+        return (model[0].view(2, 2) + model[1].view(2, 2)).half().float().sum() + model[2].squeeze()
+
+    model = nn.ParameterList([torch.zeros(4), torch.zeros(4), torch.zeros(1)])
+    trainer = fusefield.Trainer(model, loss, SGD, max_gradient_norm=max_norm)
+    for _ in range(3):
+        trainer.step()
+    assert_close(torch.cat(list(model)).detach(), torch.full((9,), -0.25 if max_norm else -1.5))
+
+
 def test_float32_gradients_are_not_scaled():
     trainer, seen = trainer_of(), []
     trainer.model.exposure.register_hook(seen.append)

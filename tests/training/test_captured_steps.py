@@ -6,14 +6,18 @@ Without a GPU, a stand-in replays the traced graph with the inputs that it was c
 import gc
 import math
 import random
+import subprocess
+import sys
 import warnings
 import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fusefield
 from fusefield.base.tracing import HAS_OPERATORS
@@ -115,6 +119,7 @@ CHANGES = {
     "a parameter's data": lambda t: setattr(t.model.exposure, "data", t.model.exposure.data * 2),
     "a parameter's values": lambda t: t.model.geometry.params.data.mul_(0.5),
     "a replaced layer": lambda t: t.model.colour.__setitem__(3, nn.Sigmoid()),
+    "a new layer": lambda t: t.model.colour.append(nn.Tanh()),
     "a hook": lambda t: t.model.colour.register_forward_hook(lambda module, x, y: y * 2),
     "the learning rate": lambda t: setattr(t, "learning_rate", 0.1),
 }
@@ -171,7 +176,7 @@ def test_an_annealed_weight_is_fed_to_one_graph(device, counts, monkeypatch, pla
             weight, scene.gain = value.get("closure", 1.0), value.get("attribute", 1.0)
             monkeypatch.setitem(globals(), "WEIGHT", value.get("global", 1.0))
             monkeypatch.setitem(globals(), "STEP", i * (place == "count"))
-            return trainer.step(*batches[i], value.get("batch", 1.0)), scene.count
+            return trainer.step(*batches[i], np.float64(value.get("batch", 1.0))), scene.count
 
         return loss, step
 
@@ -249,12 +254,15 @@ def test_the_batch_is_written_and_gets_its_gradient(device, capture):
     assert compare(device, lambda scene: (loss, step), capture=capture).is_captured
 
 
-def test_a_product_along_rays_with_zeros(device):
-    def loss(scene, x, views, colours):
-        opacity = (4 * scene(x, views)).clamp(-1, 1).view(10, 15)
-        return (torch.cumprod(1 - opacity + 0 * opacity, dim=1) - colours.view(10, 15)).sum()
+@pytest.mark.parametrize("capture", [None, True])
+def test_a_product_along_rays_with_zeros(device, capture):
+    untraced = torch.compiler.disable(untraceable) if capture else lambda: 1
 
-    runs = [trainer_of(device, loss, capture=each) for each in (False, None)]
+    def loss(scene, x, views, colours):
+        opacity = (4 * scene(x, views)).clamp(-1, 1).view(10, 15) + 0 * untraced()
+        return (torch.cumprod(1 - opacity, dim=1) - colours.view(10, 15)).sum()
+
+    runs = [trainer_of(device, loss, capture=each) for each in (False, capture)]
     assert (4 * runs[0].model(*rays(0, device)[:2]) > 1).any()
     torch.testing.assert_close(*(steps_of(each, range(4)) for each in runs))
     assert runs[1].is_captured
@@ -329,6 +337,85 @@ def test_second_derivatives_are_captured_on_request(device):
     assert compare(device, lambda scene: (loss, step), capture=True).is_captured
 
 
+class Settings:
+    weight = 1.0
+
+
+def helper():
+    return WEIGHT
+
+
+class Annealed(nn.Module):
+    shared = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self._private, self.small, self.scalar = 1.0, np.float32(1), torch.ones((), device="cpu")
+        self.options = SimpleNamespace(nested={"weights": [1.0]})
+
+    @property
+    def factor(self):
+        return self._private * float(self.small) * self.options.nested["weights"][0]
+
+    def forward(self, x):
+        return x * self.factor * self.scalar * self.shared * helper() * Settings.weight
+
+
+HIDDEN_CHANGES = {
+    "a private attribute": lambda layer, patch: setattr(layer, "_private", 2.0),
+    "NumPy's number": lambda layer, patch: setattr(layer, "small", np.float32(2)),
+    "a scalar on the CPU": lambda layer, patch: layer.scalar.fill_(2),
+    "a nested item": lambda layer, patch: layer.options.nested["weights"].__setitem__(0, 2.0),
+    "a replaced dict": lambda layer, patch: setattr(layer.options, "nested", {"weights": [2.0]}),
+    "a class's attribute": lambda layer, patch: patch.setattr(Settings, "weight", 2.0),
+    "a shadowed one": lambda layer, patch: setattr(layer, "shared", 2.0),
+    "a helper's global": lambda layer, patch: patch.setitem(globals(), "WEIGHT", 2.0),
+}
+
+
+@pytest.mark.parametrize("change", HIDDEN_CHANGES)
+def test_a_forced_capture_sees_what_the_code_names(device, counts, monkeypatch, change):
+    if (device, change) == ("cpu", "a scalar on the CPU"):
+        pytest.skip("it is a constant only beside a GPU")
+    untraced, batch = torch.compiler.disable(untraceable), rays(0, device)
+    decorated = torch.enable_grad()(lambda *all: squared_error(*all) + 0 * untraced())
+    trainer = trainer_of(device, decorated, ADAM | {"learning_rate": 0}, capture=True)
+    layer = trainer.model.colour.append(Annealed())[-1]
+    before = [trainer.step(*batch) for _ in range(4)][-1]
+    assert counts == dict(captures=1, replays=3)
+    HIDDEN_CHANGES[change](layer, monkeypatch)
+    assert before != trainer.step(*batch) == squared_error(trainer.model, *batch)
+    assert counts == dict(captures=2, replays=3)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_a_forced_capture_freezes_no_random_number(device, draw):
+    untraced = torch.compiler.disable(lambda: draw())
+    trainer = trainer_of(device, lambda *all: untraced() * squared_error(*all), capture=True)
+    with pytest.warns(UserWarning, match="draws random numbers on the CPU"):
+        steps_of(trainer, range(3))
+    assert not trainer.is_captured
+
+
+def test_a_buffer_stays_the_same_object_and_a_logged_parameter_its_value(device):
+    def program(scene):
+        scene.register_buffer("count", count := torch.zeros((), device=device))
+
+        def loss(scene, *batch):
+            scene.count += 1
+            bias = scene.colour[0].bias
+            return squared_error(scene, *batch), {"bias": bias, "first": bias[0]}
+
+        def step(trainer, i):
+            logged = fresh_rays(trainer, i)
+            assert count == i + 1 and not logged[1]["bias"].requires_grad
+            return logged
+
+        return loss, step
+
+    assert compare(device, program).is_captured
+
+
 def test_value_and_gradient_is_traced(device):
     def loss(scene, x, views, colours):
         values, normals = scene.geometry.value_and_gradient(x)
@@ -356,6 +443,15 @@ def drawing_on_the_cpu(scene, x, views, colours):
     return squared_error(scene, x + torch.rand(2, device="cpu").to(x.device), views, colours)
 
 
+def rebinding(scene, *batch):
+    scene.exposure.data = scene.exposure.data.clamp(max=0.99)
+    return squared_error(scene, *batch)
+
+
+def checkpointing(scene, x, views, colours):
+    return (checkpoint(scene.geometry, x, use_reentrant=False)[:, :3] - colours).square().mean()
+
+
 def check_one_warning(device, loss, message, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -365,8 +461,16 @@ def check_one_warning(device, loss, message, **options):
     assert warning.filename == __file__
 
 
-def test_a_line_that_cannot_be_traced_is_named(device):
-    check_one_warning(device, branching, "(if error > 0.3:)")
+@pytest.mark.parametrize(
+    ("loss", "line"),
+    [
+        (branching, "(if error > 0.3:)"),
+        (rebinding, "exposure.data ="),
+        (checkpointing, "checkpoint("),
+    ],
+)
+def test_a_line_that_cannot_be_traced_is_named(device, loss, line):
+    check_one_warning(device, loss, line)
 
 
 @ON_GPU
@@ -434,6 +538,27 @@ def test_no_step_waits_and_an_old_graph_is_no_obstacle(device):
 
 
 @ON_GPU
+def test_a_failed_capture_leaves_pytorch_as_it_was(device):
+    """In a process of its own, as a fault here would spoil all later tests."""
+    program = """
+import pytest, torch, fusefield
+model = torch.nn.Linear(3, 1).cuda()
+def loss(model):
+    torch.cuda.synchronize()
+    return model(torch.rand(9, 3, device="cuda")).square().mean()
+trainer = fusefield.Trainer(model, loss, {}, capture=True)
+with pytest.warns(UserWarning, match="the capture failed"):
+    assert len({float(trainer.step()) for _ in range(5)}) == 5
+torch.empty(2**28, device="cuda")
+torch.cuda.empty_cache()
+assert torch.cuda.memory_reserved() < 2**29
+trainer = fusefield.Trainer(model, lambda model: model.weight.square().sum(), {})
+assert trainer.step() > trainer.step() and trainer.is_captured
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@ON_GPU
 def test_a_model_may_move(device):
     def step(trainer, i):
         trainer.model.to("cpu" if i in (0, 6) else device)
@@ -445,7 +570,7 @@ def test_a_model_may_move(device):
 @ON_GPU
 def test_autocast(device):
     def loss(scene, *batch):
-        with torch.autocast("cuda"):
+        with torch.autocast("cuda", torch.float16):
             return squared_error(scene, *batch)
 
     def step(trainer, i):

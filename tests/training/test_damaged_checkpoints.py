@@ -41,7 +41,7 @@ def load(path):
 def forge(path, description=DESCRIPTION, **arrays):
     """A file whose checksums are right, whatever it says."""
     tensors = {name: torch.from_numpy(array) for name, array in {**ARRAYS, **arrays}.items()}
-    checkpoint_file.write(path, description, tensors)
+    checkpoint_file.write(path, description, tensors, 1)
 
 
 def changed(keys, value):

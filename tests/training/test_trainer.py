@@ -98,13 +98,15 @@ def test_adam_inside_the_kernels_equals_adam_after_them(any_gpu, config, scans, 
     monkeypatch.setattr(grid_gradient, "scan_pays", lambda *_: scans)
     fused = fusefield.Trainer(field(any_gpu), L2, config)
     after = fusefield.Trainer(field(any_gpu), L2, config)
-    after._rule.accepts_deferred_gradient = False
+    after._training._rule.accepts_deferred_gradient = False
     start = fused.model.params.detach().clone()
     x, targets = random(any_gpu, 200, 3), random(any_gpu, 200, 3, seed=1)
     assert fused.step(x, targets) == after.step(x, targets)
     assert (fused.model.params != start).sum() > 10_000
     torch.testing.assert_close(fused.model.params, after.model.params, rtol=0, atol=1e-7)
-    torch.testing.assert_close(fused._rule.state_dict(), after._rule.state_dict())
+    torch.testing.assert_close(
+        fused._training._rule.state_dict(), after._training._rule.state_dict()
+    )
     torch.testing.assert_close(fused.predict(x), after.predict(x), rtol=0, atol=1e-3)
 
 

@@ -3,6 +3,7 @@
 Most are here because they take a fraction of the time of their public counterpart.
 """
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Sequence
@@ -150,6 +151,15 @@ def unscale_and_check(gradients: Sequence[Tensor], found: Tensor, factor: Tensor
         return
     for gradient in gradients:
         found.masked_fill_(~torch.stack(gradient.mul_(factor).aminmax()).isfinite().all(), 1)
+
+
+def abandon_pool(device: torch.device, pool: Any) -> None:
+    """After a capture that failed. Without this, PyTorch's cache never shrinks again."""
+    end, release = (_find("torch._C", f"_cuda_{n}") for n in ("endAllocateToPool", "releasePool"))
+    if end and release:
+        with contextlib.suppress(RuntimeError):  # a release that has done so by itself
+            end(device.index, pool)
+            release(device.index, pool)
 
 
 def metadata_of(state_dict: object, prefix: str) -> dict[str, Any]:

@@ -46,9 +46,9 @@ TYPE_CODES = {
 
 def write(
     path: str | os.PathLike[str],
-    version: int,
     description: Mapping[str, Any],
     tensors: Mapping[str, Tensor],
+    version: int,
 ) -> None:
     arrays = {name: each.detach().cpu().contiguous().numpy() for name, each in tensors.items()}
     checksums = {name: _sha256(array) for name, array in arrays.items()}

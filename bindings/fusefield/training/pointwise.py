@@ -56,7 +56,8 @@ class PointwiseTraining:
         if not isinstance(model, Module):
             raise TypeError(
                 f"a configured loss trains one Fusefield module, not {type(model).__name__}; for"
-                " other models pass a function of the model and the batch as the loss"
+                " other models pass a function of the model and the batch as the loss, or write a"
+                " loop with fusefield.Optimizer"
             )
         self.model = model
         spec, params = model._spec, model.params.detach()
@@ -169,7 +170,7 @@ class PointwiseTraining:
         if self._master is not None:
             params = refresh_master(self._master, params)
         tensors = checkpoint.tensors_of(params, self._rule)
-        checkpoint_file.write(path, checkpoint.FORMAT, header.description(), tensors)
+        checkpoint_file.write(path, header.description(), tensors, checkpoint.FORMAT)
 
     def load(
         self, file: checkpoint_file.Reader, header: checkpoint.Header, ranks: Ranks | None

@@ -53,7 +53,7 @@ def save(descent: Descent, path: str | os.PathLike[str], metadata: dict[str, Any
         "rank": descent.ranks.rank if descent.ranks else 0,
         "metadata": metadata,
     }
-    checkpoint_file.write(path, FORMAT, description, tensors)
+    checkpoint_file.write(path, description, tensors, FORMAT)
 
 
 def restore(descent: Descent, path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from fusefield.optimizers.update import as_vector
 from fusefield.reference.model import given_seed
 from fusefield.specs.optimizer import OptimizerSpec
 from fusefield.training.general.loss_scale import LossScale
-from fusefield.training.general.losses import Survey, detached, loss_in, survey
+from fusefield.training.general.losses import Survey, copied, detached, loss_in, survey
 from fusefield.training.general.parameters import Parameters
 from fusefield.training.ranks import Ranks, digest
 from fusefield.training.seeds import SEED_BITS, SEED_STRIDE, seed_of_rank
@@ -32,6 +32,11 @@ class Outcome(NamedTuple):
     updated: list[Tensor]
     outsiders: list[tuple[Tensor, Tensor]]  # leaves that are not the model's, with their gradients
     is_repeatable: bool  # whether the next step would run the same kernels
+
+    def handed_over(self) -> Outcome:
+        """Ends a step that is not being captured."""
+        accumulate(self.outsiders)
+        return self._replace(outputs=copied(self.outputs))
 
 
 class Descent:
@@ -95,9 +100,7 @@ class Descent:
             result = result_of_loss()
             return loss_in(result), detached(result)
 
-        outcome = self.step(forward)
-        accumulate(outcome.outsiders)
-        return outcome.outputs
+        return self.step(forward).handed_over().outputs
 
     def _next_seed(self, modules: list[torch.nn.Module]) -> Tensor | None:
         if not any(isinstance(each, Module) and each._spec.is_stochastic for each in modules):
@@ -127,6 +130,7 @@ class Descent:
             for leaf in (*params, *others):
                 leaf.grad = None
             self._backward(loss, asked, held)
+            self._separate_gradients([*others, *params], held)
             value = loss.detach().to(self.device, torch.float32).reshape(())
             updated = self._update(value, params, held)
             is_taken = self.guard.enabled != 0 if others else None
@@ -181,6 +185,16 @@ class Descent:
             held_calls.reset(token)
         if held and (held.params.grad is not None or not held.are_joinable):
             held.release()
+
+    def _separate_gradients(self, leaves: list[Tensor], held: HeldCalls | None) -> None:
+        """Autograd hands out views of one gradient, which are about to be scaled in place."""
+        in_use = [self.scale.state, *(call.upstream for call in (held.calls if held else ()))]
+        taken = {each.untyped_storage().data_ptr() for each in in_use}
+        for leaf in leaves:
+            if leaf.grad is not None and not leaf.grad.is_sparse:
+                if leaf.grad.untyped_storage().data_ptr() in taken:
+                    leaf.grad = leaf.grad.clone()
+                taken.add(leaf.grad.untyped_storage().data_ptr())
 
     def _make_state(self, params: list[Tensor]) -> None:
         if missing := [each for each in params if each not in self.parameters.trained]:

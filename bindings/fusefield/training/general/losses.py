@@ -41,6 +41,11 @@ def detached(result: Any) -> Any:
     return map_leaves(lambda each: each.detach() if isinstance(each, Tensor) else each, result)
 
 
+def copied(result: Any) -> Any:
+    """So that a value that is logged does not change with later steps."""
+    return map_leaves(lambda each: each.clone() if isinstance(each, Tensor) else each, result)
+
+
 class Survey(NamedTuple):
     leaves: list[Tensor]
     has_half_gradients: bool

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,13 @@ from fusefield.training.general.replay.obstacles import (
 from fusefield.training.general.replay.replays import Call, Program
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+_NOT_REPLAYABLE = {
+    **dict.fromkeys(
+        ("synchronize", "synchronize_device", "synchronize_stream"), "waits for the GPU"
+    ),
+    **dict.fromkeys(("set_", "resize_"), "gives a tensor other memory; write to it in place"),
+    "tag_activation_checkpoint": "checkpoints activations, which a traced loss would not do",
+}
 
 
 def minimise(loss: Tensor) -> Tensor:
@@ -55,15 +63,17 @@ class GraphProgram(Program):
                 (fed if len(types) == 1 and None not in types else self._keyed).append(node)
         self.number_types = [_type_of_fed(node, on_host) for node in fed]
 
-        outputs = list(nodes[-1].args[0])
-        self._is_from_host = [each in on_host for each in outputs]
-        from_host = [each for each in outputs if each in on_host]
+        # An operation in place returns its input, which must stay the same object.
+        same = {id(node.meta["example_value"]): node for node in (*params, *tensors)}
+        outputs = [same.get(id(each.meta.get("example_value")), each) for each in nodes[-1].args[0]]
+        self._is_from_host = [each in on_host or each in given for each in outputs]
+        from_host = list(itertools.compress(outputs, self._is_from_host))
         groups = params, self._keyed, levels, tensors, fed, from_host
         steps = [node for node in nodes if node in on_host and node not in given]
         self._host = _function_of(traced, placeholders, steps, groups).forward
 
         loss = next(node.args[0] for node in nodes if node.target is minimise)
-        from_device = (each for each in outputs if each not in on_host)
+        from_device = (each for each in outputs if each not in from_host)
         results = loss, [None if each.target is minimise else each for each in from_device]
         arguments = [*params, *self._keyed, *levels, *tensors, *fed]
         steps = [node for node in on_device if node not in given]
@@ -137,8 +147,9 @@ def _require_replayable(nodes: list[fx.Node], device: torch.device) -> None:
                     f"{line_of_node(node)} uses a tensor on {each.device}, and the model is on"
                     f" {device}"
                 )
-        if "synchronize" in str(node.target):
-            raise Obstacle(f"{line_of_node(node)} waits for the GPU")
+        name = getattr(node.target, "__name__", str(node.target))
+        if node.op.startswith("call") and name in _NOT_REPLAYABLE:
+            raise Obstacle(f"{line_of_node(node)} {_NOT_REPLAYABLE[name]}")
 
 
 def _function_of(

@@ -66,7 +66,8 @@ def noting_waits(device: torch.device, locate: Callable[[list[Frame]], str]) -> 
 
         def show(message: Any, *details: Any) -> None:
             if _WAIT in str(message):
-                places.append(locate(frames_of(traceback.extract_stack()[:-1])))
+                stack = frames_of(traceback.extract_stack())
+                places.append(locate([each for each in stack if each[0] != warnings.__file__]))
             else:
                 show_usually(message, *details)
 

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusefield.base.torch_internals import abandon_pool
+
 
 def is_possible(device: torch.device) -> bool:
     """Not within a capture of the user's own."""
@@ -38,9 +40,10 @@ class Recording:
             try:
                 self._results = function()
             except BaseException:
-                _abandon(self._graph)
+                with contextlib.suppress(RuntimeError):  # the first error tells why
+                    _end(self._graph, device, pool)
                 raise
-            self._graph.capture_end()
+            _end(self._graph, device, pool)
 
     def replay(self) -> Any:
         """What the function returned. Any later replay may overwrite its tensors."""
@@ -48,15 +51,22 @@ class Recording:
         return self._results
 
 
-def _abandon(graph: torch.cuda.CUDAGraph) -> None:
+_failed: list[torch.cuda.CUDAGraph] = []  # which the allocator may still point to
+
+
+def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    """Where that fails, PyTorch leaves its allocator and its generator in the capture."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a graph is empty
         try:
             graph.capture_end()
-        except RuntimeError:  # only a capture that ends well gives the generator back
+        except RuntimeError:
+            _failed.append(graph)
+            abandon_pool(device, pool)
             empty = torch.cuda.CUDAGraph()
             empty.capture_begin(capture_error_mode="thread_local")
             empty.capture_end()
+            raise
 
 
 @functools.cache

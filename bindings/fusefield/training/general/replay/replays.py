@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from fusefield.base.nested import map_leaves
 from fusefield.base.torch_internals import version_of
 from fusefield.training.general.descent import Descent, Outcome, accumulate
+from fusefield.training.general.losses import copied
 from fusefield.training.general.replay import recording
 from fusefield.training.general.replay.obstacles import Frame, noting_waits
 
@@ -44,6 +44,9 @@ class Program(ABC):
     @abstractmethod
     def describe_change(self, before: Any, after: Any) -> str:
         """What differs between two keys."""
+
+    def begin_rehearsal(self) -> None:  # noqa: B027
+        """Comes before the run that `may_be_captured` is asked about."""
 
     def may_be_captured(self, call: Call) -> bool:
         """Asked after the call has run once."""
@@ -109,12 +112,12 @@ class Replays:
     def _run(self, call: Call) -> Outcome:
         forward = partial(call.program.forward, call.context, call.tensors, call.numbers)
         outcome = self._descent.step(forward)
-        accumulate(outcome.outsiders)
-        return outcome
+        return outcome.handed_over()
 
     def _rehearse_and_capture(self, call: Call, key: Hashable) -> Any:
         """The rehearsal is this step. It also shows a wait, which would wreck a capture."""
         descent, versions = self._descent, list(map(version_of, call.tensors))
+        call.program.begin_rehearsal()
         with noting_waits(descent.device, call.program.locate) as waits:
             outcome = self._run(call)
         self._n_waiting_rehearsals = self._n_waiting_rehearsals + 1 if waits else 0
@@ -199,7 +202,7 @@ class _Replay:
             (tensors[leaf] if isinstance(leaf, int) else leaf, gradient.clone())
             for leaf, gradient in gradients
         )
-        return map_leaves(lambda each: each.clone() if isinstance(each, Tensor) else each, outputs)
+        return copied(outputs)
 
 
 def _describe_change(before: Any, after: Any) -> str:

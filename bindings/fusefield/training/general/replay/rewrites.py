@@ -72,6 +72,15 @@ def _evaluate(
     return evaluator(x, params, output_dtype), None
 
 
+class WithoutWaits(torch.overrides.TorchFunctionMode):
+    """Does for code that is not traced what `rewrite` does for a graph."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_cumprod = func in (torch.cumprod, Tensor.cumprod) and kwargs.keys() <= {"dim"}
+        return (_cumprod if is_cumprod else func)(*args, **kwargs)
+
+
 def _cumprod(x: Tensor, dim: int) -> Tensor:
     apply: Callable[..., Tensor] = _Cumprod.apply if x.is_floating_point() else torch.cumprod
     return apply(x, dim)

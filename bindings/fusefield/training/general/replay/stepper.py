@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fusefield.training.general.descent import Descent
 from fusefield.training.general.replay import recording
 from fusefield.training.general.replay.obstacles import Obstacle
@@ -28,6 +30,8 @@ class Stepper:
         self.is_captured = False
         if self._route is None or not recording.is_possible(device):
             return self._step_uncaptured(batch, named)
+        batch = tuple(map(_as_number, batch))
+        named = {name: _as_number(value) for name, value in named.items()}
         try:
             result = self._step_on_route(self._route, batch, named)
         except Obstacle as found:
@@ -72,3 +76,8 @@ class Stepper:
 
     def _step_uncaptured(self, batch: Any, named: Any) -> Any:
         return self._descent.step_on(lambda: self._loss(self._descent.model, *batch, **named))
+
+
+def _as_number(value: Any) -> Any:
+    """The compiler would take NumPy's for a tensor on the CPU."""
+    return value.item() if isinstance(value, np.generic) else value

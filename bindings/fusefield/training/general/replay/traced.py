@@ -16,9 +16,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.utils.hooks import RemovableHandle
 
+from fusefield.base.nested import map_leaves
 from fusefield.base.torch_internals import has_gradient_hooks
 from fusefield.base.tracing import HAS_OPERATORS
 from fusefield.training.general.descent import Descent
@@ -40,6 +41,11 @@ _numbers = itertools.count()
 def _loss_of(model: Any, loss: Callable[..., Any], batch: Any, named: Any) -> tuple[Any, Any]:
     result = loss(model, *batch, **named)
     return result, minimise(loss_in(result))
+
+
+def _logged(value: Any) -> Any:
+    """A parameter that the loss returns as it is does not pass through the graph."""
+    return value.detach().clone() if isinstance(value, Tensor) and value.requires_grad else value
 
 
 class Traced:
@@ -74,7 +80,7 @@ class Traced:
         if not self._has_run:
             self._replays.obstacle = "torch.compile is switched off, and with it its guards"
             return self._descent.step_on(lambda: result)
-        return result
+        return result if isinstance(result, Tensor) else map_leaves(_logged, result)
 
     def _start(self) -> None:
         if not HAS_OPERATORS:
