@@ -78,12 +78,12 @@ def test_chunks_make_one_step(any_gpu, monkeypatch):
     assert_step_follows_the_gradient(field(any_gpu), L2, x, targets, targets + 0.5)
 
 
-def test_a_network_that_is_not_fused(any_gpu):
+def test_a_network_that_is_not_fused(own_gpu):
     model = fusefield.NetworkWithInputEncoding(3, 3, grid(), mlp(257, 2), dtype=torch.float16)
-    model.to(any_gpu.device).params.data[model._spec.n_network_params :] *= 1e4
-    assert model.backend == ("reference" if any_gpu.emulated else "cuda")
+    model.to(own_gpu.device).params.data[model._spec.n_network_params :] *= 1e4
+    assert model.backend == "cuda"
     assert_step_follows_the_gradient(
-        model, L2, random(any_gpu, 99, 3), random(any_gpu, 99, 3, seed=1)
+        model, L2, random(own_gpu, 99, 3), random(own_gpu, 99, 3, seed=1)
     )
 
 
