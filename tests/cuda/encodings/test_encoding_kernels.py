@@ -72,7 +72,9 @@ def test_random_configurations(any_gpu, seed):
         module = build(any_gpu, n_inputs, encoding, dtype=draw.choice([torch.half, torch.float]))
     else:
         hidden = draw.choice([name for name in ACTIVATIONS if name != "Exponential"])
-        network = mlp(16 * draw.randint(1, 8), draw.randint(1, 4), hidden, draw.choice(ACTIVATIONS))
+        network = mlp(
+            16 * draw.randint(1, 8), draw.randint(1, 4), hidden, draw.choice(list(ACTIVATIONS))
+        )
         module = build(any_gpu, n_inputs, encoding, network, draw.choice([1, 3, 16, 20, 70]))
     check(any_gpu, module, inputs(any_gpu, n_inputs))
 
