@@ -11,9 +11,8 @@
 #include "fusefield/types.cuh"
 
 // Holds a member of a kernel's `Args` to the place where the launcher writes it.
-#define FUSEFIELD_MEMBER(member, offset)                                        \
-  static_assert(FUSEFIELD_OFFSET(Kernel::Args, member) == offset, "the launch " \
-                                                                  "misplaces " #member);
+#define FUSEFIELD_MEMBER(member, place) \
+  static_assert(FUSEFIELD_OFFSET(Kernel::Args, member) == place, "the launch misplaces " #member);
 #if defined(__CUDACC_RTC__) && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ < 1304
 #define FUSEFIELD_OFFSET(Struct, member) __INTADDR__(&((Struct*)0)->member)
 #else
