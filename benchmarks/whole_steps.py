@@ -7,6 +7,7 @@ stray from those of an ordinary loop.
 """
 
 import argparse
+import importlib
 import statistics
 import sys
 import time
@@ -110,6 +111,9 @@ def main() -> int:
     columns = "loop", "Trainer", "target", "captured", "first, s", "deviation"
     print(f"{'':20}" + "".join(f"{each:>13}" for each in columns))
     steps, is_right = {}, True
+    start = time.perf_counter()
+    importlib.import_module("torch._dynamo")  # as the first optimizer or Trainer would
+    imported = time.perf_counter() - start
     for name in args.names or PROGRAMS:
         steps[name], trainer = trainer_step(name)
         first = seconds(steps[name], range(1))
@@ -119,6 +123,7 @@ def main() -> int:
         cells = [f"{loop:.0f}", f"{ours:.0f}", f"{'MISSED ' * (ours > target)}{target}"]
         cells += [str(trainer.is_captured), f"{first:.1f}", f"{strayed:.2%}"]
         print(f"{name:20}" + "".join(f"{each:>13}" for each in cells), flush=True)
+    print(f"Importing PyTorch's compiler, which both need once, took {imported:.1f} s")
     for name, step in steps.items() if args.profile else ():  # which leaves the host slower
         print_profile(name, step)
     return int(not is_right)

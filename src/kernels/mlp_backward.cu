@@ -60,6 +60,9 @@ struct MlpBackward {
   static constexpr int lowest = Gradients::Layout::first;  // the pass goes back no further
   // With so few outputs, the head loads before the forward pass and never waits.
   static constexpr int early_columns = 16;
+  // Hopper's cache holds one tile of wider inputs per group, so the next comes once this is read.
+  static constexpr bool prefetches_late =
+      has_wgmma && Encoding::reads_inputs && 4 * Encoding::n_inputs > max_prefetched_row_bytes;
   static constexpr int maxima_offset = Weights::bytes + Groups * Gradients::bytes_per_group;
   static_assert(maxima_offset + Groups * 32 == SharedBytes);
 
@@ -126,6 +129,10 @@ struct MlpBackward {
       } else {
         hidden = run_hidden_layers<Shape, Encoding, Activation>(
             args.batch, rows, first_chunk, weights, gradients, rescale_tangents);
+        if constexpr (prefetches_late) {
+          prefetch_rows<Encoding::n_inputs, Real, true, 2048 / Groups>(args.batch.x.values,
+                                                                       next_tile, n);
+        }
       }
 
       const auto choose_first_scales = [&](const u32(&largest)[2]) {

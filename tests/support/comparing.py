@@ -35,7 +35,10 @@ def build(gpu, n_inputs, encoding, network=None, n_outputs=3, dtype=torch.float1
         module = fusefield.NetworkWithInputEncoding(
             n_inputs, n_outputs, encoding, network, dtype=dtype
         )
-    module.to(gpu.device).params.data[module._spec.n_network_params :] *= 1e4
+    tables = module.to(gpu.device).params.data[module._spec.n_network_params :]
+    for table in tables.split([each.n_params for each in module._spec.grids]):
+        largest = float(table.abs().max())  # the factors of a Product start larger
+        table *= 1e4 if largest < 2e-4 else 1 / largest
     if network and module._spec.network.bias:
         biases = module.params.data[module._spec.network.n_weights : module._spec.n_network_params]
         biases += random(gpu, len(biases), seed=2, low=-0.2, high=0.2)

@@ -42,6 +42,12 @@ def tolerance_of(precision):
 
 
 def is_far_from_kinks(module, x):
+    is_far = _is_far_from_kinks(module, x)
+    assert is_far.sum() > len(x) / 2
+    return is_far
+
+
+def _is_far_from_kinks(module, x):
     """Where a ReLU's input is within rounding of zero, the gradient has no one right value."""
     spec, dtype, params = module._spec, module.dtype, module.params.detach().double()
     network, n_params = spec.network, spec.n_network_params
@@ -56,12 +62,16 @@ def is_far_from_kinks(module, x):
             margin = 2.0**-9 * sums.square().mean(1, keepdim=True).sqrt()
             is_far &= (sums.abs() >= margin).all(1, keepdim=True)
         values = activate(network, names[i], sums).to(dtype).double()
-    assert is_far.sum() > len(x) / 2
     return is_far
 
 
 def batch(gpu, module, n_samples):
     x = random(gpu, n_samples, module.n_input_dims)
+    for seed in range(10, 50):  # in a wide network, most samples lie near some neuron's kink
+        is_far = _is_far_from_kinks(module, x)
+        if is_far.sum() > len(x) / 2:
+            break
+        x = x.where(is_far, random(gpu, *x.shape, seed=seed))
     upstream = random(gpu, n_samples, module.n_output_dims, seed=1, low=-0.8).to(module.dtype)
     return x, upstream * is_far_from_kinks(module, x)
 

@@ -33,6 +33,17 @@ def test_it_follows_an_ordinary_loop(name):
     assert_identical(state_of(trainer.model), state_of(scene))
 
 
+def test_several_tables_follow_an_ordinary_loop():
+    def loss(fields, x, views, colours):
+        return sum((field(x * k) - colours).square().mean() for field in fields for k in (1, 0.5))
+
+    models = [nn.ModuleList(small_field(n_levels=n) for n in (1, 3, 2)) for _ in range(2)]
+    trainer = fusefield.Trainer(models[0], loss, ADAM)
+    found = torch.stack([trainer.step(*each) for each in BATCHES])
+    assert torch.equal(found, ordinary_loop(models[1], loss, ADAM, BATCHES)[0])
+    assert_identical(*map(state_of, models))
+
+
 def test_the_result_keeps_its_form_and_the_batch_any_nesting():
     pair = namedtuple("pair", "x views")
 

@@ -185,6 +185,55 @@ def test_an_annealed_weight_is_fed_to_one_graph(device, counts, monkeypatch, pla
     assert counts["captures"] <= 3 and counts["replays"] >= 25
 
 
+def test_a_loss_that_reads_a_parameter_s_shape_and_whether_it_is_frozen(device):
+    def loss(scene, *batch):
+        decay = sum(
+            p.square().sum() / p.shape[0] for p in scene.codes.parameters() if p.requires_grad
+        )
+        return squared_error(scene, *batch) + decay
+
+    def step(trainer, i):
+        weight = trainer.model.codes.weight.requires_grad_(i // 4 != 1)
+        if i == 12:
+            weight.data = weight.data.repeat(2, 1)
+        return fresh_rays(trainer, i)
+
+    assert compare(device, lambda scene: (loss, step), 16).is_captured
+
+
+def test_the_globals_of_a_script_that_is_no_module(device):
+    script = {"__name__": __name__, "error": squared_error}
+    exec("def loss(*all): return WEIGHT * error(*all)", script)
+
+    def step(trainer, i):
+        script["WEIGHT"] = 2.0 + (i > 5)
+        return fresh_rays(trainer, i)
+
+    assert compare(device, lambda scene: (script["loss"], step)).is_captured
+
+
+def test_hooks_elsewhere_cost_nothing(device, counts):
+    def step(trainer, i):
+        nn.Identity().register_forward_hook(print).remove()
+        return fresh_rays(trainer, i)
+
+    assert compare(device, lambda scene: (squared_error, step)).is_captured
+    assert counts["replays"] >= 7
+
+
+def test_several_tables_and_calls(device):
+    def program(scene):
+        scene.others = nn.ModuleList(new_scene(device, n_levels=n).geometry for n in (1, 3, 2))
+
+        def loss(scene, x, views, colours):
+            terms = (each(x * k)[:, :3] - colours for each in scene.others for k in (1, 0.5))
+            return sum((t.square().mean() for t in terms), scene.geometry(x).square().mean())
+
+        return loss, lambda trainer, i: fresh_rays(trainer, i, n=20_000 if device == "cuda" else 50)
+
+    assert compare(device, program).is_captured
+
+
 def test_a_branch_on_a_number_is_followed(device):
     def loss(scene, x, views, colours, i):
         return squared_error(scene, x, views, colours) + (scene.exposure**2 if i >= 9 else 0)

@@ -53,8 +53,8 @@ class _Forward(torch.autograd.Function):
             spec, dtype, wanted = kernels.spec, kernels.dtype, (*wanted, False)
             return *differentiate_gradients(spec, dtype, seed, tensors, weights, wanted), None
         upstream = as_dense(upstream, ctx.output_dtype)
-        if (held := held_calls.get()) and held.takes(kernels, x, params, wanted):
-            held.calls.append(HeldCall(kernels, x, upstream, kept, seed))
+        held = None if wanted[0] or torch.is_grad_enabled() else held_calls.get()
+        if held and held.take(HeldCall(kernels, x, upstream, kept, seed), params):
             return None, None, None, None
         dL_dx, dL_dparams = _first_order(kernels, x, params, upstream, kept, wanted, seed)
         if dL_dx is not None and dL_dx.requires_grad:

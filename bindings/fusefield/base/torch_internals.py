@@ -155,11 +155,24 @@ def unscale_and_check(gradients: Sequence[Tensor], found: Tensor, factor: Tensor
 
 def abandon_pool(device: torch.device, pool: Any) -> None:
     """After a capture that failed. Without this, PyTorch's cache never shrinks again."""
-    end, release = (_find("torch._C", f"_cuda_{n}") for n in ("endAllocateToPool", "releasePool"))
+    end = _find("torch._C", "_cuda_endAllocateToPool")
+    release = _find("torch._C", "_cuda_releasePool")
     if end and release:
         with contextlib.suppress(RuntimeError):  # a release that has done so by itself
             end(device.index, pool)
             release(device.index, pool)
+
+
+def guarding_everything() -> contextlib.AbstractContextManager[object] | None:
+    """For what torch.compile traces within. By default it misses a module's first hook, and any
+    change to a tensor that a module holds, such as to `requires_grad`.
+    """
+    config = _find("torch._dynamo", "config")
+    shortcuts = "skip_nnmodule_hook_guards", "skip_tensor_guards_with_matching_dict_tags"
+    if not all(hasattr(config, name) for name in shortcuts):
+        return None
+    patch: contextlib.AbstractContextManager[object] = config.patch(dict.fromkeys(shortcuts, False))
+    return patch
 
 
 def metadata_of(state_dict: object, prefix: str) -> dict[str, Any]:

@@ -47,9 +47,10 @@ constexpr int max_prefetched_row_bytes = 256;
 
 // Asks for a tile's rows of a row-major matrix. `InBulk` takes fewer instructions, which suits a
 // backward pass, but slows a pass that is bound by memory.
-template <int Width, typename Real, bool InBulk, typename T>
+template <int Width, typename Real, bool InBulk, int MaxRowBytes = max_prefetched_row_bytes,
+          typename T>
 DEVICE void prefetch_rows(const T* matrix, int tile, int n_samples) {
-  if (Width * sizeof(T) > max_prefetched_row_bytes) return;
+  if (Width * sizeof(T) > MaxRowBytes) return;
   constexpr int per_line = 128 / sizeof(T), per_tile = Rows<Real>::samples_per_tile;
   const int n_values = lesser(per_tile, n_samples - tile * per_tile) * Width;
 #if FUSEFIELD_ARCH == 90

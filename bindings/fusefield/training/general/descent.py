@@ -166,29 +166,28 @@ class Descent:
                 self.scale.calibrate(overflows)
         self.generation += self.scale.is_calibrated
 
-    def _calls_to_hold(self, leaves: list[Tensor], own: set[Tensor]) -> HeldCalls | None:
-        """Those of the largest parameter. Its pass goes last, and decides for all."""
-        if self.ranks or self._max_gradient_norm is not None:  # which need the whole gradient
-            return None
-        largest = max(filter(own.__contains__, leaves), key=Tensor.numel, default=None)
-        if largest is None or not largest.numel() or has_gradient_hooks(largest):
-            return None
-        self._make_state([largest])
-        is_deferrable = self.parameters.of(largest).rule.accepts_deferred_gradient
-        return HeldCalls(largest) if is_deferrable else None
+    def _calls_to_hold(self, leaves: list[Tensor], own: set[Tensor]) -> HeldCalls:
+        """The pass of the largest parameter goes last, and decides for all."""
+        free = [each for each in leaves if each in own and not has_gradient_hooks(each)]
+        largest = max(free, key=Tensor.numel, default=None)
+        needs_whole_gradient = self.ranks or self._max_gradient_norm is not None
+        if largest is not None and largest.numel() and not needs_whole_gradient:
+            self._make_state([largest])
+            if self.parameters.of(largest).rule.accepts_deferred_gradient:
+                return HeldCalls(largest, set(free) - {largest})
+        return HeldCalls(None, set(free) - {largest})
 
-    def _backward(self, loss: Tensor, asked: list[Tensor] | None, held: HeldCalls | None) -> None:
+    def _backward(self, loss: Tensor, asked: list[Tensor] | None, held: HeldCalls) -> None:
         token = held_calls.set(held)
         try:
             loss.backward(self.scale.value.to(loss).expand(loss.shape), inputs=asked)
         finally:
             held_calls.reset(token)
-        if held and (held.params.grad is not None or not held.are_joinable):
-            held.release()
+        held.finish()
 
-    def _separate_gradients(self, leaves: list[Tensor], held: HeldCalls | None) -> None:
+    def _separate_gradients(self, leaves: list[Tensor], held: HeldCalls) -> None:
         """Autograd hands out views of one gradient, which are about to be scaled in place."""
-        in_use = [self.scale.state, *(call.upstream for call in (held.calls if held else ()))]
+        in_use = [self.scale.state, *(call.upstream for call in held.calls)]
         taken = {each.untyped_storage().data_ptr() for each in in_use}
         for leaf in leaves:
             if leaf.grad is not None and not leaf.grad.is_sparse:
@@ -202,7 +201,7 @@ class Descent:
                 for param in missing:
                     self.parameters.of(param)
 
-    def _update(self, loss: Tensor, params: list[Tensor], held: HeldCalls | None) -> list[Tensor]:
+    def _update(self, loss: Tensor, params: list[Tensor], held: HeldCalls) -> list[Tensor]:
         """Returns the parameters that the step may have changed."""
         guard, of = self.guard, self.parameters.of
         if not self.ranks:
@@ -218,9 +217,10 @@ class Descent:
             loss.copy_(mean[0])
             guard.unscale(gradients, torch.ones_like(loss))
 
-        if held and held.calls:
+        deferred = held.params if held.calls else None
+        if deferred is not None:
             factor = guard.factor_or_nan(loss, self.scale.inverse)
-            of(held.params).update(
+            of(deferred).update(
                 lambda adam: held.apply(AdamStep(adam.for_kernels(), factor, guard.status)),
                 guard.enabled,
             )
@@ -233,7 +233,7 @@ class Descent:
         for param, gradient, enabled in zip(params, gradients, flags, strict=True):
             of(param).update(gradient, enabled)
         self.parameters.tick(guard.enabled)
-        return [*params, held.params] if held and held.calls else params
+        return params if deferred is None else [*params, deferred]
 
 
 def accumulate(gradients: Iterable[tuple[Tensor, Tensor]]) -> None:

@@ -83,7 +83,9 @@ class GraphProgram(Program):
     def call(self, inputs: Sequence[Any], step: Callable[[Call], list[Any]]) -> list[Any]:
         """The outputs of the traced graph, from a `step` of its call."""
         params, keyed, levels, tensors, fed, from_host = self._host(*inputs)
-        identities = [(id(each), each.data_ptr(), each.shape) for each in params]
+        identities = [
+            (id(each), each.data_ptr(), each.shape, each.requires_grad) for each in params
+        ]
         key = tuple(keyed), *identities, *[count // LEVELS_RADIX for count in levels]
         outputs = step(Call(self, key, (*params, *keyed, *levels), tensors, fed))
         if not from_host:

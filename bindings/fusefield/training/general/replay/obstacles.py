@@ -50,11 +50,17 @@ def line_of_node(node: torch.fx.Node) -> str:
     return users_line((file, int(number)) for file, number in found) or "the loss"
 
 
-def line_of_function(function: Any) -> str:
-    for each in (function, getattr(function, "func", None), getattr(function, "forward", None)):
-        if code := each is not None and getattr(inspect.unwrap(each), "__code__", None):
-            return f"the loss at {code.co_filename}:{code.co_firstlineno}"
-    return "the loss"
+def function_behind(loss: Any) -> Any:
+    """The Python function that a callable runs, if any."""
+    for each in (loss, *(getattr(loss, name, None) for name in ("func", "forward", "__call__"))):
+        if each is not None and hasattr(function := inspect.unwrap(each), "__code__"):
+            return function
+    return None
+
+
+def line_of_function(loss: Any) -> str:
+    code = getattr(function_behind(loss), "__code__", None)
+    return f"the loss at {code.co_filename}:{code.co_firstlineno}" if code else "the loss"
 
 
 @contextlib.contextmanager
