@@ -130,7 +130,7 @@ def test_scratch_memory_comes_from_the_gpu_that_runs_and_not_the_current_one(dri
         monkeypatch.setattr(torch_internals, name, stand_in)
     driver.context = CONTEXT_OF_GPU[0]
     gpu = Device(1)
-    gpu.run_with_scratch(gpu.plan([LAUNCH]), 512, 0)
+    gpu.run_with_scratch(gpu.plan([LAUNCH]), 512, (0,))
     assert events == [(1, 512, STREAM_OF_GPU[1]), 4096]
     (launch,) = driver.calls("launch")
     assert (launch["context"], launch["arguments"]) == (str(CONTEXT_OF_GPU[1]), "16,4092")

@@ -1,6 +1,7 @@
 """What may not happen while a CUDA graph is being captured."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 
@@ -9,7 +10,12 @@ import torch
 
 def is_capturing(device: torch.device) -> bool:
     """A capture makes its own GPU the current one."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return _is_gpu(device) and torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"  # which takes PyTorch over a microsecond
 
 
 def refuse_capture(device: torch.device, what: str, reason: str) -> None:

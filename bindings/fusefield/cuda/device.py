@@ -66,7 +66,7 @@ class Device:
         """Issues the plan on this device's current stream, with `values[i]` for `Slot(i)`."""
         plan.run(torch_internals.current_stream(self._index), values)
 
-    def run_with_scratch(self, plan: Plan, n_bytes: int, *values: int) -> None:
+    def run_with_scratch(self, plan: Plan, n_bytes: int, values: tuple[int, ...] = ()) -> None:
         """Like `run`, with scratch memory as the first value.
 
         The memory goes back to PyTorch at once. Only later work on the same stream can get it.
@@ -76,7 +76,7 @@ class Device:
             plan.run(stream, (0, *values))
         elif torch_internals.current_gpu() != self._index:
             with torch.cuda.device(self._index):
-                self.run_with_scratch(plan, n_bytes, *values)
+                self.run_with_scratch(plan, n_bytes, values)
         else:
             # A third of the cost of a tensor.
             scratch = torch_internals.allocate(n_bytes, stream)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ UNMEASURED = -1.0
 
 class Adam(Leaf):
     spec: AdamSpec
-    _pointers: tuple[int, ...]
+    _for_kernels: AdamState | None
 
     def __init__(self, spec: AdamSpec, layout: ParamLayout, params: Tensor) -> None:
         super().__init__(spec, layout, params)
@@ -46,13 +47,17 @@ class Adam(Leaf):
             )
 
     def for_kernels(self) -> AdamState:
-        if not self._pointers:
-            self._pointers = tuple(tensor.data_ptr() for tensor in self.state.values())
-        return AdamState(self.spec, self.layout, self._pointers)
+        if self._for_kernels is None:
+            addresses = tuple(tensor.data_ptr() for tensor in self.state.values())
+            self._for_kernels = AdamState(self.spec, self.layout, addresses)
+        return self._for_kernels
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_for_kernels": None}
 
     def _forget_cached(self) -> None:
         super()._forget_cached()
-        self._pointers = ()
+        self._for_kernels = None
 
 
 class Sgd(Leaf):

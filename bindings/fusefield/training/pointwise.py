@@ -116,7 +116,7 @@ class PointwiseTraining:
         master = as_dense(params) if kept is None else refresh_master(kept, params.detach())
         seed = self._next_seed() if spec.is_stochastic else 0
         batch = Batch(as_dense(x), as_dense(y), pdf, seed)
-        if batch.x.requires_grad and torch.is_grad_enabled():
+        if x.requires_grad and torch.is_grad_enabled():
             loss = self._step_after_gradient(batch, master.detach(), tracking=evaluator)
         elif not 0 < n_samples <= self._max_adam_samples:
             loss = self._step_after_gradient(batch, master.detach())

@@ -51,7 +51,7 @@ class EmulatedDevice:
             if error:
                 raise KernelError(f"{launch.kernel}: {error.decode()}")
 
-    def run_with_scratch(self, plan, n_bytes, *values):
+    def run_with_scratch(self, plan, n_bytes, values=()):
         guard = 4096
         scratch = torch.full((guard + n_bytes + guard,), 0xFF, dtype=torch.uint8)
         self.run(plan, scratch.data_ptr() + guard, *values)

@@ -55,10 +55,11 @@ class FusedKernels(Kernels):
         )
 
     def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
-        outputs, schedule = (
-            self._new_outputs(x, output_dtype),
-            self._inference[passes.infer, output_dtype],
-        )
+        n, schedule = x.shape[0], self._inference[passes.infer, output_dtype]
+        outputs = self._new_outputs(x, n, output_dtype)
+        if 0 < n <= schedule.chunk:  # where the loop would be a tenth of a small batch's time
+            schedule.run(Values(x.data_ptr(), n, params.data_ptr(), outputs.data_ptr()))
+            return outputs
         for _, n, (rows, results) in in_chunks(schedule.chunk, x, outputs):
             schedule.run(Values(rows.data_ptr(), n, params.data_ptr(), results.data_ptr()))
         return outputs
@@ -70,7 +71,7 @@ class FusedKernels(Kernels):
         records, has_slopes = self._records(x), for_inputs and bool(self.spec.grids)
         if not (self._needs_features or records or has_slopes):
             return self.infer(x, params, output_dtype), []
-        outputs, kept = self._new_outputs(x, output_dtype), []
+        outputs, kept = self._new_outputs(x, x.shape[0], output_dtype), []
         schedule = self._schedules[passes.forward, output_dtype, records, has_slopes]
         for _, n, (rows, results) in in_chunks(schedule.chunk, x, outputs):
             kept.append(x.new_empty(schedule[n].n_kept_floats))
@@ -88,7 +89,7 @@ class FusedKernels(Kernels):
         seed: Seed,
     ) -> tuple[Tensor | None, Tensor | None]:
         schedule = self._schedules[passes.backward, upstream.dtype, wanted, self._records(x)]
-        return self._run_backward(schedule, x, params, kept, wanted, seed, upstream=upstream)
+        return self._run_backward(schedule, x, params, kept, wanted, seed, upstream)
 
     @property
     def max_adam_samples(self) -> int:
@@ -118,7 +119,7 @@ class FusedKernels(Kernels):
             step_status=step.status.data_ptr(),
             upstream_factor=step.factor.data_ptr(),
         )
-        self._schedules[(passes.backward_with_adam, *options)].run(values, *step.adam.addresses)
+        self._schedules[(passes.backward_with_adam, *options)].run(values, step.adam.addresses)
 
     def value_and_gradient(
         self, x: Tensor, params: Tensor, upstream: Tensor
@@ -129,7 +130,7 @@ class FusedKernels(Kernels):
         outputs = torch.empty_like(upstream)
         kept = [x.new_empty(schedule[n].n_kept_floats) for _, n, _ in in_chunks(schedule.chunk, x)]
         dL_dx, _ = self._run_backward(
-            schedule, x, params, kept, (True, False), 0, upstream=upstream, outputs=outputs
+            schedule, x, params, kept, (True, False), 0, upstream, outputs=outputs
         )
         assert dL_dx is not None
         return outputs, dL_dx, kept
@@ -145,8 +146,9 @@ class FusedKernels(Kernels):
     ) -> tuple[Tensor | None, ...]:
         schedule = self._schedules[passes.second_order, scalar.upstream.dtype, wanted]
         tangents = x.new_empty(scalar.upstream.shape) if wanted[2] else None
-        rows = dict(scalar._asdict(), output_tangents=tangents)
-        return *self._run_backward(schedule, x, params, kept, wanted, seed, **rows), tangents
+        return *self._run_backward(
+            schedule, x, params, kept, wanted, seed, *scalar, tangents
+        ), tangents
 
     def training_step(self, loss: LossSpec, adam: AdamSpec | None) -> TrainingStep | None:
         return (
@@ -178,38 +180,45 @@ class FusedKernels(Kernels):
         kept: Sequence[Tensor],
         wanted: Sequence[bool],
         seed: Seed,
-        **rows: Tensor | None,
+        upstream: Tensor,
+        directions: Tensor | None = None,
+        value_upstream: Tensor | None = None,
+        output_tangents: Tensor | None = None,
+        outputs: Tensor | None = None,
     ) -> tuple[Tensor | None, Tensor | None]:
-        """`rows` are further members of `Values` that have a row for each sample."""
         dL_dx = torch.empty_like(x) if wanted[0] else None
         dL_dparams = torch.empty_like(params) if wanted[1] else None
         if not x.shape[0] and dL_dparams is not None:
             dL_dparams.zero_()
-        for first, n, (inputs, of_inputs, *parts) in in_chunks(
-            schedule.chunk, x, dL_dx, *rows.values()
-        ):
+        rows = upstream, dL_dx, directions, value_upstream, output_tangents, outputs
+        for first, n, (inputs, *parts) in in_chunks(schedule.chunk, x, *rows):
             start, end = _bounds(kept[first // schedule.chunk]) if kept else (0, 0)
             own_seed = seed_on_device(self.spec, seed, first, x)
+            given, of_inputs, along, of_values, tangents, results = map(address_of, parts)
             values = Values(
                 inputs.data_ptr(),
                 n,
                 params.data_ptr(),
+                outputs=results,
                 kept=start,
                 end_of_kept=end,
                 seed=address_of(own_seed),
-                input_gradient=address_of(of_inputs),
+                upstream=given,
+                input_gradient=of_inputs,
                 gradient=address_of(dL_dparams),
                 adds_to_gradient=first,
-                **dict(zip(rows, map(address_of, parts), strict=True)),
+                directions=along,
+                value_upstream=of_values,
+                output_tangents=tangents,
             )
             schedule.run(values)
         return dL_dx, dL_dparams
 
-    def _new_outputs(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+    def _new_outputs(self, x: Tensor, n: int, dtype: torch.dtype) -> Tensor:
         empty = self._empties.get(dtype)  # its `new_empty` needs no keywords, which halves the cost
         if empty is None:
             empty = self._empties[dtype] = torch.empty(0, dtype=dtype, device=x.device)
-        return empty.new_empty(x.shape[0], self.spec.n_outputs)
+        return empty.new_empty(n, self.spec.n_outputs)
 
 
 def _bounds(block: Tensor) -> tuple[int, int]:

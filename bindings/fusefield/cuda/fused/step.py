@@ -83,5 +83,5 @@ class FusedStep(TrainingStep):
             loss=loss.data_ptr(),
             step_status=status.data_ptr(),
         )
-        self._with_adam.run(values, *adam.addresses)
+        self._with_adam.run(values, adam.addresses)
         return loss

@@ -72,10 +72,10 @@ class Schedule(dict[int, Ready]):
         self._by_capacity: dict[int, Ready] = {}
         self.chunk = chunk or largest_chunk(spec, dtype, gpu, planner)
 
-    def run(self, values: Any, *more: int) -> None:
+    def run(self, values: Any, more: tuple[int, ...] = ()) -> None:
         """`values` is a record of the plan's values, which has `n_samples`."""
         plan, scratch_bytes, _ = self[values.n_samples]
-        self._gpu.run_with_scratch(plan, scratch_bytes, *values, *more)
+        self._gpu.run_with_scratch(plan, scratch_bytes, values + more)
 
     def __missing__(self, n_samples: int) -> Ready:
         capacity = capacity_for(n_samples)
