@@ -1,5 +1,7 @@
 """`Trainer.restore`, and the checkpoints of any model."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -69,6 +71,13 @@ def test_a_run_resumes_bit_for_bit(path, name):
         assert (trainer.n_steps, trainer.metadata) == (5, {"epoch": 3})
         assert [trainer.step() for _ in range(5)] == expected
         torch.testing.assert_close(state_of(trainer.model), final, rtol=0, atol=0)
+
+
+def test_a_stored_file_of_format_2_carries_on():
+    trainer = trainer_of(seed=1, optimizer=OPTIMIZERS["EMA"], parts={"codes": {}})
+    trainer.restore(Path(__file__).parents[1] / "checkpoints" / "format_2.safetensors")
+    losses = steps_of(trainer, range(7, 12)).tolist()
+    assert losses == pytest.approx(trainer.metadata["losses"], rel=1e-5)
 
 
 def other_geometry(**keys):
