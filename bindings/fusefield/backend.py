@@ -25,6 +25,7 @@ _UNBUILT = (
     " install it again where pip can fetch nvidia-cutlass"
 )
 _NO_BLAS = "networks on the CPU, because this build of PyTorch exports no BLAS"
+_HAS_FP32_PRECISION = hasattr(torch.backends, "fp32_precision")  # from PyTorch 2.9 on
 
 
 class Implementations(NamedTuple):
@@ -111,8 +112,7 @@ def _is_native(device: torch.device) -> bool:
 def _allows_tf32() -> bool:
     # Every way of setting PyTorch's switch shows in the newer name, whereas the older refuses some.
     matmul = torch.backends.cuda.matmul
-    precision = getattr(matmul, "fp32_precision", None)
-    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
+    return bool(matmul.fp32_precision == "tf32" if _HAS_FP32_PRECISION else matmul.allow_tf32)
 
 
 def _explain_fallback(backend: str, missing: str | None, unbuilt: str) -> None:

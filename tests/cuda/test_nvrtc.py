@@ -1,6 +1,7 @@
 """Finding NVRTC, compiling with it, and what the cache's keys depend on."""
 
 import concurrent.futures.thread
+import locale
 import os
 import sys
 
@@ -35,6 +36,12 @@ def test_a_cached_cubin_needs_no_compiler(include_dir, monkeypatch):
     (include_dir / "unrelated.cuh").write_text("// not included\n")
     monkeypatch.setattr(nvrtc_library, "load", lambda: pytest.fail("compiled again"))
     assert nvrtc.cached_cubin(SOURCE, 90, 90) == cubin
+
+
+def test_compiling_leaves_the_encoding_of_text_files(include_dir):
+    before = locale.getpreferredencoding()
+    nvrtc.compile_cubin(SOURCE, 90, 90)
+    assert locale.getpreferredencoding() == before
 
 
 def test_hits_and_misses_come_back_in_order(include_dir, monkeypatch):

@@ -8,6 +8,7 @@ import fusefield
 import tinycudann
 from comparing import mlp
 from field_cases import CASES, ENCODINGS, NETWORKS, build, composite, points, tiny_grid
+from releases import needs_pytorch
 
 
 @pytest.mark.parametrize(("encoding", "network"), CASES)
@@ -54,6 +55,7 @@ def exported(model):
     return program
 
 
+@needs_pytorch("2.2", "a dynamic batch")
 def test_fixed_point_positions_export():
     model = build((1, tiny_grid(fixed_point_pos=True, n_levels=1)))
     x = points(model, 7)
@@ -61,6 +63,7 @@ def test_fixed_point_positions_export():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@needs_pytorch("2.6", "ONNX from an exported program")
 def test_onnxruntime_agrees():
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")

@@ -12,6 +12,7 @@ from comparing import NETWORK_TOLERANCE, build, emulate_only_if, grid, mlp, rand
 from fusefield.cuda.encodings import grid_gradient
 from fusefield.modules import Module
 from random_models import errors
+from releases import needs_pytorch
 
 IDENTITY = {"otype": "Identity"}
 
@@ -59,6 +60,7 @@ def test_a_given_dtype_and_tinycudann_keep_half_outputs(default_gpu):
         assert module(x).dtype is module.value_and_gradient(x)[0].dtype is torch.float16
 
 
+@needs_pytorch("2.11", "a module inside a graph")
 def test_compiled_and_exported_models_return_float32_too(default_gpu):
     module, x = build(default_gpu, 2, grid(), mlp(16, 1), dtype=None), random(default_gpu, 70, 2)
     compiled = torch.compile(module, backend="aot_eager", fullgraph=True)

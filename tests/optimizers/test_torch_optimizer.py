@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fusefield
+from releases import needs_pytorch
 from training_cases import (
     ADAM,
     RECORDED,
@@ -216,6 +217,7 @@ def test_half_parameters_collect_small_updates_and_show_writes(any_gpu, dtype):
 
 
 @pytest.mark.parametrize("unscales_first", [False, True])
+@needs_pytorch("2.3", "a GradScaler for the CPU")
 def test_grad_scaler_unscales_and_skips_overflow(any_gpu, unscales_first):
     def train(scaler, factors):
         model = small_model(any_gpu.device)

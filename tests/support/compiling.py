@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from fusefield.cuda import nvrtc
+import pytest
+
+from fusefield.cuda import nvrtc, nvrtc_library
 from fusefield.cuda.architectures import limits_of, require_fit
 from fusefield.cuda.launch import Launch, Limits
 
@@ -10,6 +12,8 @@ ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
 
 
 def assert_compiles(make_launches: Callable[[Limits], Sequence[Launch]], arch: int) -> None:
+    if arch >= 100 and nvrtc_library.version_of(nvrtc_library.load()) < (12, 8):
+        pytest.skip("the NVRTC of this PyTorch is older than this GPU")
     limits = limits_of(arch, n_multiprocessors=108)
     launches = make_launches(limits)
     assert launches, "there is nothing to compile"

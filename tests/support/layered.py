@@ -9,6 +9,7 @@ from fusefield.reference.encoding import encode
 from fusefield.reference.network import activate, split_layers
 from fusefield.specs.quantized import level_sizes
 from precisions import PRECISIONS
+from releases import set_tf32
 
 IDENTITY = {"otype": "Identity"}
 SMOOTH_GRID = grid(interpolation="Smoothstep")
@@ -17,9 +18,10 @@ FLOAT16, FLOAT32 = PRECISIONS["float16"], PRECISIONS["float32"]
 
 @pytest.fixture(autouse=True)
 def restore_tf32_switch():
-    before = torch.backends.cuda.matmul.fp32_precision
+    name = "allow_tf32" if torch.__version__ < "2.9" else "fp32_precision"
+    before = getattr(torch.backends.cuda.matmul, name)
     yield
-    torch.backends.cuda.matmul.fp32_precision = before
+    setattr(torch.backends.cuda.matmul, name, before)
 
 
 def with_keys(width, n_layers, activation="ReLU", output="None", skips=(), bias=True, **others):
@@ -28,7 +30,7 @@ def with_keys(width, n_layers, activation="ReLU", output="None", skips=(), bias=
 
 def layered(gpu, precision, network, n_inputs=5, n_outputs=3, encoding=IDENTITY):
     precision.skip_unless_on(gpu)
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision.tf32 else "ieee"
+    set_tf32(precision.tf32)
     module = build(gpu, n_inputs, encoding, network, n_outputs, precision.dtype)
     assert isinstance(module._evaluator_for(module.params).kernels, LayeredKernels)
     return module

@@ -15,6 +15,7 @@ from fusefield.tasks.errors import TaskError
 from fusefield.tasks.readers import pictures, read_data
 from fusefield.tasks.writers import write_raster
 from handmade_files import png
+from releases import writes_12_bits
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -194,6 +195,7 @@ def test_cmyk_tiff_keeps_its_alpha():
 
 
 @pytest.mark.parametrize(("photometric", "step"), [("minisblack", 1), ("miniswhite", -1)])
+@writes_12_bits
 def test_12_bit_tiff_reaches_white_as_a_picture_and_keeps_its_numbers_as_a_volume(
     photometric, step
 ):

@@ -17,6 +17,7 @@ from fusefield.tasks import hole_map
 from fusefield.tasks.data import Marks
 from fusefield.tasks.errors import TaskError
 from fusefield.tasks.readers import read_data, tiff
+from releases import writes_12_bits
 
 Y, X = np.mgrid[:16, :32]
 SLOPE = 20 + 2 * X + Y
@@ -86,7 +87,7 @@ def test_a_no_data_value_that_leaves_nothing_to_fit(text, cause):
     [
         ("uint8", {"colormap": np.zeros((3, 256), np.uint16)}),
         ("uint8", {"photometric": "miniswhite"}),
-        ("uint16", {"bitspersample": 12}),
+        pytest.param("uint16", {"bitspersample": 12}, marks=writes_12_bits),
     ],
 )
 def test_a_no_data_value_means_the_stored_number(dtype, options):

@@ -178,6 +178,10 @@ def test_gradients_that_share_memory_are_scaled_once(max_norm):
     assert_close(torch.cat(list(model)).detach(), torch.full((9,), -0.25 if max_norm else -1.5))
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.ones(1, requires_grad=True).exp().grad_fn, "_input_metadata"),
+    reason="this PyTorch does not tell the types of gradients",
+)
 def test_float32_gradients_are_not_scaled():
     trainer, seen = trainer_of(), []
     trainer.model.exposure.register_hook(seen.append)

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from fusefield.base.system import keeping_thread_locale
 from fusefield.cuda import cache, cutlass, nvrtc_library
 from fusefield.cuda.headers import headers_of, headers_of_each
 from fusefield.errors import KernelError
@@ -87,7 +88,8 @@ def _compile(source: str, headers: dict[str, str], sm: int, options: list[str]) 
     )
     _check(nvrtc, status)
     try:
-        status = nvrtc.nvrtcCompileProgram(program, len(options), _c_strings(options))
+        with keeping_thread_locale():
+            status = nvrtc.nvrtcCompileProgram(program, len(options), _c_strings(options))
         log = _output(nvrtc, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         _check(nvrtc, status, f" for {target}\n{log}\nThe source was:\n{source}")
         return _Compiled(_output(nvrtc, program, "CUBIN"), log)

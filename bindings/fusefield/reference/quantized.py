@@ -33,10 +33,11 @@ def allocate(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Quant
     n_weights = sum(layer.n_rows * layer.n_columns for layer in layers)
     n_rows = sum(layer.n_rows for layer in layers)
     floats = partial(torch.zeros, dtype=torch.float32, device=device)
+    codes = partial(torch.zeros, dtype=torch.int8, device=device)  # PyTorch 2.1 fills no float8
     return Quantized(
-        torch.zeros(n_weights, dtype=dtype, device=device),
+        codes(n_weights).view(dtype),
         floats((n_rows + SPARE_FACTORS, 2)),
-        torch.zeros(sum(sizes), dtype=dtype, device=device),
+        codes(sum(sizes)).view(dtype),
         floats(len(sizes)),
         floats(n_rows + SPARE_FACTORS) if spec.network and spec.network.bias else None,
         floats(spec.encoding.width) if any(layer.skips for layer in layers) else None,

@@ -31,6 +31,7 @@ from layered import (
     with_keys,
 )
 from precisions import PRECISIONS, every_precision
+from releases import set_tf32
 
 
 def check(gpu, module, precision, n_samples=2777):
@@ -133,7 +134,7 @@ def test_float32_follows_the_tf32_switch_from_call_to_call(own_gpu):
     x, upstream = batch(own_gpu, module, 1000)
     outputs, _, dL_dparams = by_reference(module, x, upstream)
     exact = module(x)
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    set_tf32(True)
     errors = [relative_error(each.detach(), outputs) for each in (exact, module(x))]
     assert errors[0] < 1e-5 < errors[1] < 2e-3
     exact.backward(upstream)  # keeps the precision of its forward pass
