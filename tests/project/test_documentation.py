@@ -47,6 +47,8 @@ def _like_a_clone(workspace):  # noqa: F811
 def test_examples_run(page):
     names = {"__name__": "example"}
     for number, example in enumerate(blocks(page, "python"), 1):
+        if "export.Dim" in example and torch.__version__ < "2.11":
+            continue
         exec(compile(example, f"{page.name}, example {number}", "exec"), names)
     losses = (names.get(name) for name in ("loss", "value"))
     assert all(each.isfinite().all() for each in losses if isinstance(each, torch.Tensor))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -76,4 +77,7 @@ def joining(device_name: str | None) -> Iterator[Team]:
     try:
         yield Team(device, dist.get_rank(), dist.get_world_size(), dist.group.WORLD)
     finally:
+        # gloo's threads need the GIL to free their last tensors. Some releases of PyTorch hold it
+        # while they wait for those threads, and so never exit.
+        time.sleep(0.1)
         dist.destroy_process_group()
