@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fusefield.base import torch_internals
+from releases import needs_pytorch
 
 INTERNALS = Path(torch_internals.__file__)
 
@@ -86,6 +87,7 @@ NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVID
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])])
+@needs_pytorch("2.3", "a public way to tell that the compiler runs")
 def test_import_and_training_survive_their_absence(device):
     def losses(*hidden):
         command = [sys.executable, "-c", TRAINING, device, *hidden]

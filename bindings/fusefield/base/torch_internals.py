@@ -34,7 +34,7 @@ disable_compiler: _Decorator = _find("torch._compile", "_disable_dynamo", torch.
 is_dynamo_compiling: Callable[[], bool] = _find(
     "torch.compiler",
     "is_dynamo_compiling",
-    _find("torch._utils", "is_compiling", lambda: False),  # before 2.3
+    _find("torch._utils", "is_compiling"),  # before 2.3
 )
 # Without these, a tensor of torch.func or a fake one is an error where a kernel needs its address.
 is_under_torch_func = _find("torch._C", "_are_functorch_transforms_active", lambda: False)
