@@ -150,3 +150,20 @@ class CpuModel:
     def train(
         self, batch: CpuBatch, targets: CpuTargets, adam: CpuAdamStep, /
     ) -> tuple[float, bool]: ...
+
+def cpu_recurrence(
+    inputs: Sequence[int], n: int, backwards: bool, outputs: Sequence[int]
+) -> None: ...
+
+class CpuMarch:
+    def __init__(
+        self,
+        inputs: Sequence[int],
+        shape: Sequence[int],
+        step_size: float,
+        cone_angle: float,
+        n_rays: int,
+        n_threads: int,
+    ) -> None: ...
+    def count(self, limit: int, outputs: Sequence[int]) -> None: ...
+    def write(self, tensors: Sequence[int]) -> None: ...

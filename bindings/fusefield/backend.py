@@ -32,7 +32,7 @@ class Implementations(NamedTuple):
     """Of one operation, with the same arguments. That for a GPU takes its `Device` first."""
 
     reference: Callable[..., Any]
-    cuda: Callable[..., Any]
+    cuda: Callable[..., Any] | None = None
     cpu: Callable[..., Any] | None = None
 
 
@@ -57,7 +57,7 @@ def kernel_device(device: torch.device) -> Device | None:
 def choose(among: Implementations, device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
     if dtype is torch.float64:
         return among.reference
-    if gpu := kernel_device(device):
+    if among.cuda and (gpu := kernel_device(device)):
         return partial(among.cuda, gpu)
     return among.cpu if among.cpu and _is_native(device) else among.reference
 

@@ -9,11 +9,12 @@ import torch
 
 import fusefield
 import tinycudann
+from fusefield import rays
 
 ROOT = Path(__file__).parents[2]
 PUBLIC = {
     f"{package.__name__}.{name}": getattr(package, name)
-    for package in (fusefield, tinycudann)
+    for package in (fusefield, rays, tinycudann)
     for name in package.__all__
 }
 
@@ -50,6 +51,6 @@ def test_examples_run(name, tmp_path, monkeypatch):
     torch.manual_seed(0)
     assert ">>>" in PUBLIC[name].__doc__
     for thing in (PUBLIC[name], *own_members(PUBLIC[name])):
-        names = {"torch": torch, "fusefield": fusefield, "tinycudann": tinycudann}
+        names = {"torch": torch, "fusefield": fusefield, "rays": rays, "tinycudann": tinycudann}
         examples = doctest.DocTestParser().get_doctest(thing.__doc__, names, name, None, 0)
         assert doctest.DocTestRunner(verbose=False).run(examples).failed == 0

@@ -7,6 +7,7 @@
 #include "loops.h"
 #include "model.h"
 #include "names.h"
+#include "rays.h"
 
 namespace fusefield::cpu {
 
@@ -63,12 +64,63 @@ inline AdamStep with_tensors(AdamStep step, std::array<uintptr_t, 6> addresses,
   return step;
 }
 
+template <typename T>
+T* array_at(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+inline void bind_rays(pybind11::module_& module) {
+  namespace py = pybind11;
+  const py::call_guard<py::gil_scoped_release> without_gil;
+
+  module.def(
+      "cpu_recurrence",
+      [](std::array<uintptr_t, 3> inputs, i64 n, bool backwards, std::array<uintptr_t, 2> outputs) {
+        const auto [terms, factors, is_first] = inputs;
+        recurrence(floats(terms), floats(factors), array_at<bool>(is_first), n, backwards,
+                   floats(outputs[0]), floats(outputs[1]));
+      },
+      without_gil);
+
+  py::class_<March>(module, "CpuMarch")
+      .def(py::init([](std::array<uintptr_t, 6> inputs, std::array<int, 4> shape, double step_size,
+                       double cone_angle, i64 n_rays, int n_threads) {
+        const auto [origins, directions, binaries, boxes, starts, n_steps] = inputs;
+        return March{floats(origins),
+                     floats(directions),
+                     array_at<bool>(binaries),
+                     floats(boxes),
+                     shape,
+                     array_at<double>(starts),
+                     step_size,
+                     cone_angle,
+                     array_at<i64>(n_steps),
+                     n_rays,
+                     n_threads};
+      }))
+      .def(
+          "count",
+          [](const March& march, i64 limit, std::array<uintptr_t, 2> outputs) {
+            march.count(limit, array_at<i64>(outputs[0]), array_at<i64>(outputs[1]));
+          },
+          without_gil)
+      .def(
+          "write",
+          [](const March& march, std::array<uintptr_t, 5> tensors) {
+            const auto [counts, n_skipped, places, starts, ends] = tensors;
+            march.write(array_at<i64>(counts), array_at<i64>(n_skipped), array_at<i64>(places),
+                        floats(starts), floats(ends));
+          },
+          without_gil);
+}
+
 inline void bind(pybind11::module_& module) {
   namespace py = pybind11;
   using Addresses = std::pair<uintptr_t, uintptr_t>;
   using Text = const std::string&;
   const py::call_guard<py::gil_scoped_release> without_gil;
 
+  bind_rays(module);
   module.attr("CPU_BLOCK_SIZE") = block_size;
   module.def("borrow_from", borrow_from);
   module.def("use_avx2", [](bool wanted) { return uses_avx2 = wanted && has_avx2(); });

@@ -1,0 +1,1 @@
+"""Ways to find the samples of a ray that matter."""
