@@ -12,14 +12,17 @@ import torch
 from fusefield.config.files import load_config
 from fusefield.errors import CheckpointError, ConfigError, KernelError
 from fusefield.tasks import describing, output_folder, rendering, run
+from fusefield.tasks.capture_rendering import choose_cameras, render_views
+from fusefield.tasks.captures.orbit import Orbit
+from fusefield.tasks.captures.transforms import is_capture
 from fusefield.tasks.console import outliving_the_console
 from fusefield.tasks.devices import choose_device
-from fusefield.tasks.errors import TaskError
+from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.experiment import MODEL_SECTIONS, caching_reader
 from fusefield.tasks.messages import print_result, tell
 from fusefield.tasks.options import build_parser
 from fusefield.tasks.plans import plan_alone
-from fusefield.tasks.saved_runs import checkpoint_at
+from fusefield.tasks.saved_runs import SavedRun, checkpoint_at
 from fusefield.tasks.sweep import run_sweep
 from fusefield.tasks.team import Team, joining
 from fusefield.tasks.variants import Assignment, Config, Variant, load_variants, locate
@@ -63,8 +66,11 @@ def _exit_status_of(arguments: Namespace) -> int:
 
 def _fit(arguments: Namespace) -> int:
     base: Config = {}
-    if arguments.config:  # its absent sections have the library's defaults, not the command's
-        base = {name: {} for name in MODEL_SECTIONS} | load_config(arguments.config)
+    if arguments.config:
+        base = load_config(arguments.config)
+        if not (arguments.kind == "capture" or (arguments.data and is_capture(arguments.data))):
+            # Its absent sections have the library's defaults, not the command's.
+            base = {name: {} for name in MODEL_SECTIONS} | base
         for key in ("data", "sweep"):
             if base.pop(key, None) is not None:
                 tell(f"warning: config.{key} has no effect here; it is for fusefield run")
@@ -114,6 +120,10 @@ def _run_one(variant: Variant, folder: Path, if_exists: output_folder.IfExists, 
                     metrics
                 )
             )
+        if views := metrics.get("views"):
+            which = "training" if plan.experiment.reading.get("held_out") == 0 else "held-out"
+            scored = counted(len(views), f"{which} view")
+            print(f"That is on {scored}, with an SSIM of {metrics['ssim']:.3f}")
         names = sorted(path.name for path in output_folder.results_in(folder))
         print_result(f"Wrote {folder}: {', '.join(names)}")
     return _interrupted(signal_number, team) if metrics["status"] == "interrupted" else 0
@@ -123,6 +133,17 @@ def _render(arguments: Namespace) -> int:
     if arguments.points and (arguments.size or arguments.crop):
         raise TaskError("--points leaves no room for --size or --crop")
     checkpoint = checkpoint_at(arguments.checkpoint)
+    saved = SavedRun.find(checkpoint)
+    if saved and isinstance(saved.domain, Orbit):
+        if arguments.points or arguments.crop:
+            raise TaskError("a radiance field takes --cameras or --orbit, not --points or --crop")
+        cameras = choose_cameras(saved.domain, arguments.cameras, arguments.orbit, arguments.size)
+        folder, device = arguments.out or Path("render"), choose_device(arguments.device)
+        written = render_views(checkpoint, saved, cameras, device, folder, arguments.overwrite)
+        print(f"Wrote {folder}: {written}")
+        return 0
+    if arguments.cameras or arguments.orbit:
+        raise TaskError(f"--cameras and --orbit need a radiance field, which {checkpoint} is not")
     field = rendering.SavedField(checkpoint, choose_device(arguments.device))
     out = arguments.out or Path(f"render{'.npy' if arguments.points else field.domain.suffix}")
     rendering.check_free(out, arguments.overwrite, [checkpoint, *filter(None, [arguments.points])])

@@ -9,12 +9,13 @@ import torch
 
 import fusefield
 import tinycudann
-from fusefield import rays
+from fusefield import captures, radiance, rays
 
 ROOT = Path(__file__).parents[2]
+PACKAGES = fusefield, captures, radiance, rays, tinycudann
 PUBLIC = {
     f"{package.__name__}.{name}": getattr(package, name)
-    for package in (fusefield, rays, tinycudann)
+    for package in PACKAGES
     for name in package.__all__
 }
 
@@ -51,6 +52,6 @@ def test_examples_run(name, tmp_path, monkeypatch):
     torch.manual_seed(0)
     assert ">>>" in PUBLIC[name].__doc__
     for thing in (PUBLIC[name], *own_members(PUBLIC[name])):
-        names = {"torch": torch, "fusefield": fusefield, "rays": rays, "tinycudann": tinycudann}
+        names = {each.__name__.rpartition(".")[2]: each for each in (torch, *PACKAGES)}
         examples = doctest.DocTestParser().get_doctest(thing.__doc__, names, name, None, 0)
         assert doctest.DocTestRunner(verbose=False).run(examples).failed == 0

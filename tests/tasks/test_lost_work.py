@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from capture_cases import pose_of
 from commands import (  # noqa: F401
     fail_at_step,
     fit,
@@ -245,7 +246,7 @@ def test_a_sample_does_not_overwrite_its_input(sample, source, result, arguments
         link(Path(result), source)
     else:
         source = str(Path(source).rename(result))
-    frames = [{"file_path": source, "transform_matrix": torch.eye(4).tolist()}] * 2
+    frames = [{"file_path": source, "transform_matrix": pose_of(i).tolist()} for i in range(3)]
     Path("transforms.json").write_text(json.dumps({"camera_angle_x": 1, "frames": frames}))
     before = snapshot(".")
     with pytest.raises(SystemExit, match="2"):

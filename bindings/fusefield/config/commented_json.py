@@ -26,9 +26,9 @@ _TOKEN = re.compile(
 )
 
 
-def parse_commented_json(data: bytes) -> Any:
+def parse_commented_json(data: bytes, allows_nan: bool = False) -> Any:
     """The value that `data` spells. Every failure is a `json.JSONDecodeError`."""
-    return json.loads(_to_strict_json(_decode(data)))
+    return json.loads(_to_strict_json(_decode(data), allows_nan))
 
 
 def _decode(data: bytes) -> str:
@@ -43,7 +43,7 @@ def _decode(data: bytes) -> str:
     return text if "\n" in text else text.replace("\r", "\n")
 
 
-def _to_strict_json(text: str) -> str:
+def _to_strict_json(text: str, allows_nan: bool) -> str:
     characters = list(text)
     depth = 0
     last_comma: int | None = None
@@ -58,13 +58,13 @@ def _to_strict_json(text: str) -> str:
             depth -= 1
             if last_comma is not None:
                 characters[last_comma] = " "
-        if problem := _problem_with(token, depth):
+        if problem := _problem_with(token, depth, allows_nan):
             raise json.JSONDecodeError(problem, text, start)
         last_comma = start if token[0] == "," else None
     return "".join(characters)
 
 
-def _problem_with(token: re.Match[str], depth: int) -> str | None:
+def _problem_with(token: re.Match[str], depth: int, allows_nan: bool) -> str | None:
     """What the standard parser would accept wrongly, or refuse without saying where."""
     if depth > MAX_DEPTH:
         return f"Nested more than {MAX_DEPTH} deep"
@@ -72,6 +72,6 @@ def _problem_with(token: re.Match[str], depth: int) -> str | None:
         return "This comment is never closed with */"
     if token.lastgroup == "literal" and len(token[0]) > MAX_LITERAL_LENGTH:
         return f"A number may have at most {MAX_LITERAL_LENGTH} characters"
-    if token[0] in ("NaN", "Infinity", "-Infinity"):
+    if token[0] in ("NaN", "Infinity", "-Infinity") and not allows_nan:
         return f"{token[0]} is not a JSON number"
     return None

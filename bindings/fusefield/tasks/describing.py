@@ -4,13 +4,17 @@ from pathlib import Path
 
 from fusefield.errors import ConfigError
 from fusefield.specs.model import ModelSpec
+from fusefield.tasks import capture_defaults
+from fusefield.tasks.captures.orbit import Orbit
+from fusefield.tasks.captures.reading import Capture
 from fusefield.tasks.data import format_size
 from fusefield.tasks.defaults import bundled_sections, unscaled_grids
+from fusefield.tasks.domain import Domain
 from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.experiment import Choices, caching_reader, naming, parse_sections, resolve
 from fusefield.tasks.messages import format_table
 from fusefield.tasks.saved_runs import SavedRun, checkpoint_at, header_of
-from fusefield.tasks.variants import Assignment, load_variants, locate
+from fusefield.tasks.variants import Assignment, Config, load_variants, locate
 
 DEFAULT_INPUTS, DEFAULT_OUTPUTS = 2, 3
 _BYTES_PER_PARAMETER = 4
@@ -35,6 +39,12 @@ def describe(
         config = variant.config()
         if "data" in config or not {"encoding", "network"} & set(config):
             experiment, data = resolve(variant, read, "cpu", Choices())
+            if isinstance(data, Capture):
+                if n_inputs or n_outputs:
+                    raise TaskError("--inputs and --outputs cannot change a radiance field")
+                title = [f"== {variant.name} =="] if variant.name else []
+                parts.append("\n".join([*title, _describe_radiance_field(experiment.sections)]))
+                continue
             config, widths = experiment.sections, (data.n_inputs, data.n_outputs)
             if n_inputs not in (None, data.n_inputs):  # the data says nothing of such a model
                 config = variant.config(bundled_sections(data))
@@ -102,14 +112,27 @@ def describe_model(spec: ModelSpec) -> str:
     return "\n".join([*lines, "", format_table(totals), "", note])
 
 
+def _describe_radiance_field(sections: Config) -> str:
+    density, colour = map(describe_model, capture_defaults.parse_sections(sections))
+    scene = ", ".join(f"{key} {value}" for key, value in sections["scene"].items())
+    return f"Scene: {scene}\n\nDensity: {density}\n\nColour: {colour}"
+
+
 def _describe_checkpoint(path: Path) -> str:
+    saved = SavedRun.find(path)
+    if saved and isinstance(saved.domain, Orbit):
+        return (
+            f"{path}: {path.stat().st_size:,} bytes with the optimizer's state, after"
+            f" {counted(saved.progress.step, 'step')}\n"
+            f"Fitted to {saved.experiment['data']['path']} (capture)\n"
+            + _describe_radiance_field(saved.experiment)
+        )
     header = header_of(path)
     lines = [
         f"{path}: {path.stat().st_size:,} bytes with the optimizer's state,"
         f" after {counted(header.n_steps + header.skipped_steps, 'step')}"
     ]
-    if saved := SavedRun.from_metadata(header.metadata, path):
-        domain = saved.domain
+    if saved and isinstance(domain := saved.domain, Domain):
         size = f" of {format_size(domain.size)}" if domain.size else ""
         lines.append(f"Fitted to {saved.experiment['data']['path']} ({domain.kind}{size})")
         for name, scale in (("Coordinates", domain.coordinates), ("Values", domain.values)):

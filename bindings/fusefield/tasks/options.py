@@ -9,9 +9,12 @@ from pathlib import Path
 from fusefield.errors import ConfigError
 from fusefield.specs.network import MAX_WIDTH
 from fusefield.tasks import describing, experiment
+from fusefield.tasks.capture_rendering import ORBIT_VIEWS
 from fusefield.tasks.data import KINDS
 from fusefield.tasks.rendering import MAX_SIDE, Crop
 from fusefield.tasks.variants import Assignment, bundled_experiments, parse_assignment
+
+_MAX_ORBIT_VIEWS = 10_000
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -20,9 +23,13 @@ def build_parser() -> argparse.ArgumentParser:
         title="commands", dest="command", metavar="COMMAND", required=True
     )
     for name, summary, add_options in (
-        ("fit", "fit a field to an image, a volume or scattered samples", _fit),
+        ("fit", "fit a field to an image, a volume, scattered samples or posed pictures", _fit),
         ("run", "run an experiment file, which may sweep over settings", _run),
-        ("render", "evaluate a saved field at any size or crop, or at points", _render),
+        (
+            "render",
+            "evaluate a saved field at any size or crop, at points, or from cameras",
+            _render,
+        ),
         ("info", "list the levels, layers and bytes of a configuration or checkpoint", _info),
         ("doctor", "show what Fusefield finds on this machine, and check one kernel", None),
     ):
@@ -39,8 +46,9 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=Path,
         metavar="FILE",
-        help="an image, a volume (.npy or multi-page TIFF), or samples: a .npz with the arrays"
-        " inputs and targets, or a .npy table (default: the bundled photograph)",
+        help="an image, a volume (.npy or multi-page TIFF), samples (a .npz with the arrays inputs"
+        " and targets, or a .npy table), or a transforms file or its folder (default: the"
+        " bundled photograph)",
     )
     parser.add_argument(
         "--config",
@@ -53,7 +61,8 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         "--held-out",
         type=float,
         metavar="SHARE",
-        help="share of scattered samples that is scored and not trained on (default: 0.1)",
+        help="share of scattered samples or of views that is not trained on (default: 0.1 of"
+        " samples, every eighth view)",
     )
     _training(parser, "default: fit; an earlier fit there moves to a new subfolder")
 
@@ -75,7 +84,8 @@ def _training(parser: argparse.ArgumentParser, default_folder: str) -> None:
         type=_count_up_to(experiment.MAX_STEPS),
         metavar="N",
         help=f"training steps (default: {experiment.DEFAULT_STEPS}, or"
-        f" {experiment.RASTER_STEPS_ON_A_CPU} for an image or a volume on the CPU)",
+        f" {experiment.RASTER_STEPS_ON_A_CPU} for an image or a volume on the CPU; for a capture"
+        f" {experiment.CAPTURE_STEPS['cuda']}, or {experiment.CAPTURE_STEPS['cpu']} on the CPU)",
     )
     parser.add_argument(
         "--batch",
@@ -116,12 +126,23 @@ def _render(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="evaluate at the rows of a .npy file, or at the inputs of a .npz file",
     )
+    views = parser.add_mutually_exclusive_group()
+    views.add_argument(
+        "--cameras", type=Path, metavar="FILE", help="for a radiance field: a transforms file"
+    )
+    views.add_argument(
+        "--orbit",
+        type=_count_up_to(_MAX_ORBIT_VIEWS),
+        metavar="N",
+        help=f"for a radiance field: this many views around it (default: {ORBIT_VIEWS})",
+    )
     _device(parser)
     parser.add_argument(
         "--out",
         type=Path,
         metavar="FILE",
-        help="a .png, .tif, .exr or .npy file (default: render, in a format that suits the data)",
+        help="a .png, .tif, .exr or .npy file, or a folder for a radiance field (default: render,"
+        " in a format that suits the data)",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
 

@@ -75,7 +75,9 @@ def make_plan(
     """A saved run's own choices come before `choices`."""
     if saved:
         schedules = {saved.domain.kind: saved.experiment["schedule"]}
-        choices = Choices(schedules, saved.model_follows_data)
+        choices = Choices(
+            schedules, saved.model_follows_data, saved.experiment["data"].get("max_side")
+        )
         read = saved.reader(read)
     experiment, data = resolve(variant, read, team.device.type, choices)
 
@@ -92,7 +94,7 @@ def make_plan(
 
 def check_folders(plans: list[Plan]) -> files.Inputs:
     """Returns the inputs of all the runs, none of which may be among any run's results."""
-    data = {plan.experiment.path for plan in plans}
+    data = {path for plan in plans for path in plan.experiment.inputs}
     inputs = files.Inputs([*data, *_configurations(plans[0].variant)])
     for plan in plans:
         files.check_folder(plan.folder, plan.if_exists, inputs, plan.keeps_resolved())

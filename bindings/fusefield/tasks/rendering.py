@@ -36,7 +36,9 @@ class SavedField:
         self.n_inputs, self.n_outputs = model.n_input_dims, model.n_output_dims
         saved = SavedRun.from_metadata(self._trainer.metadata, checkpoint)
         cube, outputs = (Scale.up_to((1,) * n) for n in (self.n_inputs, self.n_outputs))
-        self.domain = saved.domain if saved else Domain("samples", cube, outputs, "float32", ".npy")
+        domain = saved.domain if saved else Domain("samples", cube, outputs, "float32", ".npy")
+        assert isinstance(domain, Domain)  # a radiance field's Trainer does not load so
+        self.domain = domain
 
     def render(self, out: Path, size: Sequence[int] | None, crop: Crop | None) -> str:
         """Returns a description of what it wrote."""

@@ -17,15 +17,18 @@ import numpy as np
 import torch
 
 from fusefield import NetworkWithInputEncoding, Trainer
+from fusefield.base.nested import map_leaves
 from fusefield.errors import StalledError
+from fusefield.modules import Module
 from fusefield.tasks import output_folder as files
+from fusefield.tasks.capture_target import CaptureTarget, new_trainer
+from fusefield.tasks.captures.reading import Capture
 from fusefield.tasks.data import Data, Raster
 from fusefield.tasks.devices import cpu_threads_for
 from fusefield.tasks.domain import Domain
 from fusefield.tasks.experiment import (
     MODEL_SECTIONS,
     Choices,
-    Experiment,
     Reader,
     checksum,
     naming,
@@ -33,7 +36,7 @@ from fusefield.tasks.experiment import (
 )
 from fusefield.tasks.messages import tell
 from fusefield.tasks.plans import Metrics, Plan
-from fusefield.tasks.saved_runs import SavedRun, load_trainer
+from fusefield.tasks.saved_runs import SavedRun, load_trainer, restore_trainer
 from fusefield.tasks.stopping import StopRequest, catching_signals
 from fusefield.tasks.targets import RasterTarget, SampleTarget, Target, psnr
 from fusefield.tasks.team import Team
@@ -67,15 +70,21 @@ def execute(
             tell(f"the run in {plan.folder} is already finished")
         return Result(metrics)
     planned = plan.experiment
-    choices = Choices({planned.kind: asdict(planned.schedule)}, planned.model_follows_data)
+    schedules = {planned.kind: asdict(planned.schedule)}
+    choices = Choices(schedules, planned.model_follows_data, planned.reading.get("max_side"))
     read = plan.saved.reader(read) if plan.saved else read
     experiment, data = resolve(plan.variant, read, team.device.type, choices)
     if team.leads:
-        tell(f"{experiment.path.name} holds {data}")
+        tell(f"{experiment.path.name or experiment.path} holds {data}")
+        if (
+            isinstance(data, Capture)
+            and data.training.cameras.sizes.max() == planned.reading["max_side"]
+        ):
+            tell("no view is used at a larger size; --set data.max_side=N changes that")
     with ExitStack() as stack:
         run = _Run(plan, data, team, stack, before_writing)
         team.by_leader(lambda: stack.enter_context(files.claiming(plan.folder)))
-        stack.enter_context(cpu_threads_for(run.trainer.model.backend, experiment.schedule.batch))
+        stack.enter_context(cpu_threads_for(run.backend, experiment.schedule.batch))
         schedule, seed, progress = experiment.schedule, experiment.seed, run.progress
         try:
             stall = train(run.trainer, run.target, schedule, seed, progress, team, stop, run.report)
@@ -100,7 +109,7 @@ class _Run:
     def __init__(
         self,
         plan: Plan,
-        data: Data,
+        data: Data | Capture,
         team: Team,
         stack: ExitStack,
         before_writing: Callable[[], None],
@@ -108,22 +117,14 @@ class _Run:
         self.plan, self.team = plan, team
         self._stack, self._before_writing = stack, before_writing
         self.folder, self.experiment = plan.folder, plan.experiment
-        self.target = _make_target(self.experiment, data, team.device)
         self.checksum = checksum(data)
-        if plan.saved:
-            self.trainer = load_trainer(self.folder / files.CHECKPOINT, team.device, team.group)
-            self.progress = Progress(**asdict(plan.saved.progress))
-            if team.leads:
-                tell(f"resuming after step {self.progress.step}")
-        else:
-            sections = self.experiment.sections
-            encoding, network, loss, optimizer = (sections[name] for name in MODEL_SECTIONS)
-            with naming(plan.variant):
-                model = NetworkWithInputEncoding(
-                    data.n_inputs, data.n_outputs, encoding, network, self.experiment.seed
-                )
-                self.trainer = Trainer(model.to(team.device), loss, optimizer, team.group)
-            self.progress = Progress()
+        self.trainer, self.target = _prepare(plan, data, team)
+        self.backend: str = next(
+            m.backend for m in self.trainer.model.modules() if isinstance(m, Module)
+        )
+        self.progress = Progress(**asdict(plan.saved.progress)) if plan.saved else Progress()
+        if plan.saved and team.leads:
+            tell(f"resuming after step {self.progress.step}")
         self.history = read_history(self.folder, self.progress.step)
         self._has_begun = False
         self._saved_psnr = self._estimate() if plan.saved else -math.inf
@@ -175,8 +176,8 @@ class _Run:
                 "batch": self.experiment.schedule.batch,
                 "seconds": progress.seconds,
                 "startup_seconds": progress.startup_seconds,
-                "parameters": model.params.numel(),
-                "backend": model.backend,
+                "parameters": sum(each.numel() for each in model.parameters()),
+                "backend": self.backend,
                 "device": str(self.team.device),
             },
             indent=2,
@@ -186,11 +187,15 @@ class _Run:
         return Result(json.loads(text), f"{divergence} (see {self.folder / files.METRICS})")
 
     def _draw(self, score: float) -> None:
-        from fusefield.tasks import comparisons, plots  # matplotlib takes a second to import
+        # matplotlib takes a second to import.
+        from fusefield.tasks import capture_figure, comparisons, plots
 
         plots.loss_curve(self.history, self.folder / files.LOSS_CURVE)
         path = self.folder / files.COMPARISON
-        comparisons.compare(self.target, self.trainer.predict, score, path)
+        if isinstance(self.target, CaptureTarget):
+            capture_figure.compare_views(self.target.views, path)
+        else:
+            comparisons.compare(self.target, self.trainer.predict, score, path)
 
     def _may_write(self) -> bool:
         """Results are deleted only for a run that has taken a step and survived it."""
@@ -245,11 +250,30 @@ class _Run:
         self._last_saved, self._saved_psnr = time.monotonic(), estimate
 
 
-def _make_target(experiment: Experiment, data: Data, device: torch.device) -> Target:
-    domain = Domain.of(data, experiment.values)
-    if isinstance(data, Raster):
-        return RasterTarget(data, domain, device)
-    return SampleTarget(data, domain, device, experiment.held_out)
+def _prepare(
+    plan: Plan, data: Data | Capture, team: Team
+) -> tuple[Trainer, Target | CaptureTarget]:
+    experiment, checkpoint = plan.experiment, plan.folder / files.CHECKPOINT
+    if isinstance(data, Capture):
+        with naming(plan.variant):
+            trainer = new_trainer(experiment.sections, experiment.seed, team)
+        if plan.saved:
+            restore_trainer(trainer, checkpoint)
+        return trainer, CaptureTarget(data, trainer.model, team)
+    domain = Domain.of(data, experiment.reading["values"])
+    target = (
+        RasterTarget(data, domain, team.device)
+        if isinstance(data, Raster)
+        else SampleTarget(data, domain, team.device, experiment.reading["held_out"])
+    )
+    if plan.saved:
+        return load_trainer(checkpoint, team.device, team.group), target
+    encoding, network, loss, optimizer = (experiment.sections[name] for name in MODEL_SECTIONS)
+    with naming(plan.variant):
+        model = NetworkWithInputEncoding(
+            data.n_inputs, data.n_outputs, encoding, network, experiment.seed
+        )
+        return Trainer(model.to(team.device), loss, optimizer, team.group), target
 
 
 def _versions(team: Team) -> dict[str, Any]:
@@ -272,9 +296,8 @@ def _versions(team: Team) -> dict[str, Any]:
 
 
 def _as_json(values: dict[str, Any], indent: int | None = None) -> str:
-    finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in values.items()
-    }
-    text = json.dumps(finite, indent=indent, ensure_ascii=False)
+    def finite(value: Any) -> Any:
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    text = json.dumps(map_leaves(finite, values), indent=indent, ensure_ascii=False)
     return text.encode(errors="backslashreplace").decode() + "\n"  # for names that are not UTF-8

@@ -13,6 +13,8 @@ import torch
 
 from fusefield import Trainer
 from fusefield.tasks import output_folder
+from fusefield.tasks.captures.orbit import Orbit
+from fusefield.tasks.captures.reading import Capture
 from fusefield.tasks.data import Data, Marks, Raster
 from fusefield.tasks.domain import Domain
 from fusefield.tasks.errors import TaskError
@@ -20,7 +22,7 @@ from fusefield.tasks.experiment import Experiment, Reader, checksum
 from fusefield.tasks.readers.arrays import AmbiguousShapeError
 from fusefield.tasks.training import Progress
 from fusefield.tasks.variants import Config
-from fusefield.training.checkpoint import Header, read_header
+from fusefield.training.checkpoint import Header, read_header, read_metadata
 
 _KEY = "fusefield.run"
 _FORMAT = 1
@@ -31,7 +33,7 @@ _FREE_KEYS = ("data.path", "schedule.report_every", "schedule.checkpoint_seconds
 @dataclass(frozen=True)
 class SavedRun:
     experiment: Config
-    domain: Domain
+    domain: Domain | Orbit
     checksum: int
     progress: Progress
     model_follows_data: bool = False
@@ -56,15 +58,21 @@ class SavedRun:
         try:
             if stored["format"] != _FORMAT:
                 raise TaskError(f"{path} is from a newer Fusefield; upgrade to read it")
-            domain, progress = Domain.from_json(stored["domain"]), Progress(**stored["progress"])
+            kind = Orbit if stored["domain"]["kind"] == Orbit.kind else Domain
+            domain, progress = kind.from_json(stored["domain"]), Progress(**stored["progress"])
             follows = stored.get("model_follows_data", False)
             return SavedRun(stored["experiment"], domain, stored["checksum"], progress, follows)
         except (KeyError, TypeError, ValueError) as error:
             raise TaskError(f"{path} has a damaged description of its run: {error!r}") from error
 
     @staticmethod
+    def find(path: Path) -> SavedRun | None:
+        with _reading(path):
+            return SavedRun.from_metadata(read_metadata(path), path)
+
+    @staticmethod
     def read(path: Path) -> SavedRun:
-        saved = SavedRun.from_metadata(header_of(path).metadata, path)
+        saved = SavedRun.find(path)
         if saved is None:
             raise TaskError(f"{path} was not written by fusefield fit or run, and cannot resume")
         return saved
@@ -72,18 +80,22 @@ class SavedRun:
     def reader(self, read: Reader) -> Reader:
         """Reads the data as it was read when this run began."""
 
-        def read_as_before(path: Path, kind: str | None) -> Data:
+        domain = self.domain
+        if isinstance(domain, Orbit):
+            return read
+
+        def read_as_before(path: Path, kind: str | None, **options: Any) -> Data | Capture:
             try:
-                data = read(path, kind)
+                data = read(path, kind, **options)
             except AmbiguousShapeError:
-                data = read(path, self.domain.kind)
-            if not isinstance(data, Raster) or self.domain.holes:
+                data = read(path, domain.kind)
+            if not isinstance(data, Raster) or domain.holes:
                 return data
-            if not data.holes and data.suffix == self.domain.suffix:
+            if not data.holes and data.suffix == domain.suffix:
                 return data
             # The weights belong to the range that the run began with, and so to the same values.
-            header = data.header if data.suffix == self.domain.suffix else {}
-            before = replace(data, suffix=self.domain.suffix, header=header, marks=Marks())
+            header = data.header if data.suffix == domain.suffix else {}
+            before = replace(data, suffix=domain.suffix, header=header, marks=Marks())
             if checksum(before) != self.checksum:
                 return data
             if data.holes:
@@ -129,6 +141,11 @@ def header_of(path: Path) -> Header:
 def load_trainer(path: Path, device: torch.device, process_group: Any = None) -> Trainer:
     with _reading(path):
         return Trainer.load(path, device, process_group)
+
+
+def restore_trainer(trainer: Trainer, path: Path) -> None:
+    with _reading(path):
+        trainer.restore(path)
 
 
 @contextmanager

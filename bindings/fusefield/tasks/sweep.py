@@ -83,11 +83,15 @@ def _plan(
 def _shared_choices(begun: Sequence[tuple[Variant, SavedRun]]) -> Choices:
     """Later runs must be comparable with those, though the device or the release may differ."""
     schedules: dict[str, Config] = {}
+    max_view_side = None
     for variant, saved in begun:
+        source = variant.config().get("data")
+        if not (isinstance(source, dict) and "max_side" in source):
+            max_view_side = saved.experiment["data"].get("max_side", max_view_side)
         given, chosen = variant.config().get("schedule"), saved.experiment["schedule"]
         for key in {"steps", "batch"}.difference(given if isinstance(given, dict) else ()):
             schedules.setdefault(saved.domain.kind, {})[key] = chosen[key]
-    return Choices(schedules, all(saved.model_follows_data for _, saved in begun))
+    return Choices(schedules, all(saved.model_follows_data for _, saved in begun), max_view_side)
 
 
 @dataclass

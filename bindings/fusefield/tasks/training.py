@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from fusefield import Trainer
 from fusefield.errors import StalledError
+from fusefield.tasks.capture_target import CaptureTarget
 from fusefield.tasks.experiment import Schedule
 from fusefield.tasks.stopping import StopRequest
 from fusefield.tasks.targets import Target, psnr
@@ -37,7 +38,7 @@ class Progress:
 
 def train(
     trainer: Trainer,
-    target: Target,
+    target: Target | CaptureTarget,
     schedule: Schedule,
     seed: int,
     progress: Progress,
@@ -49,7 +50,7 @@ def train(
 
     A Trainer that stalls has diverged too. Its error is returned, because that names the cause.
     """
-    steps, first_step, share = schedule.steps, progress.step, team.share(schedule.batch)
+    steps, first_step = schedule.steps, progress.step
     # At a constant rate the PSNR swings by several decibels from step to step, so the result
     # would be a matter of luck. The rate falls linearly towards zero over the last steps.
     n_cooling = int(schedule.cool_down * steps)
@@ -78,7 +79,7 @@ def train(
                     progress.full_rate = trainer.learning_rate
                 trainer.learning_rate = progress.full_rate * (steps - step) / n_cooling
             if team.size > 1:
-                batch = tuple(each[share] for each in batch)
+                batch = tuple(each[team.share(len(each))] for each in batch)
             try:
                 loss = trainer.step(*batch)
             except StalledError as stall:

@@ -103,6 +103,14 @@ def read_header(path: str | os.PathLike[str]) -> Header:
         return header_of(file)
 
 
+def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Of a checkpoint of any format."""
+    with reading(path) as file:
+        if file.format == FORMAT:
+            return header_of(file).metadata
+        return dict(typed(file.description, "metadata", dict))
+
+
 def header_of(file: Reader) -> Header:
     """After this, what the configuration allocates is no larger than what the file holds."""
     if file.format != FORMAT:

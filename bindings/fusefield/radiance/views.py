@@ -1,0 +1,107 @@
+"""Pictures with their cameras."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fusefield.radiance.cameras import Cameras
+
+_WHITE = {torch.uint8: 255, torch.int16: 65535}
+
+
+@dataclass(frozen=True)
+class Views:
+    """Pictures stay in their own type, and become sRGB and alpha from 0 to 1 when they are used.
+
+    Args:
+        cameras: One for each picture.
+        names: One for each picture.
+        pixels: Those of all pictures, row by row: (n_pixels, channels) of grey or RGB, and perhaps
+            alpha, by which they are not multiplied. int16 holds the bits of 16-bit levels.
+        is_known: (n_pixels,), False where a mask hides a pixel.
+        is_linear: Whether the colours are linear radiance, which may exceed 1.
+
+    Example:
+        >>> pose, lens = torch.eye(4)[None, :3].double(), torch.tensor([[1.0, 1.0, 0.5, 0.5]])
+        >>> size, no_fisheye = torch.tensor([[1, 1]]), torch.tensor([False])
+        >>> cameras = radiance.Cameras(pose, lens, size, torch.zeros(1, 6), no_fisheye)
+        >>> views = radiance.Views(cameras, ["red"], torch.tensor([[255, 0, 0]]).byte())
+        >>> views.draw(1)[2].tolist()
+        [[1.0, 0.0, 0.0, 1.0]]
+    """
+
+    cameras: Cameras
+    names: Sequence[str]
+    pixels: Tensor
+    is_known: Tensor | None = None
+    is_linear: bool = False
+
+    def __len__(self) -> int:
+        return len(self.cameras)
+
+    def to(self, device: torch.device | str) -> Views:
+        """The same on `device`."""
+        cameras, pixels = self.cameras.to(device), self.pixels.to(device)
+        is_known = None if self.is_known is None else self.is_known.to(device)
+        return replace(self, cameras=cameras, pixels=pixels, is_known=is_known)
+
+    def draw(
+        self, n: int, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The origins, directions and RGBA of about `n` known pixels, at random by `generator`."""
+        n_tries = round(n / self._known_share)
+        places = torch.randint(
+            len(self.pixels), (n_tries,), generator=generator, device=self.pixels.device
+        )
+        places = places if self.is_known is None else places[self.is_known[places]]
+        views = torch.searchsorted(self._starts, places, right=True) - 1
+        within, widths = places - self._starts[views], self.cameras.sizes[views, 0]
+        centres = torch.stack([within % widths, within // widths], dim=1) + 0.5
+        origins, directions = self.cameras.rays(views, centres)
+        kept = directions[:, 0].isfinite().nonzero()[:, 0]
+        return origins[kept], directions[kept], self._as_rgba(self.pixels[places[kept]])
+
+    def picture(self, view: int) -> Tensor:
+        """The RGBA of a `view`, (height, width, 4), with NaN where a mask hides it."""
+        rows = slice(*self._starts[view : view + 2].tolist())
+        rgba = self._as_rgba(self.pixels[rows])
+        if self.is_known is not None:
+            rgba = rgba.where(self.is_known[rows, None], torch.nan)
+        return rgba.view(*self.cameras.sizes[view].flip(0).tolist(), 4)
+
+    def _as_rgba(self, pixels: Tensor) -> Tensor:
+        white = _WHITE.get(pixels.dtype)
+        values = pixels.float() if white is None else (pixels.int() & white) / white
+        n_colours = 3 if values.shape[1] >= 3 else 1
+        colours = values[:, :n_colours].expand(-1, 3)
+        alpha = pad(values[:, n_colours:], (0, 1), value=1)[:, :1].clamp(0, 1)
+        return torch.cat([to_srgb(colours) if self.is_linear else colours, alpha], dim=1)
+
+    @functools.cached_property
+    def _starts(self) -> Tensor:
+        return pad(self.cameras.sizes.prod(1).cumsum(0), (1, 0))
+
+    @functools.cached_property
+    def _known_share(self) -> float:
+        if self.is_known is None:
+            return 1
+        return max(int(self.is_known.count_nonzero()), 1) / len(self.is_known)
+
+
+def over(rgba: Tensor, background: Tensor | float) -> Tensor:
+    return rgba[..., :3] * rgba[..., 3:] + background * (1 - rgba[..., 3:])
+
+
+def to_srgb(linear: Tensor) -> Tensor:
+    linear = linear.clamp(min=0)
+    return torch.where(linear < 0.0031308, 12.92 * linear, 1.055 * linear ** (1 / 2.4) - 0.055)
+
+
+def to_linear(srgb: Tensor) -> Tensor:
+    return torch.where(srgb < 0.04045, srgb / 12.92, ((srgb + 0.055) / 1.055) ** 2.4)

@@ -1,0 +1,1 @@
+"""Posed pictures: their files, where their scene lies, and a path around it."""

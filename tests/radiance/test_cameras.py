@@ -1,0 +1,96 @@
+"""Lenses, drawn pixels, SSIM, and the field on rays that see nothing."""
+
+import pytest
+import torch
+from torch.nn.functional import normalize
+from torch.testing import assert_close
+
+import fusefield
+from capture_cases import pose_of
+from fusefield.radiance import Cameras, RadianceField, Views, ssim
+from fusefield.resources import DATA_DIR
+
+
+def camera(distortion=(0,) * 6, is_fisheye=False, size=(100, 80)):
+    return Cameras(
+        torch.tensor(pose_of(1))[None, :3],
+        torch.tensor([[60.0, 70, 48, 41]]),
+        torch.tensor([size]),
+        torch.tensor([distortion], dtype=torch.float32),
+        torch.tensor([is_fisheye]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("distortion", "is_fisheye"),
+    [
+        ((0, 0, 0, 0, 0, 0), False),
+        ((-0.2, 0.05, 0.01, -0.002, 0.01, -0.02), False),
+        ((0, 0, 0, 0, 0, 0), True),
+        ((0.05, -0.01, 0.002, -0.0002, 0, 0), True),
+    ],
+)
+def test_a_ray_leads_to_the_point_that_the_lens_projects_there(distortion, is_fisheye):
+    torch.manual_seed(0)
+    local = normalize(torch.randn(200, 3) * 0.25 + torch.tensor([0, 0, 1]))  # y down, z forwards
+    plane = local[:, :2] / local[:, 2:]
+    if is_fisheye:  # some are more than 90 degrees from the axis
+        local[:50] = torch.cat([normalize(local[:50, :2]), torch.full((50, 1), -0.1)], 1)
+        plane = normalize(local[:, :2]) * normalize(local)[:, 2:].acos()
+    else:
+        plane = plane.clamp(-0.8, 0.8)
+        local = torch.cat([plane, torch.ones(200, 1)], 1)
+    (x, y), s, (k1, k2, k3, k4, p1, p2) = plane.T, plane.square().sum(1), distortion
+    radial = 1 + k1 * s + k2 * s**2 + k3 * s**3 + k4 * s**4
+    u = x * radial + 2 * p1 * x * y + p2 * (s + 2 * x * x)
+    v = y * radial + 2 * p2 * x * y + p1 * (s + 2 * y * y)
+    cameras, pixels = camera(distortion, is_fisheye), torch.stack([60 * u + 48, 70 * v + 41], 1)
+    origins, directions = cameras.rays(torch.zeros(200).long(), pixels)
+    expected = normalize(local) * torch.tensor([1, -1, -1]) @ cameras.poses[0, :, :3].float().T
+    assert_close(directions, expected, atol=2e-5, rtol=0)
+    assert_close(origins[7], cameras.poses[0, :, 3])
+
+
+def test_pixels_that_a_lens_cannot_reach_are_never_drawn():
+    cameras = camera((-0.5, 0, 0, 0, 0, 0))
+    is_reached = cameras.rays_of_view(0)[1].isfinite().all(-1)
+    assert is_reached[40, 50] and not is_reached[0, 0]
+    views = Views(cameras, ["a"], is_reached.view(-1, 1).float())
+    assert views.draw(500)[2].unique().tolist() == [1]
+
+
+def test_drawn_pixels_belong_to_their_rays():
+    torch.manual_seed(0)
+    cameras = Cameras.joined([camera(size=(3, 2)), camera(is_fisheye=True, size=(2, 4))])
+    directions = torch.cat([cameras.rays_of_view(view)[1].flatten(0, 1) for view in (0, 1)])
+    views = Views(cameras, "ab", directions, torch.arange(14) % 2 == 0)
+    _, drawn, rgba = views.draw(1000)
+    assert_close(drawn, rgba[:, :3])
+    assert 900 < len(drawn) < 1100 and len(rgba.unique(dim=0)) == 7
+    assert views.picture(1)[..., 0].isnan().tolist() == [[False, True]] * 4
+
+
+def test_ssim_of_known_pictures():
+    grey = torch.full((20, 30, 3), 0.5)
+    assert ssim(grey / 2, grey) == pytest.approx((0.25 + 1e-4) / (0.3125 + 1e-4))
+    board = grey + 0.1 * (-1) ** (torch.arange(20)[:, None, None] + torch.arange(30)[:, None])
+    assert ssim(board, grey) == pytest.approx(9e-4 / (0.01 + 9e-4), rel=1e-4)
+    assert ssim(board, board.where(board > 0.5, torch.nan)[:, :]) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("case", ["misses", "no rays", "empty grid", "huge density"])
+def test_extremes_give_finite_results_and_gradients(case):
+    config = fusefield.load_config(DATA_DIR / "config_radiance.json")
+    config["encoding"]["log2_hashmap_size"] = 8
+    field = RadianceField(config | {"scene": {"steps_across": 16, "occupancy_resolution": 4}}).cpu()
+    if case == "huge density":
+        field.geometry.params.data.fill_(1)
+    if case != "empty grid":
+        field.prepare_step(0)
+    directions = torch.eye(3)[: 0 if case == "no rays" else 3]
+    origins = directions * (9 if case == "misses" else -9)
+    loss = field.loss(origins, directions, torch.ones(len(origins), 4))
+    gradients = torch.autograd.grad(loss, [field.geometry.params, field.colour.params])
+    results = field(origins, directions)
+    assert all(each.isfinite().all() for each in (loss, *gradients, *results))
+    assert (results[1] == (case == "huge density")).all()
