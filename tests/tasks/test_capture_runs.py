@@ -35,26 +35,26 @@ def fit(steps, *options):
 @pytest.mark.figures
 def test_a_far_away_ball_is_learnt_and_rendered(capsys):
     centre = (4e5, -5.5e6, 30)  # in a map's coordinates
-    write_capture(n_views=17, side=16, centre=centre, distance=40)
-    assert fit(400, "--batch", "2048") == 0
+    write_capture(n_views=49, side=24, centre=centre, distance=40)
+    assert fit(300, "--batch", "2048", "--held-out", "0.0625") == 0
     metrics = read_metrics()
     assert metrics["psnr"] > 21 and metrics["ssim"] > 0.8
-    assert [view["name"] for view in metrics["views"]] == [f"images/{i}.png" for i in (0, 8, 16)]
-    assert "3 held-out views" in capsys.readouterr().out
-    assert Image.open("fit/reconstruction.png").size == (16, 48)
+    assert [view["name"] for view in metrics["views"]] == [f"images/{i}.png" for i in (0, 16, 32, 48)]
+    assert "4 held-out views" in capsys.readouterr().out
+    assert Image.open("fit/reconstruction.png").size == (24, 96)
     assert np.asarray(Image.open("fit/comparison.png")).std() > 20
 
-    frames = [{"transform_matrix": pose_of(20, centre, 40).tolist()}]
+    frames = [{"transform_matrix": pose_of(50, centre, 40).tolist()}]
     write_transforms({"camera_angle_x": np.pi / 4, "frames": frames}, ".", "path.json")
     shutil.rmtree("ball")
-    assert main(["render", "fit", "--cameras", "path.json", "--size", "24"]) == 0
-    expected = ball(pose_of(20), 24) / 255
+    assert main(["render", "fit", "--cameras", "path.json", "--size", "32"]) == 0
+    expected = ball(pose_of(50), 32) / 255
     colour, opacity = (
         np.asarray(Image.open(f"render/0000_{n}.png")) / 255 for n in ("colour", "opacity")
     )
     assert np.abs(colour - expected[..., :3] * expected[..., 3:]).mean() < 0.04
     assert np.abs(opacity - expected[..., 3]).mean() < 0.08
-    assert np.load("render/0000_depth.npy")[10:14, 10:14].mean() == pytest.approx(30, abs=4)
+    assert np.load("render/0000_depth.npy")[14:18, 14:18].mean() == pytest.approx(30, abs=4)
 
     before = snapshot("render")
     assert main(["render", "fit", "--orbit", "3"]) == 1
