@@ -1,5 +1,6 @@
 """The native Trainer's msgpack snapshots."""
 
+import gzip
 import json
 import os
 from pathlib import Path
@@ -17,6 +18,7 @@ from training_cases import ADAM, RECORDED, assert_identical, copy_of_state, rela
 FOLDER = Path(__file__).parents[1] / "recorded"
 CONFIGS = json.loads((FOLDER / "training.json").read_text())
 SNAPSHOT = FOLDER / "snapshot.msgpack"
+ZIPPED = gzip.compress(SNAPSHOT.read_bytes(), mtime=0)
 EMA = wrap("EMA", ADAM, decay=0.8)
 X = torch.rand(64, 2, generator=torch.Generator().manual_seed(0))
 Y = torch.cat([X, X[:, :1].sin()], dim=1)
@@ -130,13 +132,31 @@ def test_without_optimizer_state_the_averaged_weights_are_loaded(path):
     assert_identical(target.model.params, module.params)
 
 
+def test_instant_ngps_gzipped_file(tmp_path):
+    path = tmp_path / "base.ingp"
+    path.write_bytes(gzip.compress(msgpack.packb({"loss": {}, "snapshot": read(SNAPSHOT)})))
+    load_snapshot(zipped := model(seed=1), path)
+    load_snapshot(plain := model(seed=2), SNAPSHOT)
+    assert_identical(zipped.params, plain.params)
+
+
+def test_a_gzip_file_may_not_swell_without_bound(path, monkeypatch):
+    monkeypatch.setattr("fusefield.snapshots.files._MAX_OTHER_BYTES", 0)
+    module = model()
+    path.write_bytes(gzip.compress(bytes(257 * module.params.numel())))
+    with pytest.raises(ValueError, match="too many for this model"):
+        load_snapshot(module, path)
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "not a whole, uncompressed msgpack file"),
-        (SNAPSHOT.read_bytes()[:-9], "not a whole, uncompressed msgpack file"),
-        (b'{"params_binary": []}', "not a whole, uncompressed msgpack file"),
+        (b"", "not a whole msgpack file"),
+        (SNAPSHOT.read_bytes()[:-9], "not a whole msgpack file"),
+        (b'{"params_binary": []}', "not a whole msgpack file"),
         (b"PK\x03\x04", "torch.save"),
+        pytest.param(ZIPPED[:-9], "gzip file is damaged or cut short", id="cut gzip"),
+        pytest.param(ZIPPED[:-8] + bytes(8), "damaged or cut short .CRC", id="altered gzip"),
         (msgpack.packb([1, 2]), "no params_binary"),
         (edited(params_binary=None), "no params_binary"),
         (edited(params_binary="text"), "params_binary is 'text', but must be binary"),

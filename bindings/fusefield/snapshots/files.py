@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gzip
+import io
 import os
 import reprlib
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,6 +30,9 @@ from fusefield.training.pointwise import PointwiseTraining
 _PARAMS_TYPES = {torch.float16: ("__half", HALF), torch.float32: ("float", FLOAT)}
 # Our additions, which tiny-cuda-nn ignores.
 _MASTER, _RELEASE = "master_params_binary", "trained_with"
+_GZIP = b"\x1f\x8b"
+# Far more than the state of nested optimizers takes, and than all else that instant-ngp stores.
+_MAX_BYTES_PER_PARAM, _MAX_OTHER_BYTES = 256, 2**30
 
 
 def save_snapshot(
@@ -79,7 +85,7 @@ def load_snapshot(target: Module | Trainer, path: str | os.PathLike[str]) -> Non
     Args:
         target: A module or Trainer of the configuration that it was trained with. Either takes
             the inference weights, unless the snapshot has optimizer state: then a Trainer resumes.
-        path: The file.
+        path: The file. It may be gzipped, as instant-ngp's `.ingp` is.
 
     Example:
         >>> fusefield.save_snapshot(fusefield.Network(2, 1, {}, seed=1), "field.msgpack")
@@ -88,7 +94,7 @@ def load_snapshot(target: Module | Trainer, path: str | os.PathLike[str]) -> Non
     """
     model = _model_of(target)
     try:
-        snapshot = _unpack(Path(path).read_bytes())
+        snapshot = _unpack(_unzipped(Path(path).read_bytes(), model._spec.n_params))
         resumes = isinstance(target, Trainer) and "optimizer" in snapshot
         params = _read_params(snapshot, model._spec, resumes)
         if _RELEASE in snapshot or _MASTER not in snapshot:
@@ -123,13 +129,28 @@ def _model_of(owner: object) -> Module:
     return model
 
 
+def _unzipped(data: bytes, n_params: int) -> bytes:
+    if not data.startswith(_GZIP):
+        return data
+    limit = _MAX_BYTES_PER_PARAM * n_params + _MAX_OTHER_BYTES
+    contents = io.BytesIO()
+    try:
+        with gzip.open(io.BytesIO(data)) as file:
+            while piece := file.read(2**20):
+                if contents.tell() + contents.write(piece) > limit:
+                    raise ValueError(f"it unzips to over {limit:,} bytes, too many for this model")
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"this gzip file is damaged or cut short ({error})") from None
+    return contents.getvalue()
+
+
 def _unpack(data: bytes) -> Mapping[str, Any]:
     if data.startswith(b"PK"):
         raise ValueError("this is a zip archive, probably from torch.save, and not a snapshot")
     try:
         tree = msgpack.unpackb(data)
     except (ValueError, msgpack.UnpackException):
-        raise ValueError("this is not a whole, uncompressed msgpack file") from None
+        raise ValueError("this is not a whole msgpack file") from None
     if isinstance(tree, dict) and "params_binary" not in tree:
         tree = tree.get("snapshot")  # instant-ngp stores it beside the configuration
     if not isinstance(tree, dict) or "params_binary" not in tree:
