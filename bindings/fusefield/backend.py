@@ -8,23 +8,16 @@ from typing import Any, NamedTuple
 import torch
 
 from fusefield._native import getenv
-from fusefield.cpu.borrowed import has_blas
 from fusefield.cpu.kernels import CpuKernels
-from fusefield.cuda import cutlass
 from fusefield.cuda.device import Device, device_for
 from fusefield.cuda.fused.kernels import FusedKernels, missing_kernel
 from fusefield.cuda.fused.mlp import can_fuse
 from fusefield.cuda.layered.kernels import LayeredKernels
-from fusefield.cuda.layered.quantized import QuantizedKernels, has_kernels
+from fusefield.cuda.layered.quantized import QuantizedKernels, compiler_obstacle, has_kernels
 from fusefield.errors import ConfigError
 from fusefield.kernels import Kernels
 from fusefield.specs.model import ModelSpec
 
-_UNBUILT = (
-    "this network, because Fusefield was built without CUTLASS's headers;"
-    " install it again where pip can fetch nvidia-cutlass"
-)
-_NO_BLAS = "networks on the CPU, because this build of PyTorch exports no BLAS"
 _HAS_FP32_PRECISION = hasattr(torch.backends, "fp32_precision")  # from PyTorch 2.9 on
 
 
@@ -74,15 +67,13 @@ def choose_kernels(spec: ModelSpec, dtype: torch.dtype, device: torch.device) ->
         if missing is None:
             if spec.network is None or can_fuse(spec.network, dtype, gpu.limits):
                 return FusedKernels(spec, dtype, gpu)
-            if cutlass.is_bundled():
-                return LayeredKernels(spec, dtype, gpu, tf32=switches(dtype)[1])
-        _explain_fallback("cuda", missing, _UNBUILT)
+            return LayeredKernels(spec, dtype, gpu, tf32=switches(dtype)[1])
+        _refuse_if_forced("cuda", missing)
     elif _is_native(device):
-        # Half precision would only slow a CPU down. Those who ask for it get a GPU's rounding.
-        missing = None if dtype is torch.float32 else str(dtype)
-        if missing is None and (spec.network is None or has_blas()):
+        if dtype is torch.float32:
             return CpuKernels(spec)
-        _explain_fallback("cpu", missing, _NO_BLAS)
+        # Half precision would only slow a CPU down. Those who ask for it get a GPU's rounding.
+        _refuse_if_forced("cpu", str(dtype))
     return None
 
 
@@ -91,7 +82,11 @@ def choose_quantized_kernels(
 ) -> QuantizedKernels | None:
     gpu = kernel_device(device)
     if gpu and has_kernels(spec, dtype, gpu.limits):
-        return QuantizedKernels(spec, dtype, gpu, device)
+        obstacle = compiler_obstacle(spec, dtype, gpu.limits)
+        if obstacle is None:
+            return QuantizedKernels(spec, dtype, gpu, device)
+        _refuse_if_forced("cuda", obstacle)
+        warnings.warn(f"plain PyTorch runs {obstacle}", stacklevel=1)
     if forced_backend() == "cuda":
         raise ConfigError(
             f"FUSEFIELD_BACKEND is cuda, but {device} has no kernels for this model in"
@@ -115,11 +110,6 @@ def _allows_tf32() -> bool:
     return bool(matmul.fp32_precision == "tf32" if _HAS_FP32_PRECISION else matmul.allow_tf32)
 
 
-def _explain_fallback(backend: str, missing: str | None, unbuilt: str) -> None:
-    """`missing` is what `backend` never serves. If it is None, this installation is to blame."""
+def _refuse_if_forced(backend: str, missing: str) -> None:
     if forced_backend() == backend:
-        raise ConfigError(
-            f"FUSEFIELD_BACKEND is {backend}, but there is no kernel for {missing or unbuilt}"
-        )
-    if missing is None:
-        warnings.warn(f"plain PyTorch runs {unbuilt}", stacklevel=1)
+        raise ConfigError(f"FUSEFIELD_BACKEND is {backend}, but there is no kernel for {missing}")

@@ -109,7 +109,10 @@ class CompiledKernel:
         gpu = device_for(next(iter(devices))) if len(devices) == 1 else None
         if gpu is None:
             found = " and ".join(sorted(map(str, devices))) or "nothing"
-            raise ValueError(f"{self._name} needs tensors on one NVIDIA GPU, but got {found}")
+            raise ValueError(
+                f"{self._name} needs tensors on one NVIDIA GPU of compute capability"
+                f" {OLDEST / 10} or newer, but got {found}"
+            )
         blocks = ceil_div(n_threads, block_size), 1
         launch = _UserLaunch(
             self._entry,

@@ -1,25 +1,14 @@
 #include "driver.h"
 
-#include <dlfcn.h>
+#include "system.h"
 
 namespace fusefield {
-namespace {
-
-template <typename Function>
-void bind(void* library, const char* name, Function*& function) {
-  function = reinterpret_cast<Function*>(dlsym(library, name));
-  if (!function) {
-    throw KernelError(std::string("the NVIDIA driver lacks ") + name +
-                      ": install one that supports CUDA 12 or newer");
-  }
-}
-
-}  // namespace
 
 Driver::Driver(const std::string& library) {
-  void* opened = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!opened) throw KernelError(std::string("cannot open the NVIDIA driver: ") + dlerror());
-#define BIND(name) bind(opened, #name, name)
+  void* opened = os::open_library(library);
+  if (!opened) throw KernelError("cannot open the NVIDIA driver: " + os::why_not_opened(library));
+#define BIND(name) \
+  if (!os::find(opened, #name, name) && !lacking_) lacking_ = #name
   BIND(cuInit);
   BIND(cuGetErrorName);
   BIND(cuGetErrorString);
@@ -28,13 +17,22 @@ Driver::Driver(const std::string& library) {
   BIND(cuDevicePrimaryCtxRetain);
   BIND(cuCtxGetCurrent);
   BIND(cuCtxSetCurrent);
+  require_all();
+  // A GPU that is too old for the kernels may have a driver without these, and needs none.
   BIND(cuModuleLoadData);
   BIND(cuModuleGetFunction);
+  BIND(cuFuncGetAttribute);
   BIND(cuFuncSetAttribute);
   BIND(cuLaunchKernelEx);
   BIND(cuTensorMapEncodeTiled);
 #undef BIND
   check(cuInit(0), "start", "the NVIDIA driver");
+}
+
+void Driver::require_all() const {
+  if (!lacking_) return;
+  throw KernelError(std::string("the NVIDIA driver lacks ") + lacking_ +
+                    ": install one that supports CUDA 12 or newer");
 }
 
 void Driver::check(Result result, const char* action, const std::string& subject) const {

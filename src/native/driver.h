@@ -22,7 +22,7 @@ enum DeviceAttribute : int {
   max_shared_memory_per_block_optin = 97,
 };
 
-enum FunctionAttribute : int { max_dynamic_shared_size_bytes = 8 };
+enum FunctionAttribute : int { static_shared_size_bytes = 1, max_dynamic_shared_size_bytes = 8 };
 
 enum LaunchAttributeId : int { programmatic_stream_serialization = 6 };
 
@@ -44,6 +44,9 @@ struct LaunchConfig {
 struct Driver {
   explicit Driver(const std::string& library);
 
+  // Throws if an entry point is missing. Only loading and launching kernels need all of them.
+  void require_all() const;
+
   // Throws the driver's own words, after "cannot <action> <subject>", unless `result` is success.
   void check(Result result, const char* action, const std::string& subject) const;
 
@@ -57,12 +60,16 @@ struct Driver {
   Result (*cuCtxSetCurrent)(Handle context);
   Result (*cuModuleLoadData)(Handle* module, const void* image);
   Result (*cuModuleGetFunction)(Handle* function, Handle module, const char* name);
+  Result (*cuFuncGetAttribute)(int* value, FunctionAttribute, Handle function);
   Result (*cuFuncSetAttribute)(Handle function, FunctionAttribute, int value);
   Result (*cuLaunchKernelEx)(const LaunchConfig*, Handle function, void** parameters, void** extra);
   Result (*cuTensorMapEncodeTiled)(void* map, int element_type, uint32_t rank, void* address,
                                    const uint64_t* shape, const uint64_t* strides,
                                    const uint32_t* box, const uint32_t* element_strides,
                                    int interleave, int swizzle, int l2_promotion, int fill);
+
+ private:
+  const char* lacking_ = nullptr;
 };
 
 }  // namespace fusefield

@@ -1,5 +1,7 @@
 #include "gpu.h"
 
+#include <algorithm>
+
 namespace fusefield {
 
 Gpu::Gpu(const std::string& driver_library, int index)
@@ -29,10 +31,15 @@ CurrentContext::~CurrentContext() {
 Kernel::Kernel(std::shared_ptr<Gpu> owner, const std::string& cubin, std::string entry)
     : gpu(std::move(owner)), name(std::move(entry)) {
   const Driver& driver = gpu->driver;
+  driver.require_all();
   const CurrentContext current(*gpu);
   Handle module = nullptr;
   driver.check(driver.cuModuleLoadData(&module, cubin.data()), "load kernel", name);
   driver.check(driver.cuModuleGetFunction(&function, module, name.c_str()), "load kernel", name);
+  driver.check(driver.cuFuncGetAttribute(&static_shared_bytes_, static_shared_size_bytes, function),
+               "query kernel", name);
+  const int without_asking = 48 * 1024;  // static and dynamic shared memory together
+  allowed_shared_bytes_ = std::max(without_asking - static_shared_bytes_, 0);
 }
 
 void Kernel::allow_shared_bytes(unsigned n_bytes) {
@@ -41,7 +48,9 @@ void Kernel::allow_shared_bytes(unsigned n_bytes) {
   const Driver& driver = gpu->driver;
   const CurrentContext current(*gpu);
   driver.check(driver.cuFuncSetAttribute(function, max_dynamic_shared_size_bytes, int(n_bytes)),
-               "reserve shared memory for kernel", name);
+               "reserve",
+               std::to_string(n_bytes) + " bytes of shared memory for kernel " + name +
+                   ", which declares " + std::to_string(static_shared_bytes_) + " more");
   allowed_shared_bytes_ = n_bytes;
 }
 

@@ -46,7 +46,8 @@ class Kernel {
 
  private:
   std::mutex mutex_;
-  unsigned allowed_shared_bytes_ = 48 * 1024;  // what a kernel gets without asking
+  int static_shared_bytes_ = 0;
+  unsigned allowed_shared_bytes_ = 0;  // of dynamic shared memory
 };
 
 }  // namespace fusefield

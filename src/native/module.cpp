@@ -2,11 +2,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <cstdlib>
-
 #include "cpu/bindings.h"
 #include "pcg32.h"
 #include "plan.h"
+#include "system.h"
 
 namespace py = pybind11;
 
@@ -51,7 +50,7 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(translate_error);
 
   // Programs may change the environment at any time, and os.environ is slow to say "not set".
-  module.def("getenv", [](const char* name) -> const char* { return std::getenv(name); });
+  module.def("getenv", os::environment_variable);
 
   module.def("draw_uniform",
              [](uintptr_t address, size_t count, uint64_t seed, uint64_t first, uint64_t stride) {

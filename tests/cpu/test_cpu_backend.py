@@ -1,9 +1,11 @@
 """When the CPU back end is chosen, and how it behaves among threads and processes."""
 
 import multiprocessing
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,14 +48,26 @@ def test_it_serves_float32_and_leaves_other_precisions_to_the_reference(monkeypa
         network()(random(4, 2))
 
 
-def test_without_blas_networks_say_that_the_reference_runs_them(monkeypatch):
-    monkeypatch.setattr(backend, "has_blas", lambda: False)
-    assert fusefield.Encoding(2, grid()).cpu().backend == "cpu"
-    with pytest.warns(UserWarning, match="exports no BLAS"):
-        assert network().backend == "reference"
-    monkeypatch.setenv("FUSEFIELD_BACKEND", "cpu")
-    with pytest.raises(fusefield.ConfigError, match="exports no BLAS"):
-        network()(random(4, 2))
+WITHOUT_BLAS = """
+import sys, pytest
+from fusefield._native import borrow_from
+
+assert not borrow_from("no such library")  # only the first search counts
+sys.exit(pytest.main(sys.argv[1:]))
+"""
+
+
+def test_networks_are_right_without_pytorchs_blas(tmp_path):
+    tests = Path(__file__).with_name("test_cpu_kernels.py")
+    options = [
+        "-q",
+        "-k",
+        "network_shapes or each_gradient or chunks",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={tmp_path}",
+    ]
+    subprocess.run([sys.executable, "-c", WITHOUT_BLAS, tests, *options], check=True)
 
 
 @pytest.mark.parametrize(("forced", "unused"), [("", "reference"), ("reference", "native")])

@@ -1,4 +1,4 @@
-// Stands in for libcuda.so.1, and writes what it is asked to do into `calls`, a line for each.
+// Stands in for NVIDIA's driver, and writes what it is asked to do into `calls`, a line for each.
 // Where cuda.h is installed it is used, which holds the launcher's declarations to NVIDIA's.
 #include <stdint.h>
 #include <stdio.h>
@@ -12,6 +12,7 @@ typedef int CUtensorMapDataType, CUtensorMapInterleave, CUtensorMapSwizzle, CUte
     CUtensorMapFloatOOBfill;
 typedef void CUtensorMap, *CUcontext, *CUmodule, *CUfunction;
 enum {
+  CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES = 1,
   CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
   CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
   CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
@@ -33,8 +34,12 @@ typedef struct {
 } CUlaunchConfig;
 #endif
 
+#ifndef RELEASE
+#define RELEASE 12040
+#endif
+
 // Set by tests.
-int capability = 90, shared_bytes = 227 * 1024, load_result, launch_result;
+int capability = 90, shared_bytes = 227 * 1024, static_shared_bytes, load_result, launch_result;
 
 char calls[1 << 20];
 static int n_written;
@@ -48,6 +53,11 @@ static __thread CUcontext current;
   } while (0)
 
 CUresult cuInit(unsigned flags) { return 0; }
+
+CUresult cuDriverGetVersion(int* version) {
+  *version = RELEASE;
+  return 0;
+}
 
 CUresult cuGetErrorName(CUresult result, const char** name) {
   *name = "CUDA_ERROR_FAKE";
@@ -89,7 +99,7 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  RECORD("load context=%ld image=%.3s\n", (long)current, (const char*)image + 1);
+  RECORD("load context=%lld image=%.3s\n", (long long)current, (const char*)image + 1);
   return load_result;
 }
 
@@ -98,10 +108,18 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   return 0;
 }
 
-CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-  RECORD("allow context=%ld shared=%d\n", (long)current, value);
-  return attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
+  *value = static_shared_bytes;
+  return attribute != CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES;
 }
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  RECORD("allow context=%lld shared=%d\n", (long long)current, value);
+  return attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ||
+         static_shared_bytes + value > shared_bytes;
+}
+
+#if RELEASE >= 12000
 
 // The map is the address and the number of rows, both negated.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, uint32_t rank,
@@ -109,9 +127,9 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, uint
                                 const uint32_t* box, const uint32_t* element_strides,
                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
-  RECORD("map type=%d shape=%ld,%ld stride=%ld box=%u,%u\n", type, (long)shape[0], (long)shape[1],
-         (long)strides[0], box[0], box[1]);
-  const long words[] = {-(long)address, -(long)shape[1]};
+  RECORD("map type=%d shape=%lld,%lld stride=%lld box=%u,%u\n", type, (long long)shape[0],
+         (long long)shape[1], (long long)strides[0], box[0], box[1]);
+  const long long words[] = {-(long long)address, -(long long)shape[1]};
   memcpy(map, words, sizeof words);
   return (uintptr_t)map % 64 || (uintptr_t)address % 16;
 }
@@ -119,15 +137,17 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, uint
 // Every kernel is taken to have two 64-bit arguments.
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** parameters,
                           void** extra) {
-  const long* arguments = parameters[0];
+  const long long* arguments = parameters[0];
   const int overlap = c->numAttrs == 1 &&
                       c->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
                       c->attrs->value.programmaticStreamSerializationAllowed == 1;
   RECORD(
-      "launch kernel=%s context=%ld stream=%ld blocks=%u,%u,%u threads=%u,%u,%u shared=%u "
-      "overlap=%d arguments=%ld,%ld\n",
-      (char*)function, (long)current, (long)c->hStream, c->gridDimX, c->gridDimY, c->gridDimZ,
-      c->blockDimX, c->blockDimY, c->blockDimZ, c->sharedMemBytes, overlap, arguments[0],
-      arguments[1]);
+      "launch kernel=%s context=%lld stream=%lld blocks=%u,%u,%u threads=%u,%u,%u shared=%u "
+      "overlap=%d arguments=%lld,%lld\n",
+      (char*)function, (long long)current, (long long)c->hStream, c->gridDimX, c->gridDimY,
+      c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ, c->sharedMemBytes, overlap,
+      arguments[0], arguments[1]);
   return launch_result;
 }
+
+#endif

@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import os
+import shutil
 import subprocess
 import sys
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +14,18 @@ from pathlib import Path
 import pytest
 import torch
 
+from comparing import grid, mlp
+from fusefield import backend
 from fusefield.base import torch_internals
-from fusefield.cuda import device, nvrtc
+from fusefield.cuda import device, nvrtc, nvrtc_library
 from fusefield.cuda.device import Device, device_for
 from fusefield.cuda.launch import Int64, Launch, Limits, Slot
 from fusefield.cuda.layered.tensor_map import tensor_map
-from fusefield.errors import KernelError
+from fusefield.errors import ConfigError, KernelError
+from fusefield.specs.model import parse_network_model
 
 LAUNCH = Launch("primitives", "Unpack", (7, 3), 64, {"in": Slot(1) + 16, "out": Slot(0) + -4}, 256)
+SPEC = parse_network_model(3, 3, grid(), mlp())
 CONTEXT_OF_GPU = (100, 101)
 STREAM_OF_GPU = (2**40, 2**40 + 1)
 
@@ -38,20 +45,28 @@ class FakeDriver:
 
     @property
     def context(self):
-        context = ctypes.c_long()
+        context = ctypes.c_int64()
         self._library.cuCtxGetCurrent(ctypes.byref(context))
         return context.value
 
     @context.setter
     def context(self, context):
-        self._library.cuCtxSetCurrent(ctypes.c_long(context))
+        self._library.cuCtxSetCurrent(ctypes.c_int64(context))
+
+
+def build_driver(path, release):
+    if folder := os.environ.get("FAKE_DRIVERS"):  # .ci/windows builds them, as Wine has no gcc
+        path = path.with_name(f"{uuid.uuid4().hex}.dll")
+        return shutil.copy(Path(folder, f"{release}.dll"), path)
+    source = Path(__file__).with_name("fake_driver.c")
+    flags = ["-shared", "-fPIC", "-I/usr/local/cuda/include", f"-DRELEASE={release}"]
+    subprocess.run(["gcc", *flags, source, "-o", path], check=True)
+    return path
 
 
 @pytest.fixture
-def driver(tmp_path, monkeypatch, test_kernels):
-    source, path = Path(__file__).with_name("fake_driver.c"), tmp_path / "driver.so"
-    command = ["gcc", "-shared", "-fPIC", "-I/usr/local/cuda/include", source, "-o", path]
-    subprocess.run(command, check=True)
+def driver(request, tmp_path, monkeypatch, test_kernels):
+    path = build_driver(tmp_path / "driver.so", release=getattr(request, "param", 12040))
     monkeypatch.setattr(device, "_DRIVER_LIBRARY", str(path))
     monkeypatch.setattr(device, "_devices", {})
     monkeypatch.setattr(torch_internals, "current_stream", STREAM_OF_GPU.__getitem__)
@@ -143,6 +158,17 @@ def test_a_kernel_loads_once_and_its_shared_memory_limit_only_rises(driver):
         gpu.plan([replace(LAUNCH, shared_bytes=n_bytes)] * 2)
     assert len(driver.calls("load")) == 1
     assert driver.calls("allow") == [{"context": "100", "shared": n} for n in ("100000", "200000")]
+
+
+def test_static_shared_memory_counts_towards_what_must_be_asked_for(driver):
+    driver.set(static_shared_bytes=32 * 1024)
+    gpu = Device(0)
+    gpu.plan([replace(LAUNCH, shared_bytes=16 * 1024)])
+    assert driver.calls("allow") == []
+    gpu.plan([replace(LAUNCH, shared_bytes=16 * 1024 + 1)])
+    assert driver.calls("allow") == [{"context": "100", "shared": "16385"}]
+    with pytest.raises(KernelError, match="200000 bytes of shared memory.*declares 32768 more"):
+        gpu.plan([replace(LAUNCH, shared_bytes=200_000)])
 
 
 def test_a_preloaded_kernel_is_ready_for_its_plan(driver):
@@ -239,15 +265,53 @@ def test_each_gpu_has_one_device(driver, monkeypatch):
         device_for(torch.device("cuda", 2))
 
 
-def test_an_old_gpu_is_pointed_to_the_reference(driver):
-    driver.set(capability=70)
-    with pytest.raises(KernelError, match="capability 7.0.*FUSEFIELD_BACKEND=reference"):
-        Device(0)
+@pytest.mark.parametrize(("driver", "capability"), [(12040, 70), (11040, 61)], indirect=["driver"])
+def test_an_old_gpu_is_left_to_the_reference_with_one_warning(driver, capability, monkeypatch):
+    driver.set(capability=capability)
+    monkeypatch.delenv("FUSEFIELD_BACKEND", raising=False)
+    gpu, operation = torch.device("cuda", 0), backend.Implementations(min, max)
+    with pytest.warns(UserWarning, match=f"capability {capability / 10}.*plain PyTorch") as caught:
+        for dtype in (torch.float16, torch.float32):
+            assert backend.choose_kernels(SPEC, dtype, gpu) is None
+            assert backend.choose(operation, gpu, dtype) is operation.reference
+        assert backend.choose_quantized_kernels(SPEC, torch.int8, gpu) is None
+    assert len(caught) == 1
+    monkeypatch.setenv("FUSEFIELD_BACKEND", "cuda")
+    with pytest.raises(ConfigError, match="no kernels for cuda:0"):
+        backend.choose_kernels(SPEC, torch.float16, gpu)
+
+
+@pytest.mark.parametrize("driver", [11040], indirect=True)
+def test_an_old_driver_under_a_new_gpu_is_named(driver):
+    assert device.driver_release() == (11, 4)
+    with pytest.raises(KernelError, match="lacks cuLaunchKernelEx: install one .* CUDA 12"):
+        Device(0).plan([LAUNCH])
+    assert driver.calls("load") == []
+
+
+def test_float8_on_ada_falls_back_where_nvrtc_cannot_compile_it(driver, monkeypatch):
+    driver.set(capability=89)
+    monkeypatch.delenv("FUSEFIELD_BACKEND", raising=False)
+    monkeypatch.setattr(backend, "QuantizedKernels", lambda *_: "kernels")
+
+    def choice(dtype, release):
+        monkeypatch.setattr(nvrtc_library, "release", lambda: release)
+        return backend.choose_quantized_kernels(SPEC, dtype, torch.device("cuda", 0))
+
+    assert choice(torch.float8_e4m3fn, (12, 4)) == choice(torch.int8, (12, 3)) == "kernels"
+    with pytest.warns(UserWarning, match="plain PyTorch runs float8.*NVRTC 12.3.*CUDA 12.4"):
+        assert choice(torch.float8_e4m3fn, (12, 3)) is None
+    monkeypatch.setenv("FUSEFIELD_BACKEND", "cuda")
+    with pytest.raises(ConfigError, match="no kernel for float8.*NVRTC 12.1"):
+        choice(torch.float8_e4m3fn, (12, 1))
 
 
 @pytest.mark.parametrize(
     ("library", "message"),
-    [("libabsent.so", "cannot open the NVIDIA driver: libabsent"), ("libm.so.6", "lacks cuInit")],
+    [
+        ("libabsent.so", "cannot open the NVIDIA driver: libabsent"),
+        ("kernel32.dll" if sys.platform == "win32" else "libm.so.6", "lacks cuInit"),
+    ],
 )
 def test_an_unusable_driver_is_an_error(monkeypatch, library, message):
     monkeypatch.setattr(device, "_DRIVER_LIBRARY", library)
@@ -255,6 +319,7 @@ def test_an_unusable_driver_is_an_error(monkeypatch, library, message):
         Device(0)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_importing_loads_no_cuda_library_and_starts_no_gpu():
     script = """
 import torch

@@ -1,12 +1,11 @@
-"""Finding NVRTC, compiling with it, and what the cache's keys depend on."""
+"""Compiling with NVRTC, and what the cache's keys depend on."""
 
 import concurrent.futures.thread
 import locale
 import os
-import sys
+import shutil
 
 import pytest
-import torch
 
 from fusefield.cuda import cutlass, headers, nvrtc, nvrtc_library
 from fusefield.errors import KernelError
@@ -93,15 +92,25 @@ def test_a_gpu_too_new_for_nvrtc_says_what_to_install():
         nvrtc.compile_cubin("", 990, 990)
 
 
+@pytest.mark.parametrize(("sm", "target"), [(103, 100), (121, 120)])
+def test_a_gpu_that_nvrtc_does_not_know_gets_its_familys_code(include_dir, monkeypatch, sm, target):
+    if nvrtc_library.release() < (12, 8):
+        pytest.skip("the NVRTC of this PyTorch is older than this family")
+    monkeypatch.setattr(nvrtc, "_supported_by", lambda _: [75, 90, 100, 101, 120])  # as 12.8 does
+    assert f"'sm_{target}'" in nvrtc.ptxas_report(SOURCE, sm, sm)
+    with pytest.raises(KernelError, match="capability 11.0: install a PyTorch built for CUDA 13.0"):
+        nvrtc.compile_cubin(SOURCE, 110, 110)
+
+
 def test_an_nvrtc_too_old_for_the_kernels_says_what_to_install(monkeypatch):
     monkeypatch.setattr(nvrtc_library, "version_of", lambda _: (12, 0))
     with pytest.raises(KernelError, match="release 12.0, but the kernels need 12.1: run `pip"):
         nvrtc_library.load.__wrapped__()
 
 
-@pytest.mark.parametrize("name", ["chez Zoé", os.fsdecode(b"not UTF-8 \xe9")])
+@pytest.mark.parametrize("name", ["chez Zoé", "张伟" if os.name == "nt" else "not UTF-8 \udce9"])
 def test_cutlass_is_found_under_any_path(tmp_path, monkeypatch, name):
-    (tmp_path / name).symlink_to(cutlass.THIRD_PARTY_DIR)
+    shutil.copytree(cutlass.THIRD_PARTY_DIR, tmp_path / name)
     monkeypatch.setattr(cutlass, "THIRD_PARTY_DIR", tmp_path / name)
     source = "#include <cutlass/detail/helper_macros.hpp>\nCUTLASS_DEVICE void nothing() {}"
     assert nvrtc.compile_cubin(source, 80, 80).startswith(b"\x7fELF")
@@ -116,60 +125,3 @@ def test_cudas_own_headers_need_no_cutlass(tmp_path, monkeypatch):
 def test_a_thread_that_outlives_the_main_one_can_compile(include_dir, monkeypatch):
     monkeypatch.setattr(concurrent.futures.thread, "_shutdown", True)
     assert nvrtc.cached_cubins([SOURCE], 80, 80) == [nvrtc.compile_cubin(SOURCE, 80, 80)]
-
-
-@pytest.fixture
-def site_packages(tmp_path, monkeypatch):
-    """Makes an empty directory the only place where NVRTC can be found."""
-    monkeypatch.setattr(torch, "__file__", str(tmp_path / "torch" / "__init__.py"))
-    monkeypatch.setattr(sys, "path", [])
-    monkeypatch.setattr(sys, "prefix", str(tmp_path))
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
-    for name in ("path", "load"):
-        monkeypatch.setattr(nvrtc_library, name, getattr(nvrtc_library, name).__wrapped__)
-    return tmp_path
-
-
-def install(site_packages, *names):
-    for name in names:
-        (site_packages / name).parent.mkdir(parents=True, exist_ok=True)
-        (site_packages / name).touch()
-
-
-CUDA_12 = "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"
-CUDA_13 = "nvidia/cu13/lib/libnvrtc.so.13"
-TOOLKIT_12 = "lib64/libnvrtc.so.12"
-
-
-@pytest.mark.parametrize(
-    ("cuda", "installed", "chosen"),
-    [
-        ("12.8", [CUDA_12, CUDA_13, TOOLKIT_12], CUDA_12),
-        ("13.0", [CUDA_12, CUDA_13], CUDA_13),
-        ("12.8", [CUDA_13, TOOLKIT_12], TOOLKIT_12),
-        ("11.8", ["nvidia/cuda_nvrtc/lib/libnvrtc.so.11.2", CUDA_12], CUDA_12),
-        (None, [CUDA_12, CUDA_13], CUDA_13),
-        (None, [CUDA_12], CUDA_12),
-    ],
-)
-def test_nvrtc_follows_pytorch(site_packages, monkeypatch, cuda, installed, chosen):
-    monkeypatch.setattr(torch.version, "cuda", cuda)
-    install(site_packages, *installed)
-    assert nvrtc_library.path() == site_packages / chosen
-
-
-@pytest.mark.parametrize(
-    ("cuda", "installed", "message"),
-    [
-        ("12.8", [CUDA_13], "cannot find NVRTC.*pip install .*nvidia-cuda-nvrtc-cu12"),
-        ("11.8", [], "cannot find NVRTC.*pip install .*nvidia-cuda-nvrtc-cu12"),
-        ("13.0", [], "cannot find NVRTC.*pip install .*nvidia-cuda-nvrtc==13"),
-        ("13.0", [CUDA_13], "cannot load NVRTC.*libnvrtc.so.13.*pip install"),
-    ],
-)
-def test_a_missing_nvrtc_says_what_to_install(site_packages, monkeypatch, cuda, installed, message):
-    monkeypatch.setattr(torch.version, "cuda", cuda)
-    install(site_packages, *installed)
-    with pytest.raises(KernelError, match=message):
-        nvrtc.compile_cubin("", 80, 80)

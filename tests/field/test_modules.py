@@ -9,7 +9,6 @@ from torch.autograd import forward_ad
 
 import fusefield
 from comparing import NETWORK_TOLERANCE, assert_close, build, grid, mlp, random
-from fusefield.cuda import cutlass
 from fusefield.reference.model import evaluate
 
 
@@ -196,16 +195,6 @@ def test_bad_calls_name_their_cause():
         network(torch.rand(4, 2))
     with pytest.raises(ValueError, match=r"torch\.int8"):
         fusefield.Network(2, 3, mlp(), dtype=torch.int8)
-
-
-def test_a_build_without_cutlass_says_so(any_gpu, monkeypatch, tmp_path):
-    monkeypatch.setattr(cutlass, "THIRD_PARTY_DIR", tmp_path)
-    network = fusefield.Network(2, 3, mlp(512), dtype=torch.float16).to(any_gpu.device)
-    with pytest.warns(UserWarning, match="built without CUTLASS"):
-        assert network.backend == "reference"
-    monkeypatch.setenv("FUSEFIELD_BACKEND", "cuda")
-    with pytest.raises(fusefield.ConfigError, match="built without CUTLASS"):
-        network(random(any_gpu, 4, 2))
 
 
 def test_forcing_kernels_never_falls_back(any_gpu, monkeypatch):

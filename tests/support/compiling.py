@@ -9,10 +9,11 @@ from fusefield.cuda.architectures import limits_of, require_fit
 from fusefield.cuda.launch import Launch, Limits
 
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
+TRAP = b"__assertfail"  # what CUTLASS calls in place of an instruction that NVRTC lacks
 
 
 def assert_compiles(make_launches: Callable[[Limits], Sequence[Launch]], arch: int) -> None:
-    if arch >= 100 and nvrtc_library.version_of(nvrtc_library.load()) < (12, 8):
+    if arch >= 100 and nvrtc_library.release() < (12, 8):
         pytest.skip("the NVRTC of this PyTorch is older than this GPU")
     limits = limits_of(arch, n_multiprocessors=108)
     launches = make_launches(limits)
@@ -23,3 +24,4 @@ def assert_compiles(make_launches: Callable[[Limits], Sequence[Launch]], arch: i
     cubins = nvrtc.cached_cubins(list(entry_names), arch, arch)
     for name, cubin in zip(entry_names.values(), cubins, strict=True):
         assert f".text.{name}\0".encode() in cubin, f"the cubin has no kernel {name}"
+        assert TRAP not in cubin, f"{name} would trap"

@@ -264,7 +264,7 @@ def test_exr_channels_are_put_in_order_and_others_are_pointed_out():
 def test_exr_without_its_package_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "OpenEXR", None)
     Path("a.exr").write_bytes(b"v/1\x01")
-    with pytest.raises(TaskError, match="pip install OpenEXR"):
+    with pytest.raises(TaskError, match=r'pip install "fusefield\[exr\]"'):
         read("a.exr")
 
 

@@ -100,5 +100,5 @@ def test_a_table_beyond_the_limit_needs_a_file_of_its_size_and_memory(monkeypatc
     assert_refused("a.npz", "100000x1 values in only")
     np.savez("a.npz", inputs=zeros, targets=zeros)
     assert len(read_data(Path("a.npz")).inputs) == 10**5
-    monkeypatch.setattr("os.sysconf", lambda _: 100)
+    monkeypatch.setattr("fusefield.tasks.readers.limits.memory_bytes", lambda: 10_000)
     assert_refused("a.npz", "800,000 bytes do not fit in memory")

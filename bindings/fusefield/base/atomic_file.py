@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
 import shutil
 import stat
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+
+from fusefield.base.system import locking, sync
 
 _DRAFT, _LOCK, _WAS_LOCKED = "draft", "lock", "was-locked"
 
@@ -30,13 +31,13 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
                 code = errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL
                 raise OSError(code, "It exists, and is not a regular file")
             yield draft
-            _sync(draft)
+            sync(draft)
             # Some mounts have no permissions, and some cannot sync a folder.
             with contextlib.suppress(OSError):
                 draft.chmod(stat.S_IMODE(mode))
             draft.replace(target)
         with contextlib.suppress(OSError):
-            _sync(target.parent)
+            sync(target.parent)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from None
 
@@ -50,9 +51,10 @@ def _draft_of(target: Path) -> Iterator[Path]:
     folder = target.parent / f"{prefix}{os.urandom(8).hex()}.partial"
     folder.mkdir()
     try:
-        with (folder / _LOCK).open("wb") as lock:
+        (folder / _LOCK).touch()
+        with contextlib.ExitStack() as held:
             with contextlib.suppress(OSError):  # without locks, nothing counts as abandoned
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                held.enter_context(locking(folder / _LOCK))
                 (folder / _WAS_LOCKED).touch()
             (folder / _DRAFT).touch()
             yield folder / _DRAFT
@@ -64,14 +66,6 @@ def _remove_if_abandoned(folder: Path) -> None:
     """A process loses its locks when it is killed."""
     with contextlib.suppress(OSError):
         if (folder / _WAS_LOCKED).exists():
-            with (folder / _LOCK).open("r+b") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with locking(folder / _LOCK):
+                pass
             shutil.rmtree(folder)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -10,6 +10,7 @@ from fusefield.base.torch_internals import EXTENSION_FILE
 
 @functools.cache
 def has_blas() -> bool:
+    """Without it, the native code multiplies matrices with loops of its own."""
     return borrow_from(EXTENSION_FILE)
 
 

@@ -13,10 +13,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_chosen_by_program: list[Path | None] = []
+
+
+def set_directory(path: Path | None) -> None:
+    """Overrides the environment. With None, nothing is kept."""
+    _chosen_by_program[:] = [path]
 
 
 def directory() -> Path | None:
     """Where entries are kept, or None for a user who has no home."""
+    if _chosen_by_program:
+        return _chosen_by_program[0]
     if chosen := os.environ.get("FUSEFIELD_CACHE_DIR"):
         return Path(chosen)
     xdg = Path(os.environ.get("XDG_CACHE_HOME", ""))

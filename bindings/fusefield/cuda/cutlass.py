@@ -13,11 +13,6 @@ def is_used_by(sources: Iterable[str]) -> bool:
     return any("#include <cut" in source for source in sources)  # cute/ or cutlass/
 
 
-def is_bundled() -> bool:
-    """False after a build that could not get NVIDIA's wheels."""
-    return (THIRD_PARTY_DIR / "fingerprint").is_file()
-
-
 @functools.cache
 def fingerprint() -> str:
     """Stands for the bundled headers in cache keys, so that a hit reads none of them."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,14 +14,19 @@ import torch
 from fusefield._native import Gpu, Kernel, Plan
 from fusefield._native import Launch as PreparedLaunch
 from fusefield.base import torch_internals
-from fusefield.cuda import nvrtc
+from fusefield.base.system import CUDA_FILES
+from fusefield.cuda import nvrtc, nvrtc_library
 from fusefield.cuda.architectures import OLDEST, PORTABLE, limits_of, require_fit
 from fusefield.cuda.launch import Launch, Limits
 from fusefield.errors import KernelError
 
-__all__ = ["Device", "Plan", "device_for"]
+__all__ = ["Device", "Plan", "device_for", "driver_release"]
 
-_DRIVER_LIBRARY = "libcuda.so.1"
+_DRIVER_LIBRARY = CUDA_FILES.driver
+
+
+class _OldGpuError(KernelError):
+    pass
 
 
 class Device:
@@ -30,9 +37,9 @@ class Device:
         self._gpu = Gpu(_DRIVER_LIBRARY, index)
         self._sm = self._gpu.compute_capability
         if self._sm < OLDEST:
-            raise KernelError(
-                f"cuda:{index} has compute capability {self._sm / 10}, but the kernels need "
-                f"{OLDEST / 10} or newer. Set FUSEFIELD_BACKEND=reference to run on plain PyTorch."
+            raise _OldGpuError(
+                f"cuda:{index} has compute capability {self._sm / 10}, and the kernels need "
+                f"{OLDEST / 10} or newer"
             )
         self.limits = _limits(self._gpu, arch)
         self._kernels: dict[str, Kernel] = {}
@@ -123,7 +130,7 @@ _devices: dict[torch.device, Device | None] = {}
 
 
 def device_for(device: torch.device) -> Device | None:
-    """The one `Device` behind a PyTorch device, or None if that is no NVIDIA GPU."""
+    """The one `Device` behind a PyTorch device, or None if no kernel runs there."""
     try:
         return _devices[device]
     except KeyError:
@@ -132,4 +139,19 @@ def device_for(device: torch.device) -> Device | None:
         return _devices.setdefault(device, None)
     if device.index is None:
         return device_for(torch.device("cuda", torch.cuda.current_device()))
-    return _devices.setdefault(device, Device(device.index, _forced_arch()))
+    try:
+        gpu = Device(device.index, _forced_arch())
+    except _OldGpuError as reason:
+        warnings.warn(f"{reason}, so plain PyTorch runs the models there, slowly", stacklevel=1)
+        gpu = None
+    return _devices.setdefault(device, gpu)
+
+
+def driver_release() -> nvrtc_library.Release | None:
+    """The newest CUDA release that NVIDIA's driver supports, if there is one. Starts no GPU."""
+    number = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL(_DRIVER_LIBRARY).cuDriverGetVersion(ctypes.byref(number))
+    except OSError:
+        return None
+    return None if failed else divmod(number.value // 10, 100)

@@ -5,20 +5,19 @@ source may use, which can be lower.
 """
 
 import ctypes
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from fusefield.base.system import keeping_thread_locale
+from fusefield.base.system import keeping_thread_locale, n_usable_cores
 from fusefield.cuda import cache, cutlass, nvrtc_library
 from fusefield.cuda.headers import headers_of, headers_of_each
 from fusefield.errors import KernelError
 
-# By compute capability, for the GPUs that came after the oldest NVRTC that serves.
-_FIRST_RELEASE = {100: "12.8", 103: "12.9", 110: "13.0", 120: "12.8", 121: "12.9"}
+# By major compute capability, for the GPUs that came after the oldest NVRTC that serves.
+_FIRST_RELEASE = {10: "12.8", 11: "13.0", 12: "12.8"}
 _CUDA_HEADER = re.compile(r"#\s*include\s*<cuda_")
 
 
@@ -46,7 +45,7 @@ def cached_cubins(sources: Sequence[str], sm: int, arch: int) -> list[bytes]:
         if (cubin := cache.find(_key(source, headers, sm, _options(arch)))) is not None
     }
     missing = [source for source in sources if source not in cubins]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(n_usable_cores()) as pool:
         try:
             compiled = pool.map(lambda source: cached_cubin(source, sm, arch), missing)
         except RuntimeError:  # a pool takes no work from a thread that outlives the main one
@@ -74,11 +73,10 @@ def _options(arch: int) -> list[str]:
 
 def _compile(source: str, headers: dict[str, str], sm: int, options: list[str]) -> _Compiled:
     nvrtc = nvrtc_library.load()
-    _require_support(nvrtc, sm)
-    target = "sm_90a" if sm == 90 else f"sm_{sm}"  # wgmma needs the suffix
+    target = _target(sm, _supported_by(nvrtc))
     options = [*options, f"--gpu-architecture={target}"]
     options += [f"--include-path={each}" for each in _include_path([source, *headers.values()])]
-    if nvrtc_library.version_of(nvrtc) >= (12, 9):
+    if nvrtc_library.release() >= (12, 9):
         options.append("--no-cache")  # its own cache would start the driver and duplicate ours
 
     program = ctypes.c_void_p()
@@ -103,22 +101,26 @@ def _include_path(texts: list[str]) -> list[Path]:
     return [nvrtc_library.runtime_headers()] if any(map(_CUDA_HEADER.search, texts)) else []
 
 
-def _require_support(nvrtc: ctypes.CDLL, sm: int) -> None:
+def _supported_by(nvrtc: ctypes.CDLL) -> list[int]:
     count = ctypes.c_int()
     _check(nvrtc, nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count)))
     supported = (ctypes.c_int * count.value)()
     _check(nvrtc, nvrtc.nvrtcGetSupportedArchs(supported))
-    if sm not in list(supported):
-        major, minor = nvrtc_library.version_of(nvrtc)
-        first = _FIRST_RELEASE.get(sm)
-        wanted = f"CUDA {first} or newer" if first else "a CUDA release that supports this GPU"
-        # Only a release with PyTorch's own major number would be picked up.
-        can_upgrade = not first or first.startswith(f"{major}.")
-        raise KernelError(
-            f"NVRTC {major}.{minor} at {nvrtc_library.path()} cannot compile for compute "
-            f"capability {sm / 10}: install a PyTorch built for {wanted}"
-            + (f", or {nvrtc_library.how_to_install()}" if can_upgrade else "")
-        )
+    return list(supported)
+
+
+def _target(sm: int, supported: list[int]) -> str:
+    if sm in supported:
+        return "sm_90a" if sm == 90 else f"sm_{sm}"  # wgmma needs the suffix
+    # A cubin also runs on the later members of its family, which NVRTC may be too old to know.
+    if sm >= 100 and (eldest := sm // 10 * 10) in supported:
+        return f"sm_{eldest}"
+    first = _FIRST_RELEASE.get(sm // 10)
+    wanted = f"CUDA {first} or newer" if first else "a CUDA release that supports this GPU"
+    raise KernelError(
+        f"NVRTC {nvrtc_library.dotted(nvrtc_library.release())} at {nvrtc_library.path()} cannot"
+        f" compile for compute capability {sm / 10}: install a PyTorch built for {wanted}"
+    )
 
 
 def _output(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, name: str) -> bytes:

@@ -10,21 +10,26 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from fusefield.base.system import HAS_CUDA
 from fusefield.base.tracing import HAS_OPERATORS
 from fusefield.cuda import cache, cutlass, nvrtc, nvrtc_library
 from fusefield.cuda.architectures import OLDEST
+from fusefield.cuda.device import driver_release
 from fusefield.cuda.updates.loss import loss_launches
 from fusefield.errors import KernelError
 from fusefield.modules import NetworkWithInputEncoding
 from fusefield.reference.model import evaluate
 from fusefield.specs.loss import parse_loss
+from fusefield.tasks import installation
+from fusefield.tasks.errors import TaskError
 
 _TOLERANCE = 5e-3
 _ENCODING = {"otype": "HashGrid", "n_levels": 4, "log2_hashmap_size": 10, "base_resolution": 4}
 _NETWORK = {"n_neurons": 32, "n_hidden_layers": 1, "activation": "Tanh"}
-_DRIVER_FILE = Path("/proc/driver/nvidia/version")
+_CUTLASS_SOURCE = '#include "fusefield/gemm/warp_product.cuh"'
 
 _Check = tuple[str, Callable[[], str]]
 
@@ -46,11 +51,16 @@ def main() -> int:
 
 def _checks() -> Iterator[_Check]:
     n_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    is_needed = n_gpus > 0 and not torch.version.hip
+    is_needed = not torch.version.hip and any(
+        torch.cuda.get_device_capability(index) >= divmod(OLDEST, 10) for index in range(n_gpus)
+    )
     yield "Fusefield", _fusefield
+    yield "Files", installation.check_files
+    yield "tinycudann", installation.check_tinycudann
     yield "PyTorch", _pytorch
+    yield "NumPy", _numpy
     yield "Settings", _settings
-    yield "Driver", partial(_driver, n_gpus)
+    yield "Driver", partial(_driver, n_gpus, is_needed)
     yield "NVRTC", partial(_nvrtc, is_needed)
     yield "CUTLASS", partial(_cutlass, is_needed)
     yield "Kernel cache", _cache
@@ -64,8 +74,8 @@ def _fusefield() -> str:
         release = metadata.version("fusefield")
     except metadata.PackageNotFoundError:
         release = "not installed,"
-    python = f"Python {platform.python_version()} on {platform.machine()}"
-    return f"{release} in {Path(__file__).parent}, {python}"
+    python = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    return f"{release} in {Path(__file__).parents[1]}, {python}"
 
 
 def _pytorch() -> str:
@@ -74,17 +84,29 @@ def _pytorch() -> str:
     return f"{torch.__version__}, built {build}{limit}"
 
 
+def _numpy() -> str:
+    try:
+        torch.from_numpy(np.zeros(1))
+    except RuntimeError:
+        raise TaskError(
+            f'this PyTorch cannot use NumPy {np.__version__}: run `pip install "numpy<2"`'
+        ) from None
+    return np.__version__
+
+
 def _settings() -> str:
     ours = ("FUSEFIELD_", "CUDA_VISIBLE_DEVICES")
     names = sorted(name for name in os.environ if name.startswith(ours))
     return ", ".join(f"{name}={os.environ[name]!r}" for name in names) or "none"
 
 
-def _driver(n_gpus: int) -> str:
-    try:
-        driver = " ".join(_DRIVER_FILE.read_text(errors="replace").partition("\n")[0].split())
-    except OSError:
-        return "of an unknown release" if n_gpus else "none of NVIDIA's, so the CPU does the work"
+def _driver(n_gpus: int, is_needed: bool) -> str:
+    release = driver_release()
+    if release is None:
+        return "none of NVIDIA's" + ("" if n_gpus else ", so the CPU does the work")
+    driver = f"for CUDA {nvrtc_library.dotted(release)}"
+    if is_needed and release < (12, 0):
+        raise KernelError(f"it is {driver}, but the kernels need one for CUDA 12 or newer")
     if n_gpus:
         return driver
     if not torch.version.cuda:
@@ -99,18 +121,23 @@ def _nvrtc(is_needed: bool) -> str:
         if is_needed:
             raise
         return "not found, and not needed without an NVIDIA GPU"
-    major, minor = nvrtc_library.version_of(nvrtc_library.load())
     launch = loss_launches(parse_loss({"otype": "L2"}), torch.float32, 1)[0]
     nvrtc.compile_cubin(launch.source, OLDEST, OLDEST)  # past the cache, which would hide a fault
-    return f"{major}.{minor} at {path}; it compiles a kernel"
+    return f"{nvrtc_library.dotted(nvrtc_library.release())} at {path}; it compiles a kernel"
 
 
 def _cutlass(is_needed: bool) -> str:
-    if not cutlass.is_bundled():
-        return "not bundled, so wide and float32 networks run on plain PyTorch on a GPU"
-    if is_needed:
-        cutlass.include_directories()
-    return "bundled"
+    if not HAS_CUDA:
+        return "not needed on this system"
+    cutlass.fingerprint()
+    try:
+        headers = nvrtc_library.runtime_headers()
+    except KernelError:
+        if is_needed:
+            raise
+        return "bundled; CUDA's own headers are not found, and not needed without an NVIDIA GPU"
+    nvrtc.compile_cubin(_CUTLASS_SOURCE, OLDEST, OLDEST)
+    return f"bundled; it compiles with CUDA's headers in {headers}"
 
 
 def _cache() -> str:

@@ -1,15 +1,14 @@
 """The folder that receives a run's results, and what happens to results that are there."""
 
-import errno
-import fcntl
 import itertools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
+from fusefield.base.system import locking
 from fusefield.tasks.errors import TaskError
 from fusefield.tasks.messages import tell
 
@@ -77,16 +76,14 @@ def claiming(folder: Path) -> Iterator[None]:
     with explaining_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with ExitStack() as held:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # any other error is a file system without locks
-            if error.errno == errno.EWOULDBLOCK:
-                raise TaskError(f"another run is writing to {folder} now") from None
+            held.enter_context(locking(folder))
+        except BlockingIOError:
+            raise TaskError(f"another run is writing to {folder} now") from None
+        except OSError:  # a file system without locks
+            pass
         yield
-    finally:
-        os.close(descriptor)
 
 
 def clear(folder: Path) -> None:

@@ -10,12 +10,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from fusefield.base.system import STOPPING_SIGNALS
+
 # Launchers such as torchrun and timeout pass on a Ctrl-C that the process gets by itself too.
 _ECHO_SECONDS = 1
-_STOPPING_SIGNALS = (
-    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
-    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU),  # how batch systems say that time is up
-)
 
 
 class StopRequest:
@@ -44,7 +42,7 @@ def catching_signals(announce: bool) -> Iterator[StopRequest]:
     on_main_thread = threading.current_thread() is threading.main_thread()
     usual = {
         number: signal.signal(number, request.receive)
-        for number in _STOPPING_SIGNALS
+        for number in STOPPING_SIGNALS
         if on_main_thread and signal.getsignal(number) not in (signal.SIG_IGN, None)
     }
     try:

@@ -15,7 +15,8 @@ from fusefield.base.atomic_file import replacing
 from fusefield.tasks.data import MAX_IMAGE_CHANNELS, Array, Header
 from fusefield.tasks.errors import TaskError
 from fusefield.tasks.hole_map import HoleMap
-from fusefield.tasks.readers.radiance import EXR_CHANNELS, EXR_WINDOWS, import_openexr
+from fusefield.tasks.readers.extras import import_openexr
+from fusefield.tasks.readers.radiance import EXR_CHANNELS, EXR_WINDOWS
 from fusefield.tasks.readers.tiff_holes import NO_DATA_TAG
 
 PICTURE_SUFFIXES = (".png", ".exr")

@@ -1,8 +1,5 @@
 #include "borrowed.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
-
 #include <exception>
 #include <mutex>
 #include <thread>
@@ -11,6 +8,9 @@
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
+
+#include "../system.h"
+#include "product.h"
 
 namespace fusefield::cpu {
 namespace {
@@ -26,13 +26,7 @@ void (*run_on_openmp_team)(void (*)(void*), void*, unsigned, unsigned);
 
 // A forked child has none of that pool's threads, and would wait for them for ever.
 bool is_forked = false;
-[[maybe_unused]] const int watches_forks =
-    pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
-
-template <typename Function>
-void find(void* library, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(library, name));
-}
+[[maybe_unused]] const int watches_forks = os::call_in_forked_children([] { is_forked = true; });
 
 // Subnormal numbers take x86 a hundred times as long, and Adam's moments decay into them.
 class WorkerSettings {
@@ -91,10 +85,10 @@ void run_on_new_threads(Job& job, i64 n_threads) {
 bool borrow_from(const std::string& library) {
   static std::once_flag searched;
   std::call_once(searched, [&] {
-    if (void* handle = dlopen(library.c_str(), RTLD_LAZY | RTLD_NOLOAD)) {
-      find(handle, "sgemm_", sgemm);
-      find(handle, "MKL_Set_Num_Threads_Local", set_blas_threads_here);
-      find(handle, "GOMP_parallel", run_on_openmp_team);
+    if (void* handle = os::loaded_library(library)) {
+      os::find(handle, "sgemm_", sgemm);
+      os::find(handle, "MKL_Set_Num_Threads_Local", set_blas_threads_here);
+      os::find(handle, "GOMP_parallel", run_on_openmp_team);
     }
   });
   return sgemm != nullptr;
@@ -118,6 +112,7 @@ void for_each_task(int n_threads, i64 n_tasks, const std::function<void(i64)>& b
 }
 
 void multiply(const Matrix& a, const Matrix& b, const Matrix& product, bool accumulates) {
+  if (!sgemm) return multiply_without_blas(a, b, product, accumulates);
   if (product.is_row_major) {  // BLAS is column-major
     return multiply(b.transposed(), a.transposed(), product.transposed(), accumulates);
   }

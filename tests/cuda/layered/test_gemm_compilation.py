@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from comparing import grid, mlp
-from compiling import ARCHITECTURES, assert_compiles
-from fusefield.cuda import cutlass, headers, nvrtc, nvrtc_library
+from compiling import ARCHITECTURES, TRAP, assert_compiles
+from fusefield.cuda import cutlass, headers, nvrtc
 from fusefield.cuda.architectures import limits_of, require_fit
 from fusefield.cuda.layered import quantized
 from fusefield.cuda.layered.kernels import LayeredKernels
@@ -60,7 +60,8 @@ def test_compiles(arch):
             chosen += some_products(both_passes(limits, precision, network), *products)
         spec = parse_network_model(3, 3, grid(), mlp(512, 2, bias=True, skip_connections=[2]))
         for dtype in (torch.int8, torch.float8_e4m3fn):
-            if quantized.has_kernels(spec, dtype, limits):
+            obstacle = quantized.compiler_obstacle(spec, dtype, limits)
+            if quantized.has_kernels(spec, dtype, limits) and not obstacle:
                 work = Workspace(spec, dtype, limits, 64)
                 _, between_hidden, of_skip, _ = quantized.layer_launches(work)
                 chosen += [between_hidden, quantized.table_launch(spec, dtype)]
@@ -102,6 +103,13 @@ def test_hoppers_wgmma_runs_unserialised_and_without_spills(epilogue):
     assert "ignored" not in report  # of setmaxnreg
 
 
+def test_float8_is_kept_from_exactly_the_nvrtc_that_makes_a_trap_of_it():
+    spec, limits = parse_network_model(3, 3, grid(), mlp(512, 2)), limits_of(89, 108)
+    launch = quantized.layer_launches(Workspace(spec, torch.float8_e4m3fn, limits, 64))[1]
+    has_trap = TRAP in nvrtc.cached_cubin(launch.source, 89, 89)
+    assert has_trap == bool(quantized.compiler_obstacle(spec, torch.float8_e4m3fn, limits))
+
+
 def test_biases_do_not_shrink_the_chunks():
     gpu = SimpleNamespace(limits=limits_of(90, 132))
     for bias in (False, True):
@@ -116,10 +124,6 @@ def test_only_products_depend_on_cutlass():
 
 
 def test_missing_headers_say_what_to_install(tmp_path, monkeypatch):
-    nvrtc_library.load()
-    monkeypatch.setattr(nvrtc_library, "path", lambda: tmp_path / "nvrtc/lib/libnvrtc.so")
-    with pytest.raises(KernelError, match="cuda_fp16.h.*pip install 'nvidia-cuda-runtime"):
-        cutlass.include_directories()
     monkeypatch.setattr(cutlass, "THIRD_PARTY_DIR", tmp_path)
     with pytest.raises(KernelError, match="CUTLASS's headers.*install Fusefield again"):
         cutlass.fingerprint.__wrapped__()

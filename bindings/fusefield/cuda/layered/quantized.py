@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusefield.base.tensors import address_of, in_chunks
+from fusefield.cuda import nvrtc_library
 from fusefield.cuda.device import Device
 from fusefield.cuda.fused.kernels import FusedKernels
 from fusefield.cuda.launch import Launch, Limits, Slot, Struct, Value, ceil_div, slots_of, template
@@ -40,6 +41,17 @@ _SLOTS = slots_of(_Values)
 
 def has_kernels(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> bool:
     return spec.encoding.width > 0 and (dtype is torch.int8 or limits.arch >= 89)
+
+
+def compiler_obstacle(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> str | None:
+    """Where NVRTC lacks Ada's FP8 instruction, CUTLASS puts a trap that ends the CUDA context."""
+    needs_it = spec.network is not None and dtype is not torch.int8 and limits.arch == 89
+    if not needs_it or (found := nvrtc_library.release()) >= (12, 4):
+        return None
+    return (
+        f"float8 on compute capability 8.9, because NVRTC {nvrtc_library.dotted(found)} cannot"
+        " compile it; use torch.int8, or install a PyTorch built for CUDA 12.4 or newer"
+    )
 
 
 def layer_launches(work: Workspace) -> list[Launch]:

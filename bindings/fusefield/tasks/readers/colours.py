@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fusefield.tasks.data import Array
+from fusefield.tasks.readers.extras import import_codecs
 
 _COLOUR_SPACE_IN_A_PROFILE = slice(16, 20)
 _RELATIVE_COLORIMETRIC, _BLACK_POINT_COMPENSATION = 1, 0x2000
@@ -41,11 +42,9 @@ def from_inks(values: Array, profile: bytes | None) -> Array:
 
 def from_lab(values: Array) -> Array:
     """CIELAB of 8 or 16 bits, in which a and b have a sign, as sRGB. Further channels are kept."""
-    from imagecodecs import cms_profile
-
     lab = values[..., :3].astype(f"i{values.itemsize}") / np.float32(256 ** (values.itemsize - 1))
     lab[..., 0] = values[..., 0] * np.float32(100 / white_of(values))
-    colours = _to_srgb(lab, cms_profile("lab4"), "lab", values.dtype)
+    colours = _to_srgb(lab, import_codecs("Lab colours").cms_profile("lab4"), "lab", values.dtype)
     return np.concatenate([colours, values[..., 3:]], axis=-1)
 
 
@@ -56,18 +55,18 @@ def unpremultiplied(values: Array, white: int) -> Array:
 
 
 def _to_srgb(values: Array, profile: bytes, space: str, dtype: np.dtype[Any]) -> Array:
-    from imagecodecs import cms_profile, cms_transform
-
-    return cms_transform(
+    imagecodecs = import_codecs("CMYK colours with a profile")
+    converted: Array = imagecodecs.cms_transform(
         np.ascontiguousarray(values).reshape(-1, *values.shape[-2:]),
         profile,
-        cms_profile("srgb"),
+        imagecodecs.cms_profile("srgb"),
         colorspace=space,
         outcolorspace="rgb",
         outdtype=dtype,
         intent=_RELATIVE_COLORIMETRIC,
         flags=_BLACK_POINT_COMPENSATION,
-    ).reshape(*values.shape[:-1], 3)
+    )
+    return converted.reshape(*values.shape[:-1], 3)
 
 
 def _rounded_like(values: Array, original: Array) -> Array:

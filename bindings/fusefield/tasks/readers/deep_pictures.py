@@ -9,6 +9,7 @@ import numpy as np
 
 from fusefield.tasks.data import Array
 from fusefield.tasks.readers import colours
+from fusefield.tasks.readers.extras import import_codecs
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -35,8 +36,7 @@ def read_deep(image: Image, file: BinaryIO) -> Array | None:
     if image.format == "SGI":
         raise ValueError("its 16 bits per channel are not supported in SGI; save it as PNG or TIFF")
 
-    import imagecodecs
-
+    imagecodecs = import_codecs(f"{image.format} files of more than 8 bits")
     file.seek(0)
     contents, flags = file.read(), found[1][0]
     if image.format == "DDS":

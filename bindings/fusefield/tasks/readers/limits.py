@@ -2,10 +2,10 @@
 
 import io
 import math
-import os
 from collections.abc import Sequence
 from typing import BinaryIO
 
+from fusefield.base.system import memory_bytes
 from fusefield.tasks.data import MAX_IMAGE_CHANNELS, format_size
 
 MAX_PIXELS = 2**30
@@ -29,7 +29,7 @@ def check_array(file: BinaryIO, size: Sequence[int], n_channels: int, itemsize: 
             f" rows of {MAX_IMAGE_CHANNELS} channels for a file that is compressed more than"
             f" {_MAX_COMPRESSION} times"
         )
-    if n_bytes > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+    if n_bytes > memory_bytes():
         raise ValueError(
             f"{declared}, whose {n_bytes:,} bytes do not fit in memory; a .npy file would be"
             " mapped instead of loaded"

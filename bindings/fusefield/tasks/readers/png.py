@@ -11,6 +11,7 @@ import numpy as np
 
 from fusefield.tasks.data import Array, Header
 from fusefield.tasks.readers import limits
+from fusefield.tasks.readers.extras import import_codecs
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _COLOUR_CHUNKS = ("gAMA", "cHRM", "sRGB", "cICP")
@@ -50,8 +51,7 @@ def survey(file: BinaryIO) -> Survey:
 
 
 def decode(file: BinaryIO) -> Array:
-    import imagecodecs
-
+    imagecodecs = import_codecs("PNG files with 16-bit colour, or with a transparent grey,")
     file.seek(0)
     logger = logging.getLogger("imagecodecs")
     was_disabled, logger.disabled = logger.disabled, True  # it warns of every interlaced file

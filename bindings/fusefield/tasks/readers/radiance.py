@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fusefield.tasks.data import Array, Header, Raster
-from fusefield.tasks.errors import TaskError
 from fusefield.tasks.readers import limits
+from fusefield.tasks.readers.extras import import_codecs, import_openexr
 
 EXR_CHANNELS = {1: "Y", 2: "YA", 3: "RGB", 4: "RGBA"}
 EXR_WINDOWS = ("dataWindow", "displayWindow")
@@ -17,17 +17,6 @@ _EXR_ATTRIBUTES = (*EXR_WINDOWS, "chromaticities", "pixelAspectRatio")
 _REC_709 = (0.64, 0.33, 0.3, 0.6, 0.15, 0.06, 0.3127, 0.329)
 _LUMINANCE_AND_CHROMA = ["Y", "RY", "BY"]
 _MAX_RGBE_HEADER_BYTES = 2**16
-
-
-def import_openexr() -> Any:
-    try:
-        import OpenEXR
-    except ImportError:
-        raise TaskError(
-            "EXR files need the package OpenEXR, which is Fusefield's extra [exr]:"
-            " pip install OpenEXR"
-        ) from None
-    return OpenEXR
 
 
 def read_exr(file: BinaryIO, path: Path) -> Raster:
@@ -60,8 +49,6 @@ def read_exr(file: BinaryIO, path: Path) -> Raster:
 
 
 def read_rgbe(file: BinaryIO) -> Raster:
-    import imagecodecs
-
     contents = file.read()
     header, _, size = contents[:_MAX_RGBE_HEADER_BYTES].partition(b"\n\n")
     if b"FORMAT=32-bit_rle_xyze" in header:
@@ -74,7 +61,7 @@ def read_rgbe(file: BinaryIO) -> Raster:
     width, height = map(int, layout.group(4, 2))
     limits.check_picture(width, height)
     limits.check_array(file, (width, height), n_channels=3, itemsize=4)
-    return Raster(imagecodecs.rgbe_decode(contents), ".tif", is_radiance=True)
+    return Raster(import_codecs("HDR files").rgbe_decode(contents), ".tif", is_radiance=True)
 
 
 def _check_exr(file: BinaryIO, headers: Any) -> None:

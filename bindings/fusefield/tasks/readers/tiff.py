@@ -12,6 +12,7 @@ import numpy as np
 
 from fusefield.tasks.data import Array, Marks, Raster
 from fusefield.tasks.readers import limits, pictures, tiff_colours, tiff_holes
+from fusefield.tasks.readers.extras import explaining_missing_codecs
 from fusefield.tasks.readers.tiff_colours import GREY, LAB, NOT_ALPHA, WHITE_IS_ZERO
 
 Part = Any
@@ -23,7 +24,11 @@ _WEBP = 50001
 def read_tiff(file: BinaryIO, path: Path, kind: str | None) -> Raster:
     import tifffile
 
-    with _refusing_damage(), tifffile.TiffFile(file, name=path.name) as tiff:
+    with (
+        explaining_missing_codecs(),
+        _refusing_damage(),
+        tifffile.TiffFile(file, name=path.name) as tiff,
+    ):
         parts = _stack(tiff, path)
         page = parts[0].keyframe
         layouts = [_layout(part) for part in parts]

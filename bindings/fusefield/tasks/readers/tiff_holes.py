@@ -11,6 +11,7 @@ import numpy as np
 from fusefield.tasks.data import Array
 from fusefield.tasks.errors import counted
 from fusefield.tasks.readers import limits
+from fusefield.tasks.readers.extras import import_codecs
 
 NO_DATA_TAG = 42113
 _GDAL_METADATA_TAG = 42112
@@ -83,8 +84,7 @@ def restore_lerc_nans(values: Array, pages: Sequence[Any]) -> None:
     first = pages[0].keyframe
     if first.compression != _LERC or values.dtype.kind != "f":
         return
-    from imagecodecs import lerc_decode
-
+    lerc_decode = import_codecs("LERC files").lerc_decode
     for planes, page in zip(values.reshape(-1, *first.shaped), pages, strict=True):
         file = page.parent.filehandle
         for tile, number in file.read_segments(page.dataoffsets, page.databytecounts):
