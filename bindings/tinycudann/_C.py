@@ -2,17 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from fusefield.config.section import Section
+from fusefield.cuda import cache
 from fusefield.specs.encoding_parser import TRAINED_WITH
 from fusefield.specs.model import ModelSpec, parse_encoding_model, parse_network_model
+from tinycudann._log import LogSeverity, logging_warnings, set_log_callback
 from tinycudann._native_module import NativeModule as Module
 from tinycudann._precision import Precision, default_loss_scale, dtype_of, preferred_precision
 
 __all__ = [
+    "LogSeverity",
     "Module",
     "Precision",
     "batch_size_granularity",
@@ -21,13 +25,18 @@ __all__ = [
     "create_network_with_input_encoding",
     "default_loss_scale",
     "free_temporary_memory",
+    "has_networks",
     "preferred_precision",
+    "rtc_set_cache_dir",
+    "rtc_set_include_dir",
+    "set_log_callback",
     "supports_jit_fusion",
 ]
 
 _ORIGIN_VARIABLE = "FUSEFIELD_TRAINED_WITH"
 
 
+@logging_warnings()
 def create_encoding(
     n_input_dims: int, encoding: Mapping[str, Any], precision: Precision | None = None
 ) -> Module:
@@ -47,6 +56,7 @@ def create_network(
     )
 
 
+@logging_warnings()
 def create_network_with_input_encoding(
     n_input_dims: int,
     n_output_dims: int,
@@ -61,6 +71,22 @@ def create_network_with_input_encoding(
 def batch_size_granularity() -> int:
     """What tiny-cuda-nn's batches are multiples of. Fusefield takes any size."""
     return 256
+
+
+def has_networks() -> bool:
+    """tiny-cuda-nn can be built without networks. Fusefield cannot."""
+    return True
+
+
+def rtc_set_cache_dir(dir: str | os.PathLike[str] | None) -> None:
+    """Keeps compiled kernels in that folder from now on, or nowhere if it is empty or None."""
+    if dir and not Path(dir).is_dir():
+        raise NotADirectoryError(f"the cache of kernels must be a folder that exists, not {dir}")
+    cache.set_directory(Path(dir).absolute() if dir else None)
+
+
+def rtc_set_include_dir(dir: str | os.PathLike[str]) -> None:
+    """Has no effect, because the kernels do not use tiny-cuda-nn's headers."""
 
 
 def supports_jit_fusion() -> bool:

@@ -92,6 +92,16 @@ class NativeModule:
             x, weights = _cut_loose(input), _cut_loose(params)
             return _gradients(self.evaluate(x, weights), (x, weights), grad_output)
 
+    def differentiable_gradients(
+        self, input: Tensor, params: Tensor, grad_output: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        """Like `bwd`, but inside autograd."""
+        keeps_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Views, so that neither gradient takes in a path through the other tensor.
+            leaves = input.view_as(input), params.view_as(params)
+            return _gradients(self.evaluate(*leaves), leaves, grad_output, keeps_graph)
+
     def bwd_bwd_input(
         self,
         ctx: Context,
@@ -126,11 +136,15 @@ def _cut_loose(tensor: Tensor) -> Tensor:
 
 
 def _gradients(
-    output: Tensor, leaves: Sequence[Tensor], upstream: Tensor
+    output: Tensor, leaves: Sequence[Tensor], upstream: Tensor, keeps_graph: bool = False
 ) -> tuple[Tensor | None, ...]:
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     if wanted and output.requires_grad:
-        found = iter(torch.autograd.grad(output, wanted, upstream, materialize_grads=True))
+        found = iter(
+            torch.autograd.grad(
+                output, wanted, upstream, create_graph=keeps_graph, materialize_grads=True
+            )
+        )
     else:
         found = map(torch.zeros_like, wanted)
     return tuple(next(found) if leaf.requires_grad else None for leaf in leaves)

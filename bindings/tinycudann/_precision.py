@@ -6,8 +6,29 @@ import torch
 
 
 class Precision(enum.Enum):
+    """tiny-cuda-nn pickles its own as a blank instance and a number. That gives an equal copy."""
+
     Fp32 = 0
     Fp16 = 1
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Precision) and self._value_ == other._value_
+
+    def __hash__(self) -> int:
+        return self._value_
+
+    def __int__(self) -> int:
+        return self._value_
+
+    def __setstate__(self, value: int) -> None:
+        self._value_, self._name_ = value, Precision(value).name
+
+
+def _member_or_blank(cls: type[Precision], *value: int) -> Precision:
+    return enum.Enum.__new__(cls, *value) if value else object.__new__(cls)
+
+
+Precision.__new__ = staticmethod(_member_or_blank)  # type: ignore[assignment,method-assign]
 
 
 def preferred_precision() -> Precision:
@@ -22,7 +43,7 @@ def default_loss_scale(precision: Precision) -> float:
 def dtype_of(precision: Precision) -> torch.dtype:
     if not isinstance(precision, Precision):
         raise ValueError(f"precision is {precision!r}, but must be Precision.Fp16 or Fp32")
-    return torch.float16 if precision is Precision.Fp16 else torch.float32
+    return torch.float16 if precision == Precision.Fp16 else torch.float32
 
 
 def precision_of(dtype: torch.dtype | None) -> Precision:

@@ -13,8 +13,8 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from fusefield import modules as core
 from fusefield.specs.model import ModelSpec
 from tinycudann import _C
-from tinycudann._C import free_temporary_memory, supports_jit_fusion
-from tinycudann._old_pickles import PickledPrecision, make_extension_importable
+from tinycudann._C import free_temporary_memory, rtc_set_cache_dir, supports_jit_fusion
+from tinycudann._extensions import make_extension_importable
 from tinycudann._precision import dtype_of as _torch_precision
 from tinycudann._precision import precision_of
 
@@ -25,8 +25,10 @@ __all__ = [
     "Network",
     "NetworkWithInputEncoding",
     "_module_function",
+    "_module_function_backward",
     "_torch_precision",
     "free_temporary_memory",
+    "rtc_set_cache_dir",
     "supports_jit_fusion",
 ]
 
@@ -38,6 +40,19 @@ class _module_function:
     def apply(native: _C.Module, input: Tensor, params: Tensor, loss_scale: float) -> Tensor:
         """The padded outputs, differentiable to any order. Gradients need no `loss_scale`."""
         return native.evaluate(input, params)
+
+
+class _module_function_backward:
+    @staticmethod
+    def apply(
+        ctx_fwd: Any, doutput: Tensor, input: Tensor, params: Tensor, output: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The gradients of `input` and `params`, differentiable in turn.
+
+        One that requires none gets a scalar instead.
+        """
+        found = ctx_fwd.native_tcnn_module.differentiable_gradients(input, params, doutput)
+        return tuple(output.new_zeros(()) if each is None else each for each in found)
 
 
 class _ShadowableBackend:
@@ -125,7 +140,7 @@ class Module(core.Module):
         state = dict(state)
         precision = precision_of(state.pop("dtype", None))
         for name, value in state.items():
-            if isinstance(value, PickledPrecision):
+            if isinstance(value, _C.Precision):
                 state[name] = precision
         if precision is _C.Precision.Fp32 and "precision" in state:
             state["_chosen_precision"] = precision

@@ -1,7 +1,7 @@
-"""Lets pickle open an Encoding that tiny-cuda-nn saved whole.
+"""Makes `_C` importable under the names of tiny-cuda-nn's extension modules.
 
-Its `precision` is an enum from an extension module that is named after the GPU it was built for,
-such as `tinycudann_bindings._86_C` or `tinycudann_bindings_86._C`.
+Those are named after the GPU that they were built for, such as `tinycudann_bindings._86_C` or
+`tinycudann_bindings_86._C`. Programs import them, and the pickle of an Encoding names one.
 """
 
 import re
@@ -9,14 +9,9 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from tinycudann import _C
+
 _EXTENSION_NAME = re.compile(r"tinycudann_bindings(_\d+)?(\._(\d+_)?C)?")
-
-
-class PickledPrecision:
-    """Only has to survive unpickling: the module's `dtype` says the same."""
-
-    def __setstate__(self, value: int) -> None:
-        pass
 
 
 class _ExtensionImporter:
@@ -29,7 +24,7 @@ class _ExtensionImporter:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["Precision"] = PickledPrecision
+        vars(module).update({name: getattr(_C, name) for name in _C.__all__})
 
 
 def make_extension_importable() -> None:
