@@ -46,6 +46,12 @@ inline void* symbol(void* library, const char* name) {
   return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
 }
 
+// Here `symbol` does not search a library's dependencies.
+inline void* openmp_runtime_of(void*) {
+  void* intels = loaded_library("libiomp5md.dll");
+  return intels ? intels : loaded_library("libomp.dll");
+}
+
 // MinGW's getenv reads a copy of the environment, which Python's changes do not reach.
 inline std::optional<std::string> environment_variable(const char* name) {
   std::string value(GetEnvironmentVariableA(name, nullptr, 0), '\0');
@@ -69,6 +75,8 @@ inline void* loaded_library(const std::string& name) {
 }
 
 inline void* symbol(void* library, const char* name) { return dlsym(library, name); }
+
+inline void* openmp_runtime_of(void* library) { return library; }
 
 inline std::optional<std::string> environment_variable(const char* name) {
   const char* value = std::getenv(name);

@@ -24,6 +24,33 @@ int (*set_blas_threads_here)(int);
 // to fight them for the cores.
 void (*run_on_openmp_team)(void (*)(void*), void*, unsigned, unsigned);
 
+// Intel's and LLVM's runtimes offer GNU's function on Linux only. These are their own.
+struct SourceLocation {
+  int reserved = 0, flags = 2, more_reserved[2] = {};
+  const char* text = ";unknown;unknown;0;0;;";
+};
+int (*kmp_thread_number)(SourceLocation*);
+void (*kmp_push_thread_count)(SourceLocation*, int, int);
+void (*kmp_fork)(SourceLocation*, int, void (*)(int*, int*, void*, void*), ...);
+
+void run_on_kmp_team(void (*work)(void*), void* argument, unsigned n_threads, unsigned) {
+  static SourceLocation nowhere;
+  kmp_push_thread_count(&nowhere, kmp_thread_number(&nowhere), n_threads);
+  const auto call = [](int*, int*, void* function, void* its_argument) {
+    reinterpret_cast<void (*)(void*)>(function)(its_argument);
+  };
+  kmp_fork(&nowhere, 2, call, reinterpret_cast<void*>(work), argument);
+}
+
+void borrow_team_from(void* openmp) {
+  if (!os::find(openmp, "GOMP_parallel", run_on_openmp_team) &&
+      os::find(openmp, "__kmpc_global_thread_num", kmp_thread_number) &&
+      os::find(openmp, "__kmpc_push_num_threads", kmp_push_thread_count) &&
+      os::find(openmp, "__kmpc_fork_call", kmp_fork)) {
+    run_on_openmp_team = run_on_kmp_team;
+  }
+}
+
 // A forked child has none of that pool's threads, and would wait for them for ever.
 bool is_forked = false;
 [[maybe_unused]] const int watches_forks = os::call_in_forked_children([] { is_forked = true; });
@@ -88,7 +115,7 @@ bool borrow_from(const std::string& library) {
     if (void* handle = os::loaded_library(library)) {
       os::find(handle, "sgemm_", sgemm);
       os::find(handle, "MKL_Set_Num_Threads_Local", set_blas_threads_here);
-      os::find(handle, "GOMP_parallel", run_on_openmp_team);
+      if (void* openmp = os::openmp_runtime_of(handle)) borrow_team_from(openmp);
     }
   });
   return sgemm != nullptr;
