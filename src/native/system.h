@@ -60,6 +60,14 @@ inline std::optional<std::string> environment_variable(const char* name) {
   return value;
 }
 
+// Takes the place of MinGW's, which rounds twice. Only processors without FMA get here.
+extern "C" __attribute__((used)) inline float fmaf(float a, float b, float c) {
+  using Function = float(float, float, float);
+  static const auto exact =
+      reinterpret_cast<Function*>(symbol(open_library("ucrtbase.dll"), "fmaf"));
+  return exact(a, b, c);
+}
+
 inline int call_in_forked_children(void (*)()) { return 0; }  // there are none
 
 #else
