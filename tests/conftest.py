@@ -1,6 +1,7 @@
 """Fixtures that run a test on the CUDA kernels: in the emulator, and on a GPU if there is one."""
 
 import functools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,11 @@ class Gpu:
     device: torch.device  # where tensors go
     runtime: Device | EmulatedDevice
     emulated: bool
+
+
+def pytest_runtest_setup(item):
+    if os.name != "posix" and item.get_closest_marker("posix"):
+        pytest.skip("needs a POSIX system")
 
 
 def _on_real_gpu(name):

@@ -129,6 +129,7 @@ def test_python_runs_during_a_native_call():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.posix
 def test_a_forked_child_runs_on_several_threads():
     torch.set_num_threads(2)
     model, x = build(3, grid(), mlp(32)).requires_grad_(False), random(3000, 3)

@@ -49,6 +49,7 @@ def test_a_damaged_entry_is_rebuilt_and_replaced(root, damage):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.posix
 def test_eight_processes_share_a_cold_cache(root):
     context = multiprocessing.get_context("fork")
     all_missed = context.Barrier(8, timeout=60)
@@ -108,6 +109,7 @@ def test_a_user_without_a_home_gets_kernels(monkeypatch):
         ("", "", "/home/me/.cache/fusefield"),
     ],
 )
+@pytest.mark.posix
 def test_where_the_cache_is(monkeypatch, own, xdg, expected):
     for name, value in {"FUSEFIELD_CACHE_DIR": own, "XDG_CACHE_HOME": xdg}.items():
         monkeypatch.setenv(name, value)

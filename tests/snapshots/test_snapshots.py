@@ -193,7 +193,7 @@ def test_a_failed_save_keeps_the_older_file(path, monkeypatch):
         save_snapshot(torch.nn.Linear(1, 1), path)
     with pytest.raises(ValueError, match="dtype is torch.bfloat16"):
         save_snapshot(model(), path, dtype=torch.bfloat16)
-    with pytest.raises(FileNotFoundError, match="absent/model.msgpack"):
+    with pytest.raises(FileNotFoundError, match="absent.{1,2}model.msgpack"):
         save_snapshot(model(), path.parent / "absent" / path.name)
 
     def disk_full(descriptor):

@@ -16,6 +16,7 @@ from fusefield.cli import main
 from fusefield.resources import DATA_DIR
 
 SAMPLES = Path(__file__).parents[2] / "samples"
+LINKS = [None, Path.hardlink_to, pytest.param(Path.symlink_to, marks=pytest.mark.posix)]
 SMALL_CONFIG = {
     "encoding": {"otype": "HashGrid", "n_levels": 2, "log2_hashmap_size": 10},
     "network": {"otype": "FullyFusedMLP", "n_neurons": 16, "n_hidden_layers": 1},
@@ -54,7 +55,7 @@ def run(*options, experiment="e.json", device="cpu"):
 
 
 def table_of(folder):
-    with Path(folder, "sweep.csv").open() as file:
+    with Path(folder, "sweep.csv").open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
 
 

@@ -85,7 +85,7 @@ def test_a_file_name_is_relative_to_the_file_that_gives_it():
         variants = load_variants(Path("a/b/child.json"), overrides)
         return [os.path.normpath(variant.config()["data"]["path"]) for variant in variants]
 
-    assert paths() == ["a/x.png"]
+    assert paths() == [str(Path("a/x.png"))]
     assert paths(("data.path", "y.png")) == ["y.png"]
     write_experiment("a/e.json", parent="../small.json", sweep={"data.path": ["p", "q"]})
     assert paths() == ["a/p", "a/q"]
@@ -240,6 +240,7 @@ def test_the_bundled_experiments_are_sound(name, capsys):
     assert Path(data["path"]).samefile(DATA_DIR / "astronaut.png")
 
 
+@pytest.mark.posix
 def test_two_processes_train_as_one_and_stop_together():
     """In the environment that torchrun gives them. Only the second gets the signal."""
     with socket.create_server(("127.0.0.1", 0)) as server:

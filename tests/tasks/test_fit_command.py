@@ -156,8 +156,15 @@ def test_sections_may_be_left_out_and_a_misspelt_one_is_pointed_out(capsys):
         ("photo.png", ["--device", "gpu"], "'gpu', but must be cpu, cuda or cuda:N"),
         ("photo.png", ["--device", "cuda:999"], "'cuda:999', but PyTorch"),
         ("photo.png", ["--out", "photo.png"], "cannot write to photo.png: it is not a folder"),
-        ("photo.png", ["--out", "photo.png/fit"], "photo.png/fit: Not a directory"),
-        ("photo.png", ["--out", "/proc"], "cannot write to /proc"),
+        pytest.param(
+            "photo.png",
+            ["--out", "photo.png/fit"],
+            "photo.png/fit: Not a directory",
+            marks=pytest.mark.posix,
+        ),
+        pytest.param(
+            "photo.png", ["--out", "/proc"], "cannot write to /proc", marks=pytest.mark.posix
+        ),
     ],
 )
 def test_bad_input_is_one_line_before_any_training(capsys, data, options, message):
@@ -205,7 +212,7 @@ def test_every_earlier_fit_is_set_aside_with_a_word(capsys):
         kept[folder] = snapshot("fit")
         Path("fit/notes.txt").write_text("mine")
         assert fit("--steps", steps) == 0
-        assert f"moved the earlier results in fit to {folder}\n" in capsys.readouterr().err
+        assert f"moved the earlier results in fit to {Path(folder)}\n" in capsys.readouterr().err
         Path("fit/notes.txt").unlink()
     assert {folder: snapshot(folder) for folder in kept} == kept
     assert read_metrics()["steps"] == 5

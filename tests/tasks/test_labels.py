@@ -37,8 +37,8 @@ def test_control_characters_are_spelt_out(capsys):
 
 
 def test_any_label_gets_a_folder():
-    rows = run_labelled(["sweep.csv", "..", "\N{HIRAGANA LETTER A}" * 100])
-    assert len({row["folder"] for row in rows}) == 3
+    rows = run_labelled(["sweep.csv", "..", "aux", "NUL.1", "\N{HIRAGANA LETTER A}" * 100])
+    assert len({row["folder"] for row in rows}) == 5
 
 
 def test_a_console_in_another_encoding(monkeypatch):
@@ -47,6 +47,7 @@ def test_a_console_in_another_encoding(monkeypatch):
     assert rb"gr\xf6\xdfe" in sys.stdout.buffer.getvalue()
 
 
+@pytest.mark.posix
 def test_a_file_name_that_is_not_unicode_is_stored_as_valid_json():
     name = os.fsdecode(b"caf\xe9.png")
     Path("photo.png").rename(name)

@@ -1,13 +1,10 @@
 """A run outlives its console, and destroys neither its inputs nor results without a successor."""
 
-import fcntl
 import json
 import os
-import pty
 import signal
 import subprocess
 import sys
-import termios
 import time
 from pathlib import Path
 
@@ -16,6 +13,7 @@ import torch
 
 from capture_cases import pose_of
 from commands import (  # noqa: F401
+    LINKS,
     fail_at_step,
     fit,
     read_json,
@@ -47,13 +45,16 @@ def everything_in(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU])
-def test_a_signal_saves_first(number):
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGTERM"])
+def test_a_signal_saves_first(name):
+    if not (number := getattr(signal, name, None)):
+        pytest.skip("this system has no such signal")
     with signal_at_step(2, number):
         assert fit() == 128 + number
     assert saved_steps("fit") == 2
 
 
+@pytest.mark.posix
 def test_an_ignored_hang_up_stays_ignored():
     usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
@@ -64,7 +65,12 @@ def test_an_ignored_hang_up_stays_ignored():
     assert saved_steps("fit") == 3
 
 
+@pytest.mark.posix
 def test_closing_a_real_terminal_saves_a_sweep():
+    import fcntl
+    import pty
+    import termios
+
     write_experiment(sweep=SEEDS, schedule={"steps": 10**6, "batch": 64})
     window, terminal = pty.openpty()
     process = subprocess.Popen(
@@ -89,6 +95,7 @@ def test_closing_a_real_terminal_saves_a_sweep():
 
 
 @pytest.mark.parametrize("redirection", ["", "<&- >&- 2>&-"], ids=["broken pipe", "closed"])
+@pytest.mark.posix
 def test_a_run_finishes_with_no_one_listening(redirection):
     write_experiment()
     reader, writer = os.pipe()
@@ -196,6 +203,8 @@ def test_a_sweep_overwrites_none_of_its_inputs(place, role, mode, capsys):
     path, keys = Path(place), {"sweep": SEEDS}
     path.parent.mkdir(parents=True)
     if role == "link to the data":
+        if os.name != "posix":
+            pytest.skip("needs symbolic links")
         path.symlink_to(Path("photo.png").resolve())
     else:
         path.write_bytes(Path("photo.png" if "data" in role else "small.json").read_bytes())
@@ -231,7 +240,7 @@ def test_resuming_from_the_resolved_configuration_leaves_it_alone(has_checkpoint
     assert (saved_steps("fit"), path.read_text()) == (3, text)
 
 
-@pytest.mark.parametrize("link", [None, Path.symlink_to, Path.hardlink_to])
+@pytest.mark.parametrize("link", LINKS)
 @pytest.mark.parametrize(
     ("sample", "source", "result", "arguments"),
     [
@@ -255,6 +264,7 @@ def test_a_sample_does_not_overwrite_its_input(sample, source, result, arguments
     assert snapshot(".") == before
 
 
+@pytest.mark.posix
 def test_the_tracer_does_not_overwrite_its_field(capsys):
     Path("field.pt").touch()
     Path("traced.png").symlink_to("field.pt")

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import fusefield
-from commands import SMALL_CONFIG, fit, workspace  # noqa: F401
+from commands import LINKS, SMALL_CONFIG, fit, workspace  # noqa: F401
 from fusefield.cli import main
 from fusefield.resources import DATA_DIR
 from fusefield.tasks import lattice
@@ -80,13 +80,17 @@ def test_a_programs_own_checkpoint_renders_on_the_unit_square(capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["absent"], "cannot read absent: No such file"),
+        pytest.param(["absent"], "cannot read absent: No such file", marks=pytest.mark.posix),
         (["photo.png"], "photo.png"),
         (["."], "not one run's folder; choose one, such as fit"),
         (["fit", "--out", "photo.png"], "photo.png exists; replace it with --overwrite"),
         (["fit", "--out", "fit/checkpoint.safetensors", "--overwrite"], "would be overwritten"),
         (["fit", "--out", "a.jpg"], "must end in .png"),
-        (["fit", "--out", "absent/a.png"], "cannot write absent/a.png: No such file"),
+        pytest.param(
+            ["fit", "--out", "absent/a.png"],
+            "cannot write absent/a.png: No such file",
+            marks=pytest.mark.posix,
+        ),
         (["fit", "--crop", "0:33,0:5"], "0:33 for x, but must rise within 0:32"),
         (["fit", "--crop", "0:3"], "--crop has 1 range, but the field has 2 inputs"),
         (["fit", "--size", "2x2x2"], "--size has 3 numbers"),
@@ -102,7 +106,7 @@ def test_a_bad_render_names_the_cause_and_writes_nothing(arguments, message, cap
 
 
 @pytest.mark.parametrize("source", ["points.npy", "fit/checkpoint.safetensors"])
-@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to, None])
+@pytest.mark.parametrize("link", LINKS)
 def test_a_render_never_overwrites_its_inputs(source, link, capsys):
     fit()
     np.save("points.npy", [[4.5, 10.5]])
@@ -110,7 +114,7 @@ def test_a_render_never_overwrites_its_inputs(source, link, capsys):
     if link:
         link(Path(out), source)
     assert main(["render", "fit", "--points", "points.npy", "--out", out, "--overwrite"]) == 1
-    assert f"the input {source} would be overwritten" in capsys.readouterr().err
+    assert f"the input {Path(source)} would be overwritten" in capsys.readouterr().err
     assert Path(source).read_bytes() == before
 
 

@@ -1,9 +1,9 @@
 """Trainer.save and Trainer.load: a loaded run carries on as if it had never stopped."""
 
 import math
-import os
-import resource
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -167,7 +167,10 @@ def test_format_1_loads_for_good():
     torch.testing.assert_close(trainer.predict(x), recorded["five_steps_on"], rtol=0, atol=1e-4)
 
 
+@pytest.mark.posix
 def test_a_full_disk_leaves_the_previous_file_whole(path):
+    import resource
+
     trainer = fusefield.Trainer(small_field(), L2, ADAM)
     trainer.save(path)
     before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -184,6 +187,7 @@ def test_a_full_disk_leaves_the_previous_file_whole(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.posix
 def test_the_file_is_whole_and_synced_before_it_gets_its_name(path, monkeypatch):
     trainer, synced = fusefield.Trainer(small_field(), L2, ADAM), []
     trainer.save(path)
@@ -199,19 +203,21 @@ def test_the_file_is_whole_and_synced_before_it_gets_its_name(path, monkeypatch)
     assert synced == [(1, 0), ("folder", 1)]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+DIE_WHILE_SAVING = """
+import os, sys
+from fusefield.base.atomic_file import replacing
+
+with replacing(sys.argv[1]) as draft:
+    draft.with_name(".tmp of a library").write_bytes(b"half")
+    os._exit(9)
+"""
+
+
 def test_a_save_removes_the_drafts_of_killed_processes_only(path):
     trainer = fusefield.Trainer(small_field(), L2, ADAM)
     trainer.save(path)
     before = path.read_bytes()
-    if not (child := os.fork()):
-        try:
-            with replacing(path) as draft:
-                draft.with_name(".tmp of a library").write_bytes(b"half")
-                os.kill(os.getpid(), signal.SIGKILL)
-        finally:
-            os._exit(1)
-    assert os.waitpid(child, 0)[1] == signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", DIE_WHILE_SAVING, path]).returncode == 9
     assert (path.read_bytes(), len(list(path.parent.iterdir()))) == (before, 2)
     with replacing(path) as draft:
         draft.write_bytes(b"slow")
@@ -219,6 +225,7 @@ def test_a_save_removes_the_drafts_of_killed_processes_only(path):
     assert (path.read_bytes(), list(path.parent.iterdir())) == (b"slow", [path])
 
 
+@pytest.mark.posix
 def test_links_and_permissions_are_kept(path):
     trainer, link, other = (
         fusefield.Trainer(small_field(), L2, ADAM),
@@ -242,10 +249,10 @@ def nested_lists(depth):
 @pytest.mark.parametrize(
     ("name", "metadata", "error", "message"),
     [
-        ("missing/file", None, FileNotFoundError, "missing/file"),
+        ("missing/file", None, FileNotFoundError, "missing.{1,2}file"),
         (".", None, IsADirectoryError, "not a regular file"),
         ("file", [1], TypeError, "must be a dict"),
-        ("file", {"path": Path()}, TypeError, "holds a PosixPath"),
+        ("file", {"path": Path()}, TypeError, f"holds a {type(Path()).__name__}"),
         ("file", {"deep": nested_lists(100)}, ValueError, "nested more than 64"),
         ("file", {"long": " " * 2**23}, ValueError, "the limit is 8,388,608"),
     ],

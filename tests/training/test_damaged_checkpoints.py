@@ -158,7 +158,7 @@ def test_altered_files(entries, arrays, message, path):
         (lambda path: path.write_text('{"loss": {}}'), "not a safetensors file"),
         (lambda path: path.write_bytes(b"\xff" * 8 + DATA[8:]), "damaged"),
         (lambda path: path.write_bytes(DATA + b"\0"), "damaged"),
-        (os.mkfifo, "not a regular file"),
+        pytest.param(lambda path: os.mkfifo(path), "not a regular file", marks=pytest.mark.posix),
         (Path.mkdir, "not a regular file"),
     ],
 )

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -62,6 +63,23 @@ def memory_bytes() -> int:
             raise ctypes.WinError()
         return int(status[1])
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def path_for_c(path: Path) -> bytes:
+    """What a C library's `fopen` takes for an existing `path`. Windows may have no such name."""
+    if sys.platform == "win32":
+        with contextlib.suppress(UnicodeEncodeError):
+            return str(path).encode("mbcs")
+        short = ctypes.create_unicode_buffer(2**15)
+        ctypes.windll.kernel32.GetShortPathNameW(str(path), short, len(short))
+        return (short.value or str(path)).encode("mbcs")
+    return os.fsencode(path)
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a file's name stands for a device."""
+    devices = r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?"
+    return sys.platform == "win32" and bool(re.fullmatch(devices, name))
 
 
 def sync(path: Path) -> None:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from fusefield.base.system import keeping_thread_locale, n_usable_cores
+from fusefield.base.system import keeping_thread_locale, n_usable_cores, path_for_c
 from fusefield.cuda import cache, cutlass, nvrtc_library
 from fusefield.cuda.headers import headers_of, headers_of_each
 from fusefield.errors import KernelError
@@ -75,19 +75,22 @@ def _compile(source: str, headers: dict[str, str], sm: int, options: list[str]) 
     nvrtc = nvrtc_library.load()
     target = _target(sm, _supported_by(nvrtc))
     options = [*options, f"--gpu-architecture={target}"]
-    options += [f"--include-path={each}" for each in _include_path([source, *headers.values()])]
     if nvrtc_library.release() >= (12, 9):
         options.append("--no-cache")  # its own cache would start the driver and duplicate ours
+    words = [option.encode() for option in options]
+    words += map(_include_option, _include_path([source, *headers.values()]))
 
     program = ctypes.c_void_p()
-    texts, names = _c_strings(list(headers.values())), _c_strings(list(headers))
+    texts, names = (
+        _c_strings([each.encode() for each in strings]) for strings in (headers.values(), headers)
+    )
     status = nvrtc.nvrtcCreateProgram(
         ctypes.byref(program), source.encode(), b"entry.cu", len(headers), texts, names
     )
     _check(nvrtc, status)
     try:
         with keeping_thread_locale():
-            status = nvrtc.nvrtcCompileProgram(program, len(options), _c_strings(options))
+            status = nvrtc.nvrtcCompileProgram(program, len(words), _c_strings(words))
         log = _output(nvrtc, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         _check(nvrtc, status, f" for {target}\n{log}\nThe source was:\n{source}")
         return _Compiled(_output(nvrtc, program, "CUBIN"), log)
@@ -99,6 +102,16 @@ def _include_path(texts: list[str]) -> list[Path]:
     if cutlass.is_used_by(texts):
         return cutlass.include_directories()
     return [nvrtc_library.runtime_headers()] if any(map(_CUDA_HEADER.search, texts)) else []
+
+
+def _include_option(folder: Path) -> bytes:
+    try:
+        return b"--include-path=" + path_for_c(folder)
+    except UnicodeEncodeError:
+        raise KernelError(
+            f"NVRTC cannot open {folder}, whose name this system's code page cannot spell: put"
+            " the Python environment into a folder with a plain name"
+        ) from None
 
 
 def _supported_by(nvrtc: ctypes.CDLL) -> list[int]:
@@ -137,8 +150,5 @@ def _check(nvrtc: ctypes.CDLL, status: int, details: str = "") -> None:
         raise KernelError(f"cannot compile a kernel: {reason}{details}")
 
 
-def _c_strings(strings: list[str]) -> "ctypes.Array[ctypes.c_char_p]":
-    encoded = (
-        string.encode(errors="surrogateescape") for string in strings
-    )  # paths, in any locale
-    return (ctypes.c_char_p * len(strings))(*encoded)
+def _c_strings(strings: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * len(strings))(*strings)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fusefield.base.system import is_reserved
 from fusefield.config.commented_json import parse_commented_json
 from fusefield.config.files import load_config
 from fusefield.errors import ConfigError
@@ -218,7 +219,8 @@ def _prefixes(sweep: Config) -> dict[str, str]:
 
 def _folder_name(name: str) -> str:
     safe = re.sub(r"[^\w.=+-]+", "_", name)[:_MAX_FOLDER_NAME]
-    return safe.encode()[:_MAX_FOLDER_BYTES].decode(errors="ignore").strip("._") or "run"
+    safe = safe.encode()[:_MAX_FOLDER_BYTES].decode(errors="ignore").strip("._") or "run"
+    return f"_{safe}" if is_reserved(safe) else safe
 
 
 def _unique(name: str, taken: set[str]) -> str:

@@ -38,7 +38,7 @@ def writing(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with writing(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
+        draft.write_text(text, encoding="utf-8", errors="surrogateescape", newline="")
 
 
 def write_raster(

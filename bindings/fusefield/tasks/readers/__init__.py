@@ -1,6 +1,7 @@
 """Data files, recognised by their contents, whatever their names."""
 
 import io
+import os
 import unicodedata
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -70,6 +71,8 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, bytes]]:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split()) or repr(error)
         if isinstance(error, zipfile.BadZipFile | EOFError | RuntimeError):  # codecs raise the last
             reason = f"it is damaged or cut short ({reason})"
+        if isinstance(error, PermissionError) and os.path.isdir(path):  # noqa: PTH112 (never raises)
+            reason = "Is a directory"
         if isinstance(error, FileNotFoundError) and (twin := _lookalike(path)):
             reason += f"; {twin.name} is there, which differs in case or in how accents are encoded"
         raise TaskError(f"cannot read {path}: {reason}") from error
