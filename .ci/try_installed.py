@@ -1,4 +1,4 @@
-"""Tries an installed Fusefield without a GPU: `doctor`, `fit`, and compiling two models' kernels."""
+"""Tries an installed Fusefield without a GPU: `doctor`, `fit`, and compiling two models."""
 
 import json
 import os
