@@ -79,7 +79,16 @@ def has_networks() -> bool:
 
 
 def rtc_set_cache_dir(dir: str | os.PathLike[str] | None) -> None:
-    """Keeps compiled kernels in that folder from now on, or nowhere if it is empty or None."""
+    """Says where compiled kernels are kept from now on, in place of FUSEFIELD_CACHE_DIR.
+
+    Args:
+        dir: A folder that exists. With an empty name or None, nothing is kept.
+
+    Example:
+        >>> import os
+        >>> if os.path.isdir("compiled-kernels"):
+        ...     tinycudann.rtc_set_cache_dir("compiled-kernels")
+    """
     if dir and not Path(dir).is_dir():
         raise NotADirectoryError(f"the cache of kernels must be a folder that exists, not {dir}")
     cache.set_directory(Path(dir).absolute() if dir else None)

@@ -115,7 +115,7 @@ def test_arguments_arrive_in_their_declared_types(own_gpu):
         (4, 200, "argument 4 of fill is 200, but.*int8"),
         (5, torch.ones(()), "argument 5 of fill is tensor"),
         (8, 1.5, "argument 8 of fill is 1.5, but.*uint32"),
-        (8, 7, "needs tensors on one NVIDIA GPU, but got cpu"),
+        (8, 7, "needs tensors on one NVIDIA GPU of .* 7.5 or newer, but got cpu"),
     ],
 )
 def test_wrong_arguments_are_named(position, argument, message):
