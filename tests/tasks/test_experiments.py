@@ -88,7 +88,7 @@ def test_a_file_name_is_relative_to_the_file_that_gives_it():
     assert paths() == [str(Path("a/x.png"))]
     assert paths(("data.path", "y.png")) == ["y.png"]
     write_experiment("a/e.json", parent="../small.json", sweep={"data.path": ["p", "q"]})
-    assert paths() == ["a/p", "a/q"]
+    assert paths() == [str(Path("a/p")), str(Path("a/q"))]
 
 
 @pytest.mark.parametrize(

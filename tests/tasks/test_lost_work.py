@@ -217,7 +217,7 @@ def test_a_sweep_overwrites_none_of_its_inputs(place, role, mode, capsys):
         path.write_text('{"parent": "../../e.json"}')
     before = everything_in(".")
     assert run(mode, "--out", "runs/e", experiment=place if role == "experiment" else "e.json") == 1
-    assert f"the input {place} would be overwritten" in capsys.readouterr().err
+    assert f"the input {Path(place)} would be overwritten" in capsys.readouterr().err
     assert everything_in(".") == before
 
 

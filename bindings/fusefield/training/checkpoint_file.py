@@ -96,14 +96,18 @@ class Reader:
                 f" and has {reprlib.repr(spare)}"
             )
         for name, tensor in expected.items():
-            stored = self._file.get_slice(name)
-            found = stored.get_dtype(), stored.get_shape()
+            found = self._type_and_shape(name)
             wanted = TYPE_CODES[tensor.dtype], list(tensor.shape)
             if found != wanted:
                 raise CheckpointError(
                     f"its tensor {name} is {found[0]} of shape {reprlib.repr(found[1])},"
                     f" but its configuration needs {wanted[0]} of shape {wanted[1]}"
                 )
+
+    def _type_and_shape(self, name: str) -> tuple[str, list[int]]:
+        """A slice in a traceback would keep the file mapped, and Windows from replacing it."""
+        stored = self._file.get_slice(name)
+        return stored.get_dtype(), stored.get_shape()
 
     def tensor(self, name: str) -> Tensor:
         if self._file.get_slice(name).get_dtype() not in TYPE_CODES.values():
