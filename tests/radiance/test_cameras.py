@@ -94,3 +94,20 @@ def test_extremes_give_finite_results_and_gradients(case):
     results = field(origins, directions)
     assert all(each.isfinite().all() for each in (loss, *gradients, *results))
     assert (results[1] == (case == "huge density")).all()
+
+
+def test_a_gpu_gives_the_results_of_the_reference(any_gpu, monkeypatch):
+    def results(device):
+        config = fusefield.load_config(DATA_DIR / "config_radiance.json")
+        config["encoding"] |= {"log2_hashmap_size": 8, "n_levels": 2}
+        scene = {"steps_across": 8, "occupancy_resolution": 2, "aabb_scale": 2}
+        field = RadianceField(config | {"scene": scene}).to(device)
+        field.grid.binaries.fill_(True)
+        cameras = camera((0.1, 0, 0, 0, 0, 0), size=(3, 2)).to(device)
+        shown = torch.cat(field(*cameras.rays_of_view(0)), dim=-1)
+        return shown.cpu(), torch.autograd.grad(shown.sum(), field.colour.params)[0].cpu()
+
+    found = results(any_gpu.device)
+    monkeypatch.setenv("FUSEFIELD_BACKEND", "reference")
+    assert found[0][..., 3].min() > 0.1
+    assert_close(found, results("cpu"), rtol=0.02, atol=2e-3)
