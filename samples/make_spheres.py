@@ -21,7 +21,7 @@ RAYS_ACROSS_A_PIXEL = 3
 
 parser = argparse.ArgumentParser(description="Ray-trace a few spheres into a capture.")
 parser.add_argument("folder", type=Path, help="a new one")
-parser.add_argument("--views", type=int, default=24)
+parser.add_argument("--views", type=int, default=64)
 parser.add_argument("--width", type=int, default=96)
 args = parser.parse_args()
 if args.folder.exists() or min(args.views, args.width) < 1:

@@ -93,7 +93,7 @@ def read_capture(
 
     Example:
         >>> print(captures.read_capture("data/spheres", max_side=16))
-        21 views of 16x16 to train on, and 3 to score
+        56 views of 16x16 to train on, and 8 to score
     """
     if not (0 <= held_out < 1 and scored_views >= 1 and (max_side is None or max_side >= 1)):
         raise ValueError(
