@@ -237,7 +237,7 @@ def test_what_cannot_be_used_is_named(keys, change, cause):
 
 def test_missing_and_damaged_files(keys):
     Path("ball/images/3.png").write_bytes(Path("ball/images/3.png").read_bytes()[:60])
-    with pytest.raises(TaskError, match="cannot read ball/images/3.png"):
+    with pytest.raises(TaskError, match="cannot read ball.images.3.png"):
         read_capture("ball")
     Path("ball/transforms.json").write_text('{"frames": [')
     with pytest.raises(TaskError, match="it is not JSON"):

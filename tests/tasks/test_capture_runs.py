@@ -127,6 +127,7 @@ def test_a_sweep_over_a_configuration_in_the_manner_of_instant_ngp(capsys):
         assert "Colour: 20 inputs, 3 outputs" in capsys.readouterr().out
 
 
+@pytest.mark.posix
 def test_two_processes_share_each_batch():
     write_capture()
     with socket.create_server(("127.0.0.1", 0)) as server:
