@@ -39,7 +39,9 @@ def test_a_far_away_ball_is_learnt_and_rendered(capsys):
     assert fit(300, "--batch", "2048", "--held-out", "0.0625") == 0
     metrics = read_metrics()
     assert metrics["psnr"] > 21 and metrics["ssim"] > 0.8
-    assert [view["name"] for view in metrics["views"]] == [f"images/{i}.png" for i in (0, 16, 32, 48)]
+    assert [view["name"] for view in metrics["views"]] == [
+        f"images/{i}.png" for i in (0, 16, 32, 48)
+    ]
     assert "4 held-out views" in capsys.readouterr().out
     assert Image.open("fit/reconstruction.png").size == (24, 96)
     assert np.asarray(Image.open("fit/comparison.png")).std() > 20

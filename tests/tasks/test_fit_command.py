@@ -146,8 +146,8 @@ def test_sections_may_be_left_out_and_a_misspelt_one_is_pointed_out(capsys):
     ("data", "options", "message"),
     [
         ("absent.png", [], "cannot read absent.png: No such file"),
-        (".", [], "cannot read .: Is a directory"),
-        ("small.json", [], "small.json: it is damaged or in an unknown format"),
+        (".", [], "cannot read .: it is a folder with neither transforms_train.json nor"),
+        ("small.json", [], 'small.json: it needs "frames"'),
         ("photo.png", ["--config", "absent.json"], "absent.json: cannot read the configuration"),
         ("photo.png", ["--config", "photo.png"], "photo.png, line 1, column 1"),
         ("photo.png", ["--kind", "volume"], "given as volume, but it holds an image of 32x24"),

@@ -22,7 +22,7 @@ from fusefield.cli import main
 from fusefield.resources import DATA_DIR
 from fusefield.tasks.data import Raster, Samples
 from fusefield.tasks.defaults import set_finest_levels
-from fusefield.tasks.experiment import Choices, resolve
+from fusefield.tasks.experiment import Choices, parse_sections, resolve
 from fusefield.tasks.saved_runs import SavedRun
 from fusefield.tasks.variants import Variant
 
@@ -36,6 +36,10 @@ def raster(*size):
 
 def default_experiment(data, *settings, device="cpu"):
     return resolve(Variant({}, settings), lambda *_: data, device, Choices())[0]
+
+
+def default_model(data):
+    return parse_sections(default_experiment(data).sections, data.n_inputs, data.n_outputs)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +94,7 @@ def test_info_without_data_says_that_a_fit_differs(capsys):
 
 @pytest.mark.parametrize("size", [(1, 1), (5, 3), (600, 400), (40, 9000), (53, 63, 46)])
 def test_the_finest_vertices_are_the_centres_of_the_pixels(size):
-    (grid,) = default_experiment(raster(*size)).spec.grids
+    (grid,) = default_model(raster(*size)).grids
     factors = [factor for _, factor in grid.to_unit_cube or [(0, 1)] * len(size)]
     cells = [grid.levels[-1].scale * factor for factor in factors]
     assert cells == pytest.approx(size, abs=0.02)
@@ -98,7 +102,7 @@ def test_the_finest_vertices_are_the_centres_of_the_pixels(size):
 
 
 def test_the_model_grows_with_the_data_up_to_a_limit():
-    specs = [default_experiment(raster(side, side)).spec for side in (64, 512, 4096, 32768)]
+    specs = [default_model(raster(side, side)) for side in (64, 512, 4096, 32768)]
     assert [spec.n_levels for spec in specs] == [8, 8, 12, 16]
     assert specs[0].n_params < 50_000 < specs[1].n_params < 10**6 < specs[3].n_params < 20 * 10**6
 
