@@ -125,6 +125,13 @@ def test_updates_find_a_ball_and_forget_it():
     assert estimator.occs[0] == -1
 
 
+def test_the_grids_follow_a_cast_of_their_module():
+    estimator = rays.OccGridEstimator(BOX, 2).double()
+    estimator.update_every_n_steps(0, lambda points: points[:, 0] > 0)
+    found = estimator.sampling(torch.zeros(1, 3), torch.eye(3)[:1], render_step_size=0.5)
+    assert found[1].tolist() == [0, 0.5]
+
+
 def test_cells_that_no_camera_sees():
     estimator = rays.OccGridEstimator([-1, -1, -1, 1, 1, 1], 3)
     lens = torch.tensor([[[40.0, 0, 5], [0, 40, 5], [0, 0, 1]]])

@@ -48,6 +48,17 @@ def test_batched_samples_give_the_same(scan, dtype):
     assert_close(scan(values).flatten(), flattened, rtol=0, atol=0)
 
 
+def test_gradients_that_have_no_memory():
+    values = torch.rand(len(INDICES), requires_grad=True)
+
+    def products(x):
+        return rays.inclusive_prod(x, indices=INDICES)
+
+    assert not torch.autograd.grad(products(values).sgn().sum(), values)[0].any()
+    jacobian = torch.autograd.functional.jacobian
+    assert_close(jacobian(products, values, vectorize=True), jacobian(products, values))
+
+
 def test_one_ray_does_not_reach_into_the_next():
     values = torch.tensor([torch.inf, torch.nan, 1e30, 1e-3, 2e-3])
     found = rays.exclusive_sum(values, indices=torch.tensor([0, 0, 1, 0, 0]))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.testing import assert_close
 
 from capture_cases import ANGLE, FOCAL_LENGTH, write_capture, write_transforms
@@ -193,11 +193,42 @@ def test_what_lies_around_it(around, aabb_scale, backdrop):
     )
 
 
-def test_cameras_that_all_face_one_way(keys):
-    for x, frame in enumerate(keys["frames"]):
-        frame["transform_matrix"] = [[1, 0, 0, x], [0, 1, 0, 0], [0, 0, 1, 0]]
+def test_a_black_frame_is_no_backdrop():
+    for frame in write_capture(side=32, around="valley")["frames"]:
+        path = Path("ball", frame["file_path"])
+        ImageOps.expand(ImageOps.crop(Image.open(path).convert("RGB"), 1), 1).save(path)
+    assert read_capture("ball").scene["aabb_scale"] == 16
+
+
+@pytest.mark.parametrize("depth", [1, 3, 12])
+def test_cameras_that_all_face_a_wall(keys, depth):
+    noise = np.random.default_rng(0).integers(256, size=(40, 40, 3), dtype=np.uint8)
+    wall = Image.fromarray(noise).resize((400, 400), Image.Resampling.BICUBIC)  # 200 to a picture
+    for i, frame in enumerate(keys["frames"]):
+        x, y = 0.15 * (i % 3 - 1), 0.15 * (i // 3 - 1)
+        frame["transform_matrix"] = [[1, 0, 0, x], [0, 1, 0, y], [0, 0, 1, 0]]
+        left, top = (100 + 200 * FOCAL_LENGTH * shift / depth for shift in (x, -y))
+        wall.resize((64, 64), box=(left, top, left + 200, top + 200)).save(f"ball/images/{i}.png")
     write_transforms(keys)
-    assert read_capture("ball").scene["centre"] == pytest.approx([4, 0, -9])
+    assert read_capture("ball", held_out=0).scene["centre"] == pytest.approx(
+        [0, 0, -depth], rel=0.3
+    )
+
+
+def test_further_keys_of_lenses_and_scenes(keys):
+    lens = {"fl_x": 10, "fl_y": 14, "distortion_params": [0.125, 0, 0, 0, 0, 0.0625]}
+    write_transforms(each_frame(keys | lens | {"aabb": [[0, 0, 0], [2, 4, 2]]}, fl_x=11))
+    capture = read_capture("ball", max_side=8)
+    assert capture.training.cameras.intrinsics[0].tolist() == [11, 14, 4, 4]
+    assert capture.training.cameras.distortions[0].tolist() == lens["distortion_params"]
+    assert (capture.scene["centre"], capture.scene["side"]) == ([1, 2, 1], 4)
+
+
+def test_test_frames_without_pictures_are_passed_over(keys):
+    write_transforms(keys, name="transforms_train.json")
+    write_transforms(each_frame(keys, file_path="gone.png"), name="transforms_test.json")
+    with pytest.warns(UserWarning, match="skipped 9 frames of ball.transforms_test.json"):
+        assert names_of(read_capture("ball"))[1] == [0, 8]
 
 
 def with_pose(change):
@@ -225,10 +256,14 @@ def with_pose(change):
         (lambda k: k | {"frames": k["frames"][:1]}, "has 1 view with a picture"),
         (lambda k: k["frames"], 'it needs "frames"'),
         (lambda k: each_frame(k, mask_path="absent.png"), "its mask absent.png is missing"),
+        (lambda k: each_frame(k, mask_path=lambda f: f"masks/{f['file_path']}"), "mask .* missing"),
+        (lambda k: k | {"k1": -5e4}, "its lens gives no pixel a ray"),
+        (lambda k: k | {"aabb": [1, 2]}, "aabb is .* must be"),
         (lambda k: each_frame(k, file_path="a\0b"), "none of the pictures"),
         (lambda k: each_frame(k, file_path=None), "none of the pictures.*frame 0"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:skipped")
 def test_what_cannot_be_used_is_named(keys, change, cause):
     write_transforms(change(keys))
     with pytest.raises(TaskError, match=cause):

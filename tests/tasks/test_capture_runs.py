@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from capture_cases import ball, pose_of, write_capture, write_transforms
+from capture_cases import FOCAL_LENGTH, ball, pose_of, write_capture, write_transforms
 from commands import read_json, read_metrics, signal_at_step, snapshot, table_of, workspace  # noqa: F401
 from fusefield.captures import read_capture
 from fusefield.cli import main
@@ -78,7 +78,8 @@ def test_a_ball_before_a_plain_sky_is_learnt(options):
 @pytest.mark.parametrize(("views", "angle"), [(range(12), 2 * np.pi), ((0, 3, 6), 0.634)])
 def test_an_orbit_keeps_to_where_the_cameras_were(views, angle):
     write_capture(n_views=12)
-    orbit = Orbit.around([0, 0, 0], read_capture("ball", held_out=0).training.cameras[list(views)])
+    cameras = read_capture("ball", held_out=0).training.cameras[list(views)]
+    orbit = Orbit.around([0, 0, 0], cameras, (8, 8))
     poses = orbit.cameras(3).poses
     assert orbit.up == pytest.approx([0, 0, 1], abs=0.05)
     assert orbit.angle == pytest.approx(angle, abs=0.05)
@@ -86,6 +87,16 @@ def test_an_orbit_keeps_to_where_the_cameras_were(views, angle):
         poses[..., 2] * poses[..., 3].norm(dim=1, keepdim=True), poses[..., 3]
     )
     assert (poses[:, 2, 1] > 0.5).all() and (angle > 6 or (poses[:, 0, 3] > 2).all())
+
+
+def test_a_white_backdrop_behind_transparent_pictures_and_a_lens_without_a_size():
+    keys = write_capture(n_views=25, side=32)
+    write_transforms(keys | {"fl_x": 32 * FOCAL_LENGTH, "cx": 16, "cy": 16})
+    assert fit(150, "--set", "scene.backdrop=[1,1,1]", "--set", "data.max_side=16") == 0
+    assert read_metrics()["psnr"] > 20
+    assert main(["render", "fit", "--cameras", "ball/transforms.json"]) == 0
+    opacity = np.asarray(Image.open("render/0000_opacity.png")) / 255
+    assert np.abs(opacity - ball(pose_of(0), 16)[..., 3] / 255).mean() < 0.15
 
 
 def test_a_stopped_run_resumes_bit_for_bit(monkeypatch, capsys):
@@ -163,6 +174,8 @@ def test_a_picture_of_the_capture_is_never_overwritten(capsys):
         (["render", "fit", "--crop", "0:1,0:1"], "takes --cameras or --orbit"),
         (["render", "fit", "--out", "view.png"], "--out needs a folder"),
         (["fit", "ball", "--set", "scene.centre=[0,1]"], "scene.centre is .* list of 3"),
+        (["fit", "ball", "--set", "scene.near=100"], "no camera sees the scene"),
+        (["info", "ball/transforms.json"], "is a transforms file"),
         (["fit", "ball", "--set", "scene=3"], "scene is 3"),
         (["fit", "ball", "--set", "rgb_network.n_neurons=0"], "rgb_network.n_neurons is 0"),
         (["fit", "ball", "--set", "dir_encoding.degree=99"], "dir_encoding.degree is 99"),

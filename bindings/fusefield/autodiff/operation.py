@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusefield.autodiff.higher_order import Gradients
 from fusefield.backend import Implementations, choose
+from fusefield.base.tensors import is_batched
 from fusefield.base.torch_internals import is_dynamo_compiling, is_exporting
 from fusefield.base.tracing import HAS_OPERATORS, is_transforming, needs_plain_operations
 
@@ -66,7 +67,7 @@ class Operation:
             result = self._implementations.reference(*arguments)[0]
         elif HAS_OPERATORS and is_dynamo_compiling() and not is_exporting():
             result = self._operator(*arguments)[0]
-        elif needs_plain_operations():
+        elif needs_plain_operations() or is_batched(arguments[0]):
             result = self._implementations.reference(*arguments)[0]
         else:
             result = _Eager.apply(self, *arguments)  # type: ignore[no-untyped-call]

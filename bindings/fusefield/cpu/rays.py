@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fusefield._native import CpuMarch, cpu_recurrence
+from fusefield.base.tensors import address_of, as_dense
 from fusefield.cpu.borrowed import thread_count
 from fusefield.reference.rays import Steps
 
@@ -11,8 +12,8 @@ from fusefield.reference.rays import Steps
 def recurrence(
     terms: Tensor, factors: Tensor | None, is_first: Tensor, backwards: bool
 ) -> tuple[Tensor, Tensor]:
-    terms, is_first = terms.contiguous(), is_first.contiguous()
-    factors = None if factors is None else factors.contiguous()
+    terms, is_first = as_dense(terms), is_first.contiguous()
+    factors = None if factors is None else as_dense(factors)
     results, before = torch.empty_like(terms), torch.empty_like(terms)
     inputs = _addresses(terms, factors, is_first)
     cpu_recurrence(inputs, len(terms), backwards, _addresses(results, before))
@@ -46,4 +47,4 @@ def march(
 
 
 def _addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    return list(map(address_of, tensors))

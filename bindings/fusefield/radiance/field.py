@@ -93,9 +93,11 @@ class RadianceField(nn.Module):
         if not len(shown):
             return shown.sum()
         # Against a fixed background, fog of its colour would do as well as empty space.
-        background = 0 if self.scene.backdrop else torch.rand_like(shown[:, :3])
-        colours = shown[:, :3] + background * (1 - shown[:, 3:4])
-        loss: Tensor = self.error(colours, over(rgba, background))
+        noise, transparency = torch.rand_like(shown[:, :3]), 1 - rgba[:, 3:]
+        if self.backdrop is not None:  # an opaque pixel may show the backdrop itself
+            noise = (noise - 0.5) * transparency
+        colours = shown[:, :3] + noise * (1 - shown[:, 3:4])
+        loss: Tensor = self.error(colours, self.as_seen(rgba) + noise * transparency)
         if self.scene.distortion_loss:
             spread = rays.distortion(weights, starts.log1p(), ends.log1p(), indices, len(shown))
             loss = loss + self.scene.distortion_loss * spread.mean()
@@ -103,6 +105,10 @@ class RadianceField(nn.Module):
             nearness = (weights * (1 - starts).clamp(min=0).square()).sum() / len(shown)
             loss = loss + self._nearness_loss * nearness
         return loss
+
+    def as_seen(self, rgba: Tensor) -> Tensor:
+        """The colours that the field should give for `rgba`: over the backdrop, or black."""
+        return over(rgba, rgba.new_tensor(self.scene.backdrop) if self.scene.backdrop else 0)
 
     def n_rays_for(self, n_samples: int) -> int:
         """How many rays have about `n_samples` samples, going by the last steps."""
@@ -125,6 +131,7 @@ class RadianceField(nn.Module):
         self, origins: Tensor, directions: Tensor, jitters: bool = False
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         origins = ((origins - self.centre) / self.scene.side).float()
+        directions = directions.float()
         views = self.directions(directions.nan_to_num() / 2 + 0.5)
 
         def look(starts: Tensor, ends: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:

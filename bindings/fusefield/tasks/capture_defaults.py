@@ -2,9 +2,13 @@
 
 import math
 
+import torch
+
 from fusefield.config.files import load_config
+from fusefield.errors import ConfigError
 from fusefield.radiance.field import N_FEATURES
-from fusefield.radiance.scene import parse_scene
+from fusefield.radiance.scene import Scene, parse_scene
+from fusefield.rays import ray_aabb_intersect
 from fusefield.resources import DATA_DIR
 from fusefield.specs.encoding_parser import parse_encoding
 from fusefield.specs.grid import MAX_RESOLUTION
@@ -42,6 +46,7 @@ def complete(sections: Config, capture: Capture) -> None:
     scene.setdefault("near", 0.05)
     scene.setdefault("distortion_loss", _DISTORTION_LOSS if scene["aabb_scale"] > 1 else 0)
     scene.setdefault("high_dynamic_range", capture.training.is_linear)
+    _require_in_view(parse_scene(scene), capture)
     finest = min(_finest_resolution(capture, scene), MAX_RESOLUTION)
     for config, grid in unscaled_grids(sections["encoding"], 3):
         config["max_resolution"] = max(finest * (len(grid.levels) > 1), grid.base_resolution)
@@ -58,6 +63,18 @@ def parse_sections(sections: Config) -> tuple[ModelSpec, ModelSpec]:
         parse_network_model(3, N_FEATURES, sections["encoding"], sections["network"]),
         parse_network_model(n_inputs, 3, {"otype": "Identity"}, sections["rgb_network"]),
     )
+
+
+def _require_in_view(scene: Scene, capture: Capture) -> None:
+    origins, directions, _ = capture.training.draw(4096, torch.Generator().manual_seed(0))
+    origins = (origins - origins.new_tensor(scene.centre)) / scene.side
+    box = origins.new_tensor([[-0.5] * 3 + [0.5] * 3]) * scene.aabb_scale
+    if not (ray_aabb_intersect(origins, directions, box, miss_value=0)[1] > scene.near).any():
+        raise ConfigError(
+            f"no camera sees the scene, a cube of side {scene.side * scene.aabb_scale:g} around"
+            f" {list(scene.centre)}; check scene.centre, scene.side and scene.near, or the offset"
+            " and scale of the transforms file"
+        )
 
 
 def _pixels_across(capture: Capture, scene: Config) -> int:

@@ -26,7 +26,7 @@ def choose_cameras(
 ) -> Cameras:
     """By default each picture's longer side is that of the pictures in training."""
     if transforms:
-        usual = orbit.size[0], orbit.size[1]
+        usual = orbit.picture_size[0], orbit.picture_size[1]
         frames = read_transforms(transforms).frames
         cameras = Cameras.joined([frame.camera(frame.declared_size() or usual) for frame in frames])
     else:

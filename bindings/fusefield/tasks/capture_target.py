@@ -15,7 +15,6 @@ from torch.nn.functional import pad
 
 from fusefield import Trainer
 from fusefield.radiance import RadianceField, ssim
-from fusefield.radiance.views import over
 from fusefield.tasks.captures.orbit import Orbit
 from fusefield.tasks.captures.reading import Capture
 from fusefield.tasks.targets import Step, mixed_seed, psnr
@@ -46,7 +45,7 @@ class ScoredView:
 
 
 class CaptureTarget:
-    """Views are scored in sRGB over black, at the centres of their pixels."""
+    """Views are scored in sRGB over black or the backdrop, at the centres of their pixels."""
 
     result_file = "reconstruction.png"
 
@@ -57,7 +56,9 @@ class CaptureTarget:
             capture.scored.to(team.device),
         )
         self._probe = self._scored.draw(_PROBE_RAYS, torch.Generator(team.device).manual_seed(0))
-        self.domain = Orbit.around(field.scene.centre, capture.training.cameras)
+        self.domain = Orbit.around(
+            field.scene.centre, capture.training.cameras, capture.picture_size
+        )
         self.views: list[ScoredView] = []
 
     def batches(self, batch: int, seed: int, first_step: int = 0) -> Iterator[Step]:
@@ -71,7 +72,9 @@ class CaptureTarget:
     def probe_error(self, render: Renderer) -> Tensor:
         origins, directions, rgba = self._probe
         return (
-            (render(origins, directions)[0].clamp(0, 1) - over(rgba, 0).clamp(0, 1)).square().mean()
+            (render(origins, directions)[0].clamp(0, 1) - self._field.as_seen(rgba).clamp(0, 1))
+            .square()
+            .mean()
         )
 
     def evaluate(self, render: Renderer, path: Path) -> dict[str, Any]:
@@ -93,7 +96,9 @@ class CaptureTarget:
     def _score(self, render: Renderer, view: int) -> ScoredView:
         origins, directions = self._scored.cameras.rays_of_view(view)
         fit, opacity, depth = render(origins, directions)
-        reference = over(self._scored.picture(view), 0).where(directions.isfinite(), math.nan)
+        reference = self._field.as_seen(self._scored.picture(view)).where(
+            directions.isfinite(), math.nan
+        )
         fit, reference = fit.clamp(0, 1), reference.clamp(0, 1)
         error = float((fit - reference)[reference.isfinite()].square().mean())
         pictures = reference.cpu(), fit.cpu(), depth.where(opacity > 0.5, math.nan)[..., 0].cpu()

@@ -37,6 +37,8 @@ def describe(
     read, parts = caching_reader(), []
     for variant in load_variants(locate(path), overrides):
         config = variant.config()
+        if "frames" in config:
+            raise TaskError(f"{path} is a transforms file; name it as the data of an experiment")
         if "data" in config or not {"encoding", "network"} & set(config):
             experiment, data = resolve(variant, read, "cpu", Choices())
             if isinstance(data, Capture):

@@ -183,7 +183,9 @@ class OccGridEstimator(nn.Module):
             for cells in filter(len, is_chosen.nonzero()[:, 0].split(_CELLS_AT_ONCE)):
                 places = self._coordinates(cells)
                 shares = (places + torch.rand_like(places)) / self.resolution
-                found = occ_eval_fn(self.aabbs[level, :3].lerp(self.aabbs[level, 3:], shares))
+                found = occ_eval_fn(
+                    self.aabbs[level, :3].lerp(self.aabbs[level, 3:], shares.to(self.aabbs))
+                )
                 if found.numel() != len(cells):
                     raise ValueError(
                         f"occ_eval_fn gave the shape {tuple(found.shape)} for {len(cells)} points,"
@@ -220,7 +222,7 @@ class OccGridEstimator(nn.Module):
         for level, occs in enumerate(self.occs.view(self.levels, -1)):
             for cells in torch.arange(len(occs), device=self.device).split(chunk):
                 shares = self._coordinates(cells) / (self.resolution - 1).clamp(min=1)
-                points = self.aabbs[level, :3].lerp(self.aabbs[level, 3:], shares)
+                points = self.aabbs[level, :3].lerp(self.aabbs[level, 3:], shares.to(self.aabbs))
                 pixels, depths = ((points - poses[:, None, :3, 3]) @ projections).split(2, dim=-1)
                 pixels, depths = pixels / depths, depths[..., 0]
                 is_pictured = ((pixels >= 0) & (pixels < size)).all(-1) & (depths >= 0)

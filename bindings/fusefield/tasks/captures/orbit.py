@@ -27,10 +27,12 @@ class Orbit:
     angle: float
     focal_length: float
     size: Sequence[int]
+    picture_size: Sequence[int]
+    """Before shrinking. A lens without w and h is in these pixels."""
     kind = "capture"
 
     @staticmethod
-    def around(centre: Sequence[float], cameras: Cameras) -> Orbit:
+    def around(centre: Sequence[float], cameras: Cameras, picture_size: Sequence[int]) -> Orbit:
         rights, ups, _, places = cameras.poses.unbind(-1)
         # People hold a camera level, so up is across all that point right.
         mean_up = ups.mean(0)
@@ -49,7 +51,7 @@ class Orbit:
         start = torch.stack([radius * first.cos(), radius * first.sin(), heights.median()]) @ axes
         angle = 2 * math.pi - (float(gap) if gap > _LARGEST_GAP else 0)
         lens = float(cameras.intrinsics[0, 0]), cameras.sizes[0].tolist()
-        return Orbit(list(centre), up.tolist(), start.tolist(), angle, *lens)
+        return Orbit(list(centre), up.tolist(), start.tolist(), angle, *lens, list(picture_size))
 
     def cameras(self, n: int) -> Cameras:
         centre, up, start = torch.tensor([self.centre, self.up, self.start], dtype=torch.float64)

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fusefield.radiance import Cameras, Views
+from fusefield.config.section import Section
+from fusefield.errors import ConfigError
+from fusefield.radiance import Views
 from fusefield.radiance.scene import MAX_AABB_SCALE
+from fusefield.tasks.captures.parallax import typical_depth
 from fusefield.tasks.captures.transforms import Transforms, number
 from fusefield.tasks.errors import TaskError
 
@@ -16,11 +19,12 @@ _NGP_SCALE = 0.33
 _SIDE_PER_DISTANCE = 0.75  # as in Blender's scenes and instant-ngp's captures
 _UNBOUNDED = 16
 _VIEWS_TO_INSPECT = 16
+_NEARLY_PARALLEL = math.cos(math.radians(10))
 _BACKDROP_TOLERANCE, _BACKDROP_SHARE = 0.02, 0.8
 
 
 def place_scene(views: Views, transforms: Transforms) -> dict[str, Any]:
-    cameras, keys = views.cameras, transforms.keys
+    keys = transforms.keys
     directions, rgba = _borders_of(views)
     is_cut_out = bool(rgba[:, 3].mean() < 0.5)
     backdrop = None if is_cut_out else _plain_backdrop(directions, rgba[:, :3])
@@ -29,7 +33,7 @@ def place_scene(views: Views, transforms: Transforms) -> dict[str, Any]:
         if scale < 0 or not (aabb_scale == 0 or 1 <= aabb_scale <= MAX_AABB_SCALE):
             raise ValueError(f"scale must be positive, and aabb_scale from 1 to {MAX_AABB_SCALE}")
         aabb_scale = aabb_scale or (1 if is_cut_out or backdrop else _UNBOUNDED)
-        centre, side = _seen_by(cameras, is_bounded=aabb_scale == 1)
+        centre, side = _seen_by(views, is_bounded=aabb_scale == 1)
         if (offset := keys.get("offset")) is not None:
             offset = offset if isinstance(offset, list) else [offset] * 3
             if len(offset) != 3:
@@ -37,7 +41,13 @@ def place_scene(views: Views, transforms: Transforms) -> dict[str, Any]:
             scale = scale or _NGP_SCALE
             shifts = [number({"offset": each}, "offset", 0.5) for each in offset]
             centre = (0.5 - centre.new_tensor(shifts)) / scale
-    except ValueError as error:
+        if (box := keys.get("aabb")) is not None:
+            low, high = (
+                centre.new_tensor(each)
+                for each in Section({"aabb": box}, "transforms").corners("aabb", 3)
+            )
+            centre, scale = (low + high) / 2, 1 / float((high - low).max())
+    except (ConfigError, ValueError) as error:
         raise TaskError(f"cannot use {transforms.path}: {error}") from error
     side = 1 / scale if scale else side
     # Rounded, so that another machine's arithmetic can resume the run.
@@ -51,10 +61,13 @@ def place_scene(views: Views, transforms: Transforms) -> dict[str, Any]:
 
 
 def _borders_of(views: Views) -> tuple[Tensor, Tensor]:
-    """The directions and RGBA along the edges of some pictures, which show what lies around."""
+    """The directions and RGBA near the edges of some pictures, which show what lies around."""
     parts = []
     for view in range(0, len(views), max(len(views) // _VIEWS_TO_INSPECT, 1)):
         pixels = torch.cat([views.cameras.rays_of_view(view)[1], views.picture(view)], dim=-1)
+        # Undistorting leaves many pictures with a black frame.
+        rows, columns = (slice(n // 16, n - n // 16) for n in pixels.shape[:2])
+        pixels = pixels[rows, columns]
         parts.append(torch.cat([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]))
     borders = torch.cat(parts).double()
     borders = borders[borders.isfinite().all(1)]
@@ -76,20 +89,24 @@ def _plain_backdrop(directions: Tensor, colours: Tensor) -> list[float] | None:
     return [round(each, 3) for each in colours[is_backdrop].mean(0).tolist()]
 
 
-def _seen_by(cameras: Cameras, is_bounded: bool) -> tuple[Tensor, float]:
+def _seen_by(views: Views, is_bounded: bool) -> tuple[Tensor, float]:
     """The centre and side of a cube."""
+    cameras = views.cameras
     mean = cameras.poses[:, :, 3].mean(0)
     places, axes = cameras.poses[:, :, 3] - mean, -cameras.poses[:, :, 2]
     spread = float(places.norm(dim=1).max())
     if spread <= 1e-12 * float(mean.norm()):
         raise ValueError("all its cameras are in one place, from where no depth can be found")
-    # The point nearest to all axes. Where those are parallel, a weak pull to `ahead` settles it.
-    ahead, pull = 3 * spread * axes.mean(0), 1e-3
     across = torch.eye(3) - axes[:, :, None] * axes[:, None]
-    system = across.mean(0) + pull * torch.eye(3), (across @ places[..., None]).mean(0)[:, 0]
-    focus = torch.linalg.solve(system[0], system[1] + pull * ahead)
-    if (((focus - places) * axes).sum(1) > 0).double().mean() < 0.8:  # they look outwards
-        return mean + ahead, 4 * spread
+    if axes.mean(0).norm() > _NEARLY_PARALLEL:
+        focus = axes.mean(0) * (typical_depth(views, spread) or 3 * spread)
+    else:  # the point nearest to all axes
+        focus = (
+            torch.linalg.pinv(across.mean(0), rtol=1e-3)
+            @ (across @ places[..., None]).mean(0)[:, 0]
+        )
+        if (((focus - places) * axes).sum(1) > 0).double().mean() < 0.8:  # they look outwards
+            return mean + 3 * spread * axes.mean(0), 4 * spread
     distance = float((focus - places).norm(dim=1).median())
     half_angle = (cameras.sizes / 2 / cameras.intrinsics[:, :2]).amax(1).median().atan()
     in_view = 2 * float(half_angle.sin()) if is_bounded else 0

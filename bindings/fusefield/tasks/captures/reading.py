@@ -7,7 +7,7 @@ import math
 import os
 import warnings
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ class Capture:
         scene: The "centre", "side" and "aabb_scale" of a cube around what the cameras look at, and
             any "backdrop".
         files: All that was read.
+        picture_size: The width and height of the first training picture, before shrinking.
 
     Example:
         >>> capture = captures.read_capture("data/spheres", max_side=16)
@@ -50,6 +51,7 @@ class Capture:
     held_out: float | None
     scene: Mapping[str, Any]
     files: Sequence[Path]
+    picture_size: Size
     kind = "capture"
 
     @functools.cached_property
@@ -102,9 +104,12 @@ def read_capture(
     transforms = read_transforms(Path(path))
     shots, files = _shots_of(transforms), [transforms.path]
     share: float | None = None
-    if tests := _test_file_beside(transforms.path):
-        training, scored = shots, _shots_of(read_transforms(tests))
-        files.append(tests)
+    if not shots:
+        first = transforms.frames[0].name or "that of frame 0"
+        raise TaskError(f"none of the pictures of {transforms.path} is there, such as {first}")
+    if scored := next(filter(None, map(_shots_of, _test_files_beside(transforms.path))), []):
+        training = shots
+        files.append(scored[0].frame.file)
     elif listed := _listed_split(transforms, shots):
         training, scored = listed
     else:
@@ -120,11 +125,11 @@ def read_capture(
     n_scored = min(len(scored), scored_views)
     scored = [scored[i * len(scored) // n_scored] for i in range(n_scored)]
     files += [file for shot in (*training, *scored) for file in shot[1:] if file]
-    to_learn, to_score = (_views_of(each, max_side) for each in (training, scored))
+    (to_learn, size), (to_score, _) = (_views_of(each, max_side) for each in (training, scored))
     for views, use in ((to_learn, "train on"), (to_score, "score")):
         if views.is_known is not None and not views.is_known.any():
             raise TaskError(f"the masks of {transforms.path} leave no pixel to {use}")
-    return Capture(to_learn, to_score, share, place_scene(to_learn, transforms), files)
+    return Capture(to_learn, to_score, share, place_scene(to_learn, transforms), files, size)
 
 
 def _limited_size(size: Size, max_side: int | None) -> Size:
@@ -142,26 +147,23 @@ def _shots_of(transforms: Transforms) -> list[_Shot]:
     ):
         if picture is None:
             missing.append(frame.name or f"frame {frame.number}")
-        elif mask_name and mask is None:
+        elif mask_name and mask in (None, picture):
             with frame.named():
                 raise ValueError(f"its mask {mask_name} is missing")
         else:
             moving = picture.with_name(f"dynamic_mask_{picture.stem}.png")
             shots.append(_Shot(frame, picture, mask, moving if moving.is_file() else None))
     names = ", ".join(missing[:_MAX_NAMED]) + ", ..." * (len(missing) > _MAX_NAMED)
-    if not shots:
-        raise TaskError(f"none of the pictures of {transforms.path} is there: {names}")
     if missing:
         skipped = f"skipped {counted(len(missing), 'frame')} of {transforms.path}"
         warnings.warn(f"{skipped} without a picture: {names}", stacklevel=1)
     return shots
 
 
-def _test_file_beside(path: Path) -> Path | None:
-    if not path.stem.endswith("_train"):
-        return None
-    others = (path.with_stem(path.stem.removesuffix("train") + each) for each in ("test", "val"))
-    return next(filter(Path.is_file, others), None)
+def _test_files_beside(path: Path) -> Iterator[Transforms]:
+    for split in ("test", "val") if path.stem.endswith("_train") else ():
+        if (other := path.with_stem(path.stem.removesuffix("train") + split)).is_file():
+            yield read_transforms(other)
 
 
 def _listed_split(
@@ -182,8 +184,9 @@ def _listed_split(
     return (training or rest, scored or rest) if scored or rest else None
 
 
-def _views_of(shots: list[_Shot], max_side: int | None) -> Views:
-    pictures, cameras = list[Picture](), list[Cameras]()
+def _views_of(shots: list[_Shot], max_side: int | None) -> tuple[Views, Size]:
+    """Also returns the size of the first picture."""
+    pictures, cameras, sizes = list[Picture](), list[Cameras](), list[Size]()
     for frame, path, mask, dynamic_mask in shots:
         declared = frame.declared_size()
         with frame.named():
@@ -195,4 +198,12 @@ def _views_of(shots: list[_Shot], max_side: int | None) -> Views:
         size = _limited_size(picture.size, max_side)
         cameras.append(frame.camera(picture.size).resized(torch.tensor(size)))
         pictures.append(picture.shrunk(size))
-    return gathered(pictures, Cameras.joined(cameras), [shot.frame.name for shot in shots])
+        sizes.append(picture.size)
+        with frame.named():
+            if cameras[-1].resized(torch.tensor([8, 8])).rays_of_view(0)[1].isnan().all():
+                raise ValueError(
+                    "its lens gives no pixel a ray; check its distortion and focal length"
+                )
+    return gathered(pictures, Cameras.joined(cameras), [shot.frame.name for shot in shots]), sizes[
+        0
+    ]

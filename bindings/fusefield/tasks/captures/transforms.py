@@ -90,7 +90,7 @@ class Frame:
                 poses=_pose(self.own.get("transform_matrix"))[None],
                 intrinsics=torch.tensor([[*self._focal_lengths(size, is_fisheye), *centre]]),
                 sizes=torch.tensor([size]),
-                distortions=torch.tensor([[number(keys, key, 0.0) for key in _COEFFICIENTS]]),
+                distortions=torch.tensor([_distortion(keys)]),
                 is_fisheye=torch.tensor([is_fisheye]),
             )
         return camera.resized(torch.tensor(picture_size or size))
@@ -106,10 +106,12 @@ class Frame:
             reach = angle / 2 if is_fisheye else math.tan(angle / 2)
             return length or (side / 2 / reach if angle else None)
 
-        for keys in (self.own, self.shared):
-            x, y = along("x", size[0], keys), along("y", size[1], keys)
-            if either := x or y:
-                return x or either, y or either
+        x, y = (
+            along(axis, side, self.own) or along(axis, side, self.shared)
+            for axis, side in zip("xy", size, strict=True)
+        )
+        if either := x or y:
+            return x or either, y or either
         raise ValueError("it has no lens: neither it nor the file gives fl_x or camera_angle_x")
 
 
@@ -159,6 +161,14 @@ def number(keys: Mapping[str, Any], key: str, default: float) -> float:
 def has_same_shape(first: Size, second: Size) -> bool:
     (width, height), (wide, high) = sorted([first, second])
     return abs(width * high - height * wide) <= _MAX_STRETCH_IN_PIXELS * max(wide, high)
+
+
+def _distortion(keys: Mapping[str, Any]) -> list[float]:
+    if (listed := keys.get("distortion_params")) is not None:  # nerfstudio's other form
+        if not (isinstance(listed, list) and len(listed) == len(_COEFFICIENTS)):
+            raise ValueError(f"distortion_params must list {', '.join(_COEFFICIENTS)}")
+        keys = dict(zip(_COEFFICIENTS, listed, strict=True))
+    return [number(keys, key, 0.0) for key in _COEFFICIENTS]
 
 
 def _is_fisheye(keys: Mapping[str, Any]) -> bool:
