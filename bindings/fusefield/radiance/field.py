@@ -18,6 +18,7 @@ from fusefield.radiance.views import over
 N_FEATURES = 16
 _MAX_LOG_DENSITY = 15
 _EMPTY_DENSITY = 5.0  # per side of the inner cube
+_CLEARING_STEPS = 200
 _LEAST_LIGHT = 1e-3
 _NEARNESS_LOSS, _NEARNESS_STEPS = 0.1, 300
 _SAMPLES_AT_ONCE = 2**24
@@ -123,9 +124,9 @@ class RadianceField(nn.Module):
         def density(points: Tensor) -> Tensor:
             return self._at(points)[0]
 
-        self.grid.update_every_n_steps(
-            step, density, _EMPTY_DENSITY, ema_decay=0.85, warmup_steps=32
-        )
+        # Empty space must clear soon, but later a quick decay would lose cells with thin parts.
+        decay = 0.85 if step < _CLEARING_STEPS else 0.95
+        self.grid.update_every_n_steps(step, density, _EMPTY_DENSITY, decay, warmup_steps=32)
 
     def _render(
         self, origins: Tensor, directions: Tensor, jitters: bool = False

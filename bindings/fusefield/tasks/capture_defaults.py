@@ -42,7 +42,10 @@ def complete(sections: Config, capture: Capture) -> None:
     parse_scene(sections["scene"])
     scene = sections["scene"] = {**capture.scene, **sections["scene"]}
     steps = scene.setdefault("steps_across", _within(_STEPS_ACROSS, _pixels_across(capture, scene)))
-    scene.setdefault("occupancy_resolution", _within((32, 128), int(steps) // 16 * 4))
+    steps_per_cell = 4 if scene["aabb_scale"] > 1 else 2  # several grids take long to update
+    scene.setdefault(
+        "occupancy_resolution", _within((32, 128), int(steps / steps_per_cell / 4) * 4)
+    )
     scene.setdefault("near", 0.05)
     scene.setdefault("distortion_loss", _DISTORTION_LOSS if scene["aabb_scale"] > 1 else 0)
     scene.setdefault("high_dynamic_range", capture.training.is_linear)
