@@ -1,5 +1,7 @@
 """Scans and volume rendering of flattened samples, against plain PyTorch on each ray alone."""
 
+import math
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -19,7 +21,10 @@ def _backend(request, monkeypatch):
 
 
 def by_loops(scan, values):
-    reduce = torch.prod if "prod" in scan.__name__ else torch.sum
+    def product(factors):  # torch.prod's second derivative is wrong at zeros in PyTorch 2.1
+        return math.prod(factors, start=values.new_ones(()))
+
+    reduce = product if "prod" in scan.__name__ else torch.sum
     own = "inclusive" in scan.__name__
     each_ray = values.split(COUNTS.tolist())
     return torch.stack([reduce(ray[: i + own]) for ray in each_ray for i in range(len(ray))])
