@@ -64,11 +64,13 @@ def _borders_of(views: Views) -> tuple[Tensor, Tensor]:
     """The directions and RGBA near the edges of some pictures, which show what lies around."""
     parts = []
     for view in range(0, len(views), max(len(views) // _VIEWS_TO_INSPECT, 1)):
-        pixels = torch.cat([views.cameras.rays_of_view(view)[1], views.picture(view)], dim=-1)
+        picture = views.picture(view)
         # Undistorting leaves many pictures with a black frame.
-        rows, columns = (slice(n // 16, n - n // 16) for n in pixels.shape[:2])
-        pixels = pixels[rows, columns]
-        parts.append(torch.cat([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]))
+        rows, columns = (torch.arange(n // 16, n - n // 16) for n in picture.shape[:2])
+        sides = (rows[:1], columns), (rows[-1:], columns), (rows, columns[:1]), (rows, columns[-1:])
+        places = torch.cat([torch.cartesian_prod(*side) for side in sides])
+        _, directions = views.cameras.rays(torch.tensor([view]), places.flip(1) + 0.5)
+        parts.append(torch.cat([directions, picture[places.unbind(1)]], dim=1))
     borders = torch.cat(parts).double()
     borders = borders[borders.isfinite().all(1)]
     return borders[:, :3], borders[:, 3:]
