@@ -2,10 +2,11 @@
 
 import functools
 import os
-import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+
+from fusefield.tasks.readers import folded_name
 
 _SUFFIXES = ("", ".png", ".jpg", ".jpeg", ".exr", ".tif", ".tiff", ".webp", ".bmp", ".hdr")
 
@@ -36,15 +37,11 @@ def _listing(folder: Path) -> dict[str, list[str]]:
     by_spelling: dict[str, list[str]] = {}
     with suppress(OSError, ValueError):
         for path in folder.iterdir():
-            by_spelling.setdefault(_folded(path.name), []).append(path.name)
+            by_spelling.setdefault(folded_name(path.name), []).append(path.name)
     return by_spelling
 
 
 def _in(listing: dict[str, list[str]], folder: Path, name: str) -> Path:
-    """Windows and macOS take other cases and encodings of accents for the same name."""
-    alike = listing.get(_folded(name), [])
+    """Under the spelling that the folder has, if there is just one."""
+    alike = listing.get(folded_name(name), [])
     return folder / (alike[0] if len(alike) == 1 else name)
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()

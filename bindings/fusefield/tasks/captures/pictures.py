@@ -19,8 +19,8 @@ from fusefield.tasks.data import Array, Raster
 from fusefield.tasks.readers import read_data
 from fusefield.tasks.readers.colours import has_levels, white_of
 from fusefield.tasks.readers.pictures import ORIENTATION_TAG, upright
+from fusefield.tasks.readers.tiff_colours import NOT_ALPHA, PREMULTIPLIED
 
-_NOT_ALPHA, _PREMULTIPLIED = 0, 1  # of TIFF's extra samples
 _UNDOING = {6: 8, 8: 6}  # other orientations undo themselves
 _MAX_DISPLAY_VALUE = 1.5
 
@@ -73,9 +73,9 @@ def read_frame_picture(path: Path, declared: Size | None) -> Picture:
         raise ValueError(
             f"it holds {raster}, but a view needs grey or RGB in 8 or 16 bits or floats"
         )
-    if values.shape[-1] in (2, 4) and extra == [_NOT_ALPHA]:
+    if values.shape[-1] in (2, 4) and extra == [NOT_ALPHA]:
         values = values[..., :-1]
-    elif values.shape[-1] in (2, 4) and (raster.is_radiance or extra == [_PREMULTIPLIED]):
+    elif values.shape[-1] in (2, 4) and (raster.is_radiance or extra == [PREMULTIPLIED]):
         values = _as_type_of(values, _unmultiplied(values.astype(np.float32), white_of(values)))
     if values.dtype.kind == "f" and not raster.is_radiance and values.max() > _MAX_DISPLAY_VALUE:
         raise ValueError(

@@ -204,6 +204,5 @@ def _views_of(shots: list[_Shot], max_side: int | None) -> tuple[Views, Size]:
                 raise ValueError(
                     "its lens gives no pixel a ray; check its distortion and focal length"
                 )
-    return gathered(pictures, Cameras.joined(cameras), [shot.frame.name for shot in shots]), sizes[
-        0
-    ]
+    names = [shot.frame.name for shot in shots]
+    return gathered(pictures, Cameras.joined(cameras), names), sizes[0]

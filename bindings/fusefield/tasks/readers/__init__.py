@@ -78,14 +78,14 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, bytes]]:
         raise TaskError(f"cannot read {path}: {reason}") from error
 
 
+def folded_name(name: str) -> str:
+    """macOS and Windows take other cases and encodings of accents for the same name."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def _lookalike(path: Path) -> Path | None:
-    """macOS and Windows take such names for the same."""
-
-    def folded(each: Path) -> str:
-        return unicodedata.normalize("NFC", each.name).casefold()
-
     others = (each for each in path.parent.glob("*") if each.name != path.name)
-    return next((each for each in others if folded(each) == folded(path)), None)
+    return next((each for each in others if folded_name(each.name) == folded_name(path.name)), None)
 
 
 def _check_values(data: Data) -> None:
