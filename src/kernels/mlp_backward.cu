@@ -175,10 +175,15 @@ struct MlpBackward {
       return ranging.rescales || !has_second_loop;
     });
     if constexpr (has_second_loop) {
-      for_each_tile<Real, together>(left, n, [&](int tile, int next_tile) {
-        run_tile(tile, next_tile, Constant<false>{});
-        return true;
-      });
+      if (!ranging.rescales) {
+        gradients.settle_exponent(0, n_layers, exponent_of(0));
+        for_each_tile<Real, together>(left, n, [&](int tile, int next_tile) {
+          gradients.assume_one_exponent();
+          run_tile(tile, next_tile, Constant<false>{});
+          return true;
+        });
+        gradients.assume_one_exponent();
+      }
     }
     weights.finish();
     const float loss_magnitude = head.finish();

@@ -121,6 +121,12 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
     return exponent;
   }
 
+  // Changes nothing once all matrices have settled on one exponent, but tells the compiler so.
+  DEVICE void assume_one_exponent() {
+#pragma unroll
+    for (int& exponent : exponents_) exponent = exponents_[0];
+  }
+
   DEVICE void end_records() const { publish_operands(); }
 
   DEVICE void end_tile() {
