@@ -64,6 +64,12 @@ def own_gpu(request, monkeypatch):
     return _serve(request.param, monkeypatch)
 
 
+@pytest.fixture
+def serve(monkeypatch):
+    """For fixtures with other choices."""
+    return lambda name: _serve(name, monkeypatch)
+
+
 @pytest.fixture(autouse=True)
 def _leave_gpu_memory_to_other_workers():
     yield

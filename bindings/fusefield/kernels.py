@@ -87,6 +87,14 @@ class Kernels(ABC):
     spec: ModelSpec
     dtype: torch.dtype
     params_went_to_grad = False  # whether a caller has asked `autograd.grad` for their gradient
+    count: Tensor | None = None  # see `within`
+
+    def within(self, count: Tensor) -> Kernels | None:
+        """The same passes on the first `count` rows only, if the kernels can read that themselves.
+
+        The other rows of all results are zero. `count` is a 0-d int64 tensor on the device.
+        """
+        return None
 
     @abstractmethod
     def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
@@ -148,7 +156,19 @@ class Kernels(ABC):
         """The float32 gradients of `x`, `params` and `scalar.upstream`, each if `wanted`."""
         weights = scalar.value_upstream, scalar.directions, None
         tensors = x, params, scalar.upstream
-        return differentiate_gradients(self.spec, self.dtype, seed, tensors, weights, wanted)
+        return self.by_reference(seed, tensors, weights, wanted)
+
+    def by_reference(
+        self,
+        seed: Seed,
+        tensors: Sequence[Tensor],
+        weights: Sequence[Tensor | None],
+        wanted: Sequence[bool],
+    ) -> tuple[Tensor | None, ...]:
+        """`differentiate_gradients`, for what no kernel does."""
+        return differentiate_gradients(
+            self.spec, self.dtype, seed, tensors, weights, wanted, self.count
+        )
 
     def training_step(self, loss: LossSpec, adam: AdamSpec | None) -> TrainingStep | None:
         """A faster step than autograd's, if there is one. It may apply `adam` itself."""

@@ -15,7 +15,7 @@ from fusefield.autodiff.operators.graph_model import GraphModel
 from fusefield.backend import switches
 from fusefield.base import capture
 from fusefield.base.live_levels import LiveLevels
-from fusefield.base.tensors import check_params, chosen_device
+from fusefield.base.tensors import as_count, check_params, chosen_device
 from fusefield.base.torch_internals import (
     disable_compiler,
     is_dynamo_compiling,
@@ -83,15 +83,22 @@ class Module(ModuleTools):
         """What a call would run on now: "cuda", "cpu" or "reference"."""
         return self._evaluator_for(self.params).backend
 
-    def forward(self, x: Tensor) -> Tensor:
-        """The outputs for the points `x`: [..., n_input_dims], on the device of `params`."""
+    def forward(self, x: Tensor, count: Tensor | None = None) -> Tensor:
+        """The outputs for the points `x`: [..., n_input_dims], on the device of `params`.
+
+        With `count`, an integer tensor on that device, only so many rows of a matrix are read. The
+        others get zeros as outputs and gradients, and the host does not wait for the count.
+        """
         params = parameter_of(self, "params")
+        count = None if count is None else as_count(count, x)
         if is_building_a_graph():
-            return self._forward_in_graph(x, params)
-        evaluator = self._evaluator_for(params)
+            return self._forward_in_graph(x, params, count)
+        evaluator = self._evaluator_for(params).within(count)
         return evaluator(x, params, self._output_dtype_for(evaluator.dtype))
 
-    def value_and_gradient(self, x: Tensor, output: int = 0) -> tuple[Tensor, Tensor]:
+    def value_and_gradient(
+        self, x: Tensor, output: int = 0, count: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The outputs, and the gradient of one of them by the input, from one pass.
 
         Both are differentiable, so a loss on normals trains the model.
@@ -99,6 +106,7 @@ class Module(ModuleTools):
         Args:
             x: Points, [..., n_input_dims]. It is faster if they require no gradient.
             output: The number of the output to differentiate.
+            count: How many rows of `x` are read, as in `forward`.
 
         Example:
             >>> field = fusefield.Network(3, 1, {"n_neurons": 32, "activation": "Softplus"})
@@ -110,9 +118,10 @@ class Module(ModuleTools):
         if not -n_outputs <= operator.index(output) < n_outputs:
             raise IndexError(f"output is {output}, but the model has {n_outputs} outputs")
         params = parameter_of(self, "params")
+        count = None if count is None else as_count(count, x)
         if is_building_a_graph():
-            return self._value_and_gradient_in_graph(x, params, output)
-        evaluator = self._evaluator_for(params)
+            return self._value_and_gradient_in_graph(x, params, output, count)
+        evaluator = self._evaluator_for(params).within(count)
         return evaluator.value_and_gradient(
             x, params, self._output_dtype_for(evaluator.dtype), output
         )
@@ -194,29 +203,32 @@ class Module(ModuleTools):
             evaluator = self._evaluators[key] = Evaluator.on(device, spec, self._dtype_for(params))
         return evaluator
 
-    def _forward_in_graph(self, x: Tensor, params: Tensor) -> Tensor:
+    def _forward_in_graph(self, x: Tensor, params: Tensor, count: Tensor | None) -> Tensor:
         if is_dynamo_compiling() and not HAS_OPERATORS:
-            outputs: Tensor = _needs_pytorch_2_11_to_join_a_graph(Module.forward, self, x)
+            outputs: Tensor = _needs_pytorch_2_11_to_join_a_graph(Module.forward, self, x, count)
             return outputs
         dtype = self._dtype_for(params)
         output_dtype = self._output_dtype_for(dtype)
         if _operators_serve():
-            return self._graph_model.evaluate(x, params, dtype, output_dtype)
-        return Evaluator(self._spec, dtype)(x, params, output_dtype)
+            return self._graph_model.evaluate(x, params, dtype, output_dtype, count)
+        return Evaluator(self._spec, dtype).within(count)(x, params, output_dtype)
 
     def _value_and_gradient_in_graph(
-        self, x: Tensor, params: Tensor, output: int
+        self, x: Tensor, params: Tensor, output: int, count: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         if is_dynamo_compiling() and not HAS_OPERATORS:
             both: tuple[Tensor, Tensor] = _needs_pytorch_2_11_to_join_a_graph(
-                Module.value_and_gradient, self, x, output
+                Module.value_and_gradient, self, x, output, count
             )
             return both
         dtype = self._dtype_for(params)
         output_dtype = self._output_dtype_for(dtype)
         if _operators_serve():
-            return self._graph_model.value_and_gradient(x, params, dtype, output_dtype, output)
-        return Evaluator(self._spec, dtype).value_and_gradient(x, params, output_dtype, output)
+            return self._graph_model.value_and_gradient(
+                x, params, dtype, output_dtype, output, count
+            )
+        evaluator = Evaluator(self._spec, dtype).within(count)
+        return evaluator.value_and_gradient(x, params, output_dtype, output)
 
 
 def _operators_serve() -> bool:

@@ -115,14 +115,14 @@ class Module(core.Module):
     def jit_fusion(self, enabled: bool) -> None:
         self.native_tcnn_module.jit_fusion = bool(enabled)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, count: Tensor | None = None) -> Tensor:
         if getattr(x, "is_cpu", False) and not self.params.is_cpu:
             device = self.params.device
             warnings.warn(
                 f"the input is on the CPU, so each call copies it to {device}", stacklevel=1
             )
             x = x.to(device)
-        return core.Module.forward(self, x)
+        return core.Module.forward(self, x, count)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, hyperparams={self.native_tcnn_module.hyperparams()}"

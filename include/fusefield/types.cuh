@@ -50,6 +50,23 @@ __device__ constexpr T ceil_div(T numerator, T denominator) {
   return (numerator + denominator - 1) / denominator;
 }
 
+// How many samples a launch takes. Only a count on the device can be zero.
+#ifdef FUSEFIELD_DEVICE_COUNT
+struct SampleCount {
+  const i64* of_batch;
+  i64 first, most;  // the launch's chunk of the batch
+
+  DEVICE operator int() const { return lesser(greater(*of_batch, first) - first, most); }
+};
+constexpr bool counts_on_device = true;
+#else
+using SampleCount = i64;
+constexpr bool counts_on_device = false;
+#endif
+
+// What threads beyond the end of `n` samples read instead of their own.
+DEVICE int last_of(int n) { return counts_on_device ? greater(n - 1, 0) : n - 1; }
+
 // N values, aligned as well as their size allows, so that they move in few wide accesses.
 template <typename T, int N>
 struct alignas(lesser<int>(16, (N * sizeof(T)) & -(N * sizeof(T)))) Vector {

@@ -20,6 +20,7 @@ struct EncodeFeatureGradient {
   DEVICE static void run(const Args& args) {
     auto* tile = shared_memory<Real[33]>();  // the odd length spreads a column over all banks
     const int n = args.batch.n_samples, first_sample = 64 * blockIdx.x;
+    if (counts_on_device && first_sample >= n) return;
     const int first_feature = 32 * blockIdx.y;
 #pragma unroll
     for (int k = 0; k < 8; ++k) {

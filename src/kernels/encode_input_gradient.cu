@@ -16,6 +16,7 @@ struct EncodeInputGradient {
 
   DEVICE static void run(const Args& args) {
     const u32 n_elements = args.batch.n_samples * Encoding::n_inputs;
+    if (counts_on_device && blockIdx.x * (blockDim.x / Shares) >= n_elements) return;
     const u32 element = global_thread_index() / Shares, loaded = lesser(element, n_elements - 1);
     const u32 row = loaded / Encoding::n_inputs, share = threadIdx.x % Shares;
     float sum = result_of(Encoding::Tree::template input_gradient<Shares>(

@@ -20,7 +20,7 @@ struct GridAccumulate {
   static constexpr bool joins_terms = F <= 4 && is_same<typename TableSums::Term, int>;
 
   struct Args {
-    i64 n_samples;
+    SampleCount n_samples;
     RecordStore store;
     int samples_per_source;
     int records_per_source;

@@ -48,8 +48,8 @@ struct GridBin {
   DEVICE static void run(const Args& args) {
     const int row = blockIdx.y - args.n_reducing_rows, n_rows = gridDim.y - args.n_reducing_rows;
     if (row < 0) return Reduce::run(args.reduce, blockIdx.y * gridDim.x + blockIdx.x);
-    const int n_levels = args.source.active.count();
-    if (blockIdx.x * samples_per_source >= args.source.n_samples || row >= n_levels) return;
+    const int n_levels = args.source.active.count(), n = args.source.n_samples;
+    if (blockIdx.x * samples_per_source >= n || row >= n_levels) return;
     u32* maxima = shared_memory<u32>();
     u32* counts = maxima + 32;
     u32* starts = counts + args.n_counters;
@@ -58,10 +58,10 @@ struct GridBin {
     typename Samples::Position positions[Units];
 #pragma unroll
     for (int u = 0; u < Units; ++u)
-      positions[u] = Samples::position(args.source, loaded_sample(args, u));
+      positions[u] = Samples::position(args.source, loaded_sample(u, n));
     // Backwards, so that grid_accumulate starts with records that are still in the cache.
     const auto level_at = [&](int step) { return n_levels - 1 - step; };
-    Upstream next = load_upstream(args, level_at(row));
+    Upstream next = load_upstream(args, level_at(row), n);
     for (int bin = threadIdx.x; bin < args.n_counters; bin += Threads) counts[bin] = 0;
     __syncthreads();
 
@@ -75,13 +75,12 @@ struct GridBin {
         for (int u = 0; u < Units; ++u) {
           units[u].cell =
               Samples::locate(level, positions[u], Samples::seed(args.source), sample_of(u));
-          if (sample_of(u) < args.source.n_samples)
-            count(units[u], level, job, group_of(u), counts);
+          if (sample_of(u) < n) count(units[u], level, job, group_of(u), counts);
         }
       });
 
       const Upstream upstream = next;
-      if (step + n_rows < n_levels) next = load_upstream(args, level_at(step + n_rows));
+      if (step + n_rows < n_levels) next = load_upstream(args, level_at(step + n_rows), n);
       u32 largest = 0;
 #pragma unroll
       for (int k = 0; k < Units * F; ++k) {
@@ -99,7 +98,7 @@ struct GridBin {
         const float scale = power_of_two(Item::scale_exponent(exponent));
 #pragma unroll
         for (int u = 0; u < Units; ++u) {
-          if (sample_of(u) >= args.source.n_samples) continue;
+          if (sample_of(u) >= n) continue;
           emit(units[u], upstream[u], scale, job, group_of(u), starts, sorted);
         }
       };
@@ -126,21 +125,19 @@ struct GridBin {
     return blockIdx.x * samples_per_source + (unit * Threads + threadIdx.x) / Corners::n_groups;
   }
 
-  DEVICE static int loaded_sample(const Args& args, int unit) {
-    return lesser<int>(sample_of(unit), args.source.n_samples - 1);
-  }
+  DEVICE static int loaded_sample(int unit, int n) { return lesser(sample_of(unit), n - 1); }
 
   DEVICE static int group_of(int unit) {
     return (unit * Threads + threadIdx.x) % Corners::n_groups;
   }
 
-  DEVICE static Upstream load_upstream(const Args& args, int index) {
+  DEVICE static Upstream load_upstream(const Args& args, int index, int n) {
     const Level& level = args.jobs[index].level;
     Upstream upstream;
 #pragma unroll
     for (int k = 0; k < Units * F; ++k) {
       upstream[k / F][k % F] =
-          Samples::upstream(args.source, level, k % F, loaded_sample(args, k / F));
+          Samples::upstream(args.source, level, k % F, loaded_sample(k / F, n));
     }
     return upstream;
   }

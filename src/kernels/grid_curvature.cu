@@ -20,6 +20,7 @@ struct GridCurvature {
   DEVICE static void run(const Args& args) {
     const Level level = args.levels[blockIdx.y];
     const int n = args.source.n_samples, side = threadIdx.x % 2;
+    if (counts_on_device && blockIdx.x * blockDim.x / 2 >= n) return;
     const int i = global_thread_index() / 2, loaded = lesser(i, n - 1);
     Vector<Vector<Dual, 1>, 1 + D> sums = {};
     if (args.source.active.include(blockIdx.y)) {

@@ -19,7 +19,7 @@ struct GridGather {
     const float* params;
     T* features;
     float* slopes;
-    i64 n_samples;
+    SampleCount n_samples;
     int stride;
     int n_planes;  // of features, and so of the slopes along each axis
     ActiveLevels active;
@@ -30,6 +30,7 @@ struct GridGather {
     const Level level = args.levels[blockIdx.y];
     const int n = args.n_samples, side = threadIdx.x % n_sides, step = blockDim.x / n_sides;
     const int first = blockIdx.x * step * SamplesPerThread + threadIdx.x / n_sides;
+    if (counts_on_device && blockIdx.x * step * SamplesPerThread >= n) return;
     const auto fetch = [&](u32 entry) {
       return widen(narrow<T>(Grid::load_entry(args.params, level, entry)));
     };

@@ -18,7 +18,7 @@ struct GridGatherStaged {
     const float* x;
     const float* params;
     T* features;
-    i64 n_samples;
+    SampleCount n_samples;
     int stride;
     ActiveLevels active;
     Level levels[max_levels_per_launch];

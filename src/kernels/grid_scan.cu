@@ -60,7 +60,7 @@ struct GridScan {
 
   DEVICE static void add_all(const Slice& slice, const GradientSource& source, const Job& job,
                              int n, u32 first_entry, float scale, int pass) {
-    const int last = source.n_samples - 1;
+    const int last = last_of(source.n_samples);
     auto next = Samples::position(source, lesser<int>(threadIdx.x, last));
     for (int i = threadIdx.x; i < n; i += blockDim.x) {
       const auto cell = Samples::locate(job.level, next, Samples::seed(source), i);

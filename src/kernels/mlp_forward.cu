@@ -7,17 +7,6 @@
 
 namespace fusefield {
 
-struct NoRecorder {
-  DEVICE NoRecorder(const WeightGradientArgs&, char*) {}
-  DEVICE void begin_tile(int) const {}
-  template <typename Inputs>
-  DEVICE void record_inputs(int, const Inputs&) const {}
-  template <typename Values>
-  DEVICE void record_values(int, int, const Values&) const {}
-  template <typename Layer>
-  DEVICE void record_gates(int, const Layer&, const Layer&) const {}
-};
-
 template <typename Shape, typename Encoding, typename Activation, typename OutputActivation,
           typename Weights, typename Recording, typename Output, int SharedBytes>
 struct MlpForward {

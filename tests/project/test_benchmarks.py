@@ -81,3 +81,12 @@ def test_the_accuracy_check_notices_a_wrong_result(load, monkeypatch):
     monkeypatch.setattr(fusefield.Trainer, "predict", lambda *_: targets)
     with pytest.raises(checking.WrongResult, match="trainer_predict"):
         checking.largest_error(model, config, x, targets)
+
+
+def test_the_radiance_benchmark_reports_that_two_steps_miss_its_target(load, monkeypatch, capsys):
+    radiance, scene = load("radiance"), BENCHMARKS.parent / "data" / "spheres"
+    monkeypatch.setattr(radiance, "DEVICE", "cpu")
+    settings = "--set=schedule.steps=2", "--set=data.max_side=12"
+    monkeypatch.setattr(sys, "argv", ["radiance.py", f"--fox={scene}", *settings])
+    assert radiance.main() == 1
+    assert 0 < float(re.match(r"fox, 2 steps: (\S+) dB \(MISSED", capsys.readouterr().out)[1]) < 20

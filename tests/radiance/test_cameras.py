@@ -5,10 +5,8 @@ import torch
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-import fusefield
 from capture_cases import pose_of
-from fusefield.radiance import Cameras, RadianceField, Views, ssim
-from fusefield.resources import DATA_DIR
+from fusefield.radiance import Cameras, Views, ssim
 
 
 def camera(distortion=(0,) * 6, is_fisheye=False, size=(100, 80)):
@@ -51,6 +49,22 @@ def test_a_ray_leads_to_the_point_that_the_lens_projects_there(distortion, is_fi
     assert_close(origins[7], cameras.poses[0, :, 3])
 
 
+@pytest.mark.parametrize("is_fisheye", [False, True])
+@pytest.mark.parametrize(
+    "distortion", [(0,) * 6, (0.06, -0.08, 0.01, 0.002, -0.01, 0.02), (-0.5,) + (0,) * 5]
+)
+def test_the_kernel_finds_the_rays_of_the_reference(any_gpu, monkeypatch, distortion, is_fisheye):
+    cameras = Cameras.joined([camera(), camera(distortion, is_fisheye)])
+    views, points = (
+        torch.tensor([[1], [0], [-1]]),
+        90 * torch.rand(70, 2, generator=torch.Generator().manual_seed(0)),
+    )
+    found = cameras.to(any_gpu.device).rays(views, points.to(any_gpu.device))
+    monkeypatch.setenv("FUSEFIELD_BACKEND", "reference")
+    expected = cameras.rays(views, points)
+    assert_close(found, expected, atol=2e-5, rtol=0, equal_nan=True, check_device=False)
+
+
 def test_pixels_that_a_lens_cannot_reach_are_never_drawn():
     cameras = camera((-0.5, 0, 0, 0, 0, 0))
     is_reached = cameras.rays_of_view(0)[1].isfinite().all(-1)
@@ -66,7 +80,7 @@ def test_drawn_pixels_belong_to_their_rays():
     views = Views(cameras, "ab", directions, torch.arange(14) % 2 == 0)
     _, drawn, rgba = views.draw(1000)
     assert_close(drawn, rgba[:, :3])
-    assert 900 < len(drawn) < 1100 and len(rgba.unique(dim=0)) == 7
+    assert len(drawn) == 1000 and len(rgba.unique(dim=0)) == 7
     assert views.picture(1)[..., 0].isnan().tolist() == [[False, True]] * 4
 
 
@@ -76,38 +90,3 @@ def test_ssim_of_known_pictures():
     board = grey + 0.1 * (-1) ** (torch.arange(20)[:, None, None] + torch.arange(30)[:, None])
     assert ssim(board, grey) == pytest.approx(9e-4 / (0.01 + 9e-4), rel=1e-4)
     assert ssim(board, board.where(board > 0.5, torch.nan)[:, :]) == pytest.approx(1)
-
-
-@pytest.mark.parametrize("case", ["misses", "no rays", "empty grid", "huge density"])
-def test_extremes_give_finite_results_and_gradients(case):
-    config = fusefield.load_config(DATA_DIR / "config_radiance.json")
-    config["encoding"]["log2_hashmap_size"] = 8
-    field = RadianceField(config | {"scene": {"steps_across": 16, "occupancy_resolution": 4}}).cpu()
-    if case == "huge density":
-        field.geometry.params.data.fill_(1)
-    if case != "empty grid":
-        field.prepare_step(0)
-    directions = torch.eye(3)[: 0 if case == "no rays" else 3]
-    origins = directions * (9 if case == "misses" else -9)
-    loss = field.loss(origins, directions, torch.ones(len(origins), 4))
-    gradients = torch.autograd.grad(loss, [field.geometry.params, field.colour.params])
-    results = field(origins, directions)
-    assert all(each.isfinite().all() for each in (loss, *gradients, *results))
-    assert (results[1] == (case == "huge density")).all()
-
-
-def test_a_gpu_gives_the_results_of_the_reference(any_gpu, monkeypatch):
-    def results(device):
-        config = fusefield.load_config(DATA_DIR / "config_radiance.json")
-        config["encoding"] |= {"log2_hashmap_size": 8, "n_levels": 2}
-        scene = {"steps_across": 8, "occupancy_resolution": 2, "aabb_scale": 2}
-        field = RadianceField(config | {"scene": scene}).to(device)
-        field.grid.binaries.fill_(True)
-        cameras = camera((0.1, 0, 0, 0, 0, 0), size=(3, 2)).to(device)
-        shown = torch.cat(field(*cameras.rays_of_view(0)), dim=-1)
-        return shown.cpu(), torch.autograd.grad(shown.sum(), field.colour.params)[0].cpu()
-
-    found = results(any_gpu.device)
-    monkeypatch.setenv("FUSEFIELD_BACKEND", "reference")
-    assert found[0][..., 3].min() > 0.1
-    assert_close(found, results("cpu"), rtol=0.02, atol=2e-3)

@@ -12,12 +12,6 @@ from fusefield import rays
 BOX = [-1.0, -1, -1, 1, 1, 2]
 
 
-@pytest.fixture(autouse=True, params=["cpu", "reference"])
-def _backend(request, monkeypatch):
-    monkeypatch.setenv("FUSEFIELD_BACKEND", request.param)
-    torch.manual_seed(0)
-
-
 def random_case(n_rays=70):
     estimator = rays.OccGridEstimator(BOX, [3, 4, 5], levels=3)
     estimator.binaries = torch.rand(3, 3, 4, 5) < 0.4

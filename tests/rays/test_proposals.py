@@ -8,13 +8,14 @@ from torch.testing import assert_close
 from fusefield import rays
 from fusefield.rays.estimators.prop_net import get_proposal_requires_grad_fn
 
-EDGES = rays.RayIntervals(torch.tensor([0.0, 1, 0, 1, 2]), torch.tensor([[0, 2], [2, 3]]))
-CDFS = torch.tensor([0, 0.5, 0, 0.5, 1])
+
+def two_rays():
+    return rays.RayIntervals(torch.tensor([0.0, 1, 0, 1, 2]), torch.tensor([[0, 2], [2, 3]]))
 
 
 def test_searching_flattened_samples():
     values = rays.RaySamples(torch.tensor([0.5, -1, 1.5, 2.5]), None, torch.tensor([0, 1, 1, 1]))
-    assert [ids.tolist() for ids in rays.searchsorted(EDGES, values)] == [
+    assert [ids.tolist() for ids in rays.searchsorted(two_rays(), values)] == [
         [0, 2, 3, 3],
         [1, 2, 4, 4],
     ]
@@ -25,21 +26,23 @@ def test_samples_invert_the_distribution():
     edges, cdfs = torch.rand(2, 4, 9).cumsum(-1)
     intervals, samples = rays.importance_sampling(rays.RayIntervals(edges), cdfs, 20)
     shares = (np.arange(20) + 0.5) / 20
-    for ray, (e, c) in enumerate(zip(edges.numpy(), cdfs.numpy(), strict=True)):
+    for ray, (e, c) in enumerate(zip(edges.cpu().numpy(), cdfs.cpu().numpy(), strict=True)):
         expected = np.interp(c[0] + shares * (c[-1] - c[0]), c, e)
-        np.testing.assert_allclose(samples.vals[ray], expected, rtol=1e-5)
+        np.testing.assert_allclose(samples.vals[ray].cpu(), expected, rtol=1e-5)
     assert_close(intervals.vals[:, 1:-1], (samples.vals[:, 1:] + samples.vals[:, :-1]) / 2)
     assert (intervals.vals >= edges[:, :1]).all() and (intervals.vals <= edges[:, -1:]).all()
 
 
-@pytest.mark.parametrize("cdfs", [CDFS, torch.zeros(5)], ids=["even", "empty"])
+@pytest.mark.parametrize(
+    "cdfs", [torch.tensor([0, 0.5, 0, 0.5, 1]), torch.zeros(5)], ids=["even", "empty"]
+)
 def test_a_count_for_each_ray(cdfs):
-    intervals, samples = rays.importance_sampling(EDGES, cdfs, torch.tensor([1, 4]))
+    intervals, samples = rays.importance_sampling(two_rays(), cdfs, torch.tensor([1, 4]))
     assert samples.vals.tolist() == [0.5, 0.25, 0.75, 1.25, 1.75]
     assert samples.ray_indices.tolist() == [0, 1, 1, 1, 1]
     assert intervals.vals[intervals.is_left].tolist() == [0, 0, 0.5, 1, 1.5]
     assert intervals.vals[intervals.is_right].tolist() == [1, 0.5, 1, 1.5, 2]
-    intervals, _ = rays.importance_sampling(EDGES, cdfs, torch.tensor([0, 1]))
+    intervals, _ = rays.importance_sampling(two_rays(), cdfs, torch.tensor([0, 1]))
     assert (intervals.vals.tolist(), intervals.packed_info.tolist()) == ([0, 2], [[0, 0], [0, 2]])
 
 

@@ -14,10 +14,10 @@ INDICES = torch.repeat_interleave(COUNTS)
 SCANS = [rays.inclusive_sum, rays.exclusive_sum, rays.inclusive_prod, rays.exclusive_prod]
 
 
-@pytest.fixture(autouse=True, params=["cpu", "reference"])
-def _backend(request, monkeypatch):
-    monkeypatch.setenv("FUSEFIELD_BACKEND", request.param)
-    torch.manual_seed(0)
+@pytest.fixture(autouse=True)
+def _move_constants(device, monkeypatch):
+    monkeypatch.setitem(globals(), "COUNTS", COUNTS.to(device))
+    monkeypatch.setitem(globals(), "INDICES", INDICES.to(device))
 
 
 def by_loops(scan, values):
@@ -72,12 +72,25 @@ def test_one_ray_does_not_reach_into_the_next():
     assert rays.inclusive_sum(values, with_a_gap)[3:].tolist() == pytest.approx([1e-3, 3e-3])
 
 
+@pytest.mark.parametrize("scan", [rays.inclusive_sum, rays.exclusive_prod])
+def test_rays_of_thousands_of_samples(scan):
+    counts = [5, 2300, 27, 32, 64, 1100]
+    values = (1 + 0.01 * torch.randn(sum(counts))).requires_grad_()
+    found = scan(values, indices=torch.repeat_interleave(torch.tensor(counts)))
+    expected = torch.cat([scan(ray) for ray in values.double().split(counts)]).float()
+    upstream = torch.rand_like(values)
+    both = [(y, *torch.autograd.grad(y, values, upstream)) for y in (found, expected)]
+    assert_close(*both, rtol=2e-5, atol=0)
+
+
 def samples():
     starts = torch.rand(len(INDICES)).cumsum(0) + 100
     return starts, starts + 0.1, torch.rand_like(starts) * 9, torch.rand(len(starts), 3)
 
 
-def render(starts, ends, sigmas, colours, indices=INDICES, n_rays=9):
+def render(starts, ends, sigmas, colours, indices=None, n_rays=9):
+    indices = INDICES if indices is None else indices
+
     def function(*_):
         return colours, sigmas
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fusefield.autodiff.functions import differentiable_forward, differentiable_value_and_gradient
 from fusefield.backend import choose_kernels
-from fusefield.base.tensors import as_dense, as_rows
+from fusefield.base.tensors import as_dense, as_rows, first_rows
 from fusefield.base.tracing import is_transforming, needs_plain_operations
 from fusefield.kernels import Kernels
 from fusefield.reference.model import draw_seed, evaluate
@@ -30,6 +31,15 @@ class Evaluator:
     @property
     def backend(self) -> str:
         return self.kernels.backend if self.kernels else "reference"
+
+    def within(self, count: Tensor | None) -> Evaluator:
+        """The same for the first `count` rows of a matrix, with zeros for the others."""
+        if count is None:
+            return self
+        kernels = self.kernels.within(count) if self.kernels and not is_transforming() else None
+        if kernels:
+            return Evaluator(self.spec, self.dtype, kernels)
+        return _OnFirstRows(self.spec, self.dtype, whole=self, count=count)
 
     def __call__(
         self, x: Tensor, params: Tensor, output_dtype: torch.dtype, differentiable: bool = True
@@ -98,6 +108,37 @@ class Evaluator:
                 outputs = at(x)
                 (gradient,) = torch.autograd.grad(outputs, x, upstream, create_graph=keeps_graph)
         return outputs if keeps_graph else outputs.detach(), gradient
+
+
+@dataclass(frozen=True, eq=False)
+class _OnFirstRows(Evaluator):
+    """Where no kernel reads the count. A CPU leaves the other rows out, and a GPU masks them."""
+
+    whole: Evaluator = field(kw_only=True)
+    count: Tensor = field(kw_only=True)
+
+    def __call__(
+        self, x: Tensor, params: Tensor, output_dtype: torch.dtype, differentiable: bool = True
+    ) -> Tensor:
+        return self._all_rows(self.whole(self._counted(x), params, output_dtype, differentiable), x)
+
+    def value_and_gradient(
+        self, x: Tensor, params: Tensor, output_dtype: torch.dtype, output: int
+    ) -> tuple[Tensor, Tensor]:
+        both = self.whole.value_and_gradient(self._counted(x), params, output_dtype, output)
+        return self._all_rows(both[0], x), self._all_rows(both[1], x)
+
+    def _counted(self, x: Tensor) -> Tensor:
+        return x[: max(int(self.count), 0)] if self._cuts else first_rows(x, self.count)
+
+    def _all_rows(self, results: Tensor, x: Tensor) -> Tensor:
+        if self._cuts:
+            return pad(results, (0, 0, 0, len(x) - len(results)))
+        return first_rows(results, self.count)
+
+    @property
+    def _cuts(self) -> bool:
+        return self.count.is_cpu and not needs_plain_operations()
 
 
 def _without_autocast(x: Tensor) -> AbstractContextManager[object]:

@@ -19,7 +19,6 @@ from fusefield.base.torch_internals import (
 )
 from fusefield.base.tracing import uncompiled
 from fusefield.kernels import Kernels, SecondOrder
-from fusefield.reference.derivatives import differentiate_gradients
 from fusefield.reference.grid import Seed
 from fusefield.reference.model import draw_seed
 
@@ -50,8 +49,7 @@ class _Forward(torch.autograd.Function):
         wanted = _wanted_of_first_order(ctx, x, params)
         if is_batched(upstream):
             tensors, weights = (x, params, x[:0].detach()), (upstream, None, None)
-            spec, dtype, wanted = kernels.spec, kernels.dtype, (*wanted, False)
-            return *differentiate_gradients(spec, dtype, seed, tensors, weights, wanted), None
+            return *kernels.by_reference(seed, tensors, weights, (*wanted, False)), None
         upstream = as_dense(upstream, ctx.output_dtype)
         held = None if wanted[0] or torch.is_grad_enabled() else held_calls.get()
         if held and held.take(HeldCall(kernels, x, upstream, kept, seed), params):
@@ -188,9 +186,8 @@ def _higher_order(
         return kernels.second_order(x, params, scalar, kept, wanted, seed)
 
     def by_reference() -> Gradients:
-        return differentiate_gradients(
-            kernels.spec, kernels.dtype, seed, saved[:3], weights, wanted
-        )
+        found: Gradients = kernels.by_reference(seed, saved[:3], weights, wanted)
+        return found
 
     if any(wanted) and any(each is not None and is_batched(each) for each in weights):
         return by_reference()

@@ -37,7 +37,8 @@ class Operation:
 
     Each implementation returns the result and then what the backward pass needs, all contiguous.
     The first argument's device and dtype choose among them. The reference is differentiable: it
-    also serves higher derivatives, torch.func and exported programs, and gives the shapes.
+    also serves higher derivatives, torch.func and exported programs, and gives the shapes,
+    unless `shapes` does so sooner.
 
     `gradients(upstream, kept, *arguments)` returns those of the first `n_differentiable`
     arguments. A call that needs any other goes to the reference.
@@ -48,14 +49,16 @@ class Operation:
         name: str,
         schema: str,
         implementations: Implementations,
-        gradients: Callable[..., Sequence[Tensor | None]],
-        n_differentiable: int,
+        gradients: Callable[..., Sequence[Tensor | None]] = lambda *_: (),
+        n_differentiable: int = 0,
+        shapes: Callable[..., Any] | None = None,
     ) -> None:
         self._implementations, self._gradients = implementations, gradients
         self._n_differentiable = n_differentiable
         if HAS_OPERATORS:
-            reference = implementations.reference
-            define_operator(name, schema, self.run, reference, self._save, self._differentiate)
+            derivatives = (self._save, self._differentiate) if n_differentiable else ()
+            shapes = shapes or implementations.reference
+            define_operator(name, schema, self.run, shapes, *derivatives)
             self._operator = getattr(torch.ops.fusefield, name).default
 
     def __call__(self, *arguments: Any) -> Tensor:

@@ -27,6 +27,27 @@ def as_rows(tensor: Tensor, width: int, device: torch.device, name: str) -> Tens
     return tensor if len(shape) == 2 else tensor.reshape(math.prod(shape[:-1]), width)
 
 
+def as_count(count: Tensor, x: Tensor) -> Tensor:
+    """A copy in int64, so that the backward pass sees the count that the forward pass saw."""
+    if not isinstance(count, Tensor) or count.dtype not in (torch.int32, torch.int64):
+        found = count.dtype if isinstance(count, Tensor) else type(count).__name__
+        raise TypeError(f"count is {found}, but must be a tensor of torch.int32 or torch.int64")
+    if count.numel() != 1 or count.device != x.device or x.ndim != 2:
+        raise ValueError(
+            f"count has the shape {tuple(count.shape)} and is on {count.device}, but must be one"
+            f" number on {x.device}, for an input of two dimensions, not {x.ndim}"
+        )
+    return count.reshape(()).to(torch.int64, copy=True)
+
+
+def first_rows(rows: Tensor, count: Tensor | None) -> Tensor:
+    """With zeros from row `count` on."""
+    if count is None:
+        return rows
+    is_counted = torch.arange(rows.shape[0], device=rows.device) < count
+    return rows.where(is_counted.view(-1, *[1] * (rows.ndim - 1)), 0)
+
+
 def as_leaf(tensor: Tensor) -> Tensor:
     """`tensor` outside any graph, in a form that autograd can save."""
     return tensor.detach().clone() if tensor.is_inference() else tensor.detach()

@@ -1,4 +1,6 @@
-"""Scans and marching in native code. Both take the reference's arguments, which must be checked."""
+"""Scans and marching in native code. All take the reference's arguments, which must be checked."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -6,6 +8,7 @@ from torch import Tensor
 from fusefield._native import CpuMarch, cpu_recurrence
 from fusefield.base.tensors import address_of, as_dense
 from fusefield.cpu.borrowed import thread_count
+from fusefield.reference import rays, samples
 from fusefield.reference.rays import Steps
 
 
@@ -20,7 +23,7 @@ def recurrence(
     return results, before
 
 
-def march(
+def _follow(
     origins: Tensor,
     directions: Tensor,
     binaries: Tensor,
@@ -30,7 +33,7 @@ def march(
     limit: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     held = [t.contiguous() for t in (origins, directions, binaries, boxes, steps.starts, n_steps)]
-    rays = CpuMarch(
+    native = CpuMarch(
         _addresses(*held),
         binaries.shape,
         steps.size,
@@ -39,12 +42,18 @@ def march(
         thread_count(),
     )
     counts, n_skipped = n_steps.new_empty(2, len(origins))
-    rays.count(limit, _addresses(counts, n_skipped))
+    native.count(limit, _addresses(counts, n_skipped))
     places, n_samples = counts.cumsum(0) - counts, int(counts.sum())
     starts, ends = origins.new_empty(n_samples), origins.new_empty(n_samples)
-    rays.write(_addresses(counts, n_skipped, places, starts, ends))
+    native.write(_addresses(counts, n_skipped, places, starts, ends))
     return counts, starts, ends
 
 
 def _addresses(*tensors: Tensor | None) -> list[int]:
     return list(map(address_of, tensors))
+
+
+march = partial(rays.march, follow=_follow)
+visible = partial(samples.visible, scan=recurrence)
+composite = partial(samples.composite, scan=recurrence)
+composite_gradients = partial(samples.composite_gradients, scan=recurrence)

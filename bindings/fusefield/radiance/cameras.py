@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
-_NEWTON_STEPS = 10
-_MAX_RESIDUAL = 1e-5  # in focal lengths
+from fusefield.autodiff.operation import Operation
+from fusefield.backend import Implementations
+from fusefield.cuda.rays import cameras as cuda
+from fusefield.reference import cameras as reference
+
+_DIRECTIONS = Operation(
+    "ray_directions",
+    "(Tensor points, Tensor views, Tensor rotations, Tensor intrinsics, Tensor? distortions,"
+    " Tensor is_fisheye) -> Tensor[]",
+    Implementations(reference.directions, cuda.directions),
+)
 
 
 @dataclass(frozen=True)
@@ -72,45 +79,28 @@ class Cameras:
             views: The numbers of cameras, in any shape.
             points: A place in the picture of each, in pixels, with x and y last.
         """
-        intrinsics, poses = self.intrinsics[views], self.poses[views]
-        plane = (points - intrinsics[..., 2:]) / intrinsics[..., :2]
-        if self._is_distorted:
-            plane = _undistorted(plane, self.distortions[views])
-        radius = plane.norm(dim=-1, keepdim=True)
-        is_fisheye = self.is_fisheye[views][..., None]
-        x, y = (plane * torch.sinc(radius / math.pi).where(is_fisheye, 1)).split(1, dim=-1)
-        forwards = radius.cos().masked_fill(radius > math.pi, math.nan).where(is_fisheye, 1)
-        right, up, back = poses[..., :3].float().unbind(-1)
-        directions = normalize(x * right - y * up - forwards * back, dim=-1)
-        return poses[..., 3].expand_as(directions), directions
+        if len({each.device for each in (points, *self.tensors())}) > 1 or points.shape[-1:] != (
+            2,
+        ):
+            raise ValueError(
+                f"points have the shape {tuple(points.shape)} and are on {points.device}, but need"
+                f" x and y last, and the device of the cameras, {self.poses.device}"
+            )
+        views, points = (
+            views.to(points.device),
+            points.to(torch.result_type(points, self.intrinsics)),
+        )
+        lenses = self.intrinsics, self.distortions if self._is_distorted else None, self.is_fisheye
+        directions = _DIRECTIONS(points, views, self.poses[..., :3].float(), *lenses)
+        return self.poses[..., 3][views].expand_as(directions), directions
 
     def rays_of_view(self, view: int) -> tuple[Tensor, Tensor]:
         """Those through the centres of all pixels of a `view`, (height, width, 3)."""
         device = self.poses.device
-        centres = [torch.arange(n, device=device) + 0.5 for n in self.sizes[view].tolist()]
+        centres = [torch.arange(0.5, n, device=device) for n in self.sizes[view].tolist()]
         points = torch.stack(torch.meshgrid(*centres, indexing="xy"), dim=-1)
-        return self.rays(torch.tensor([[view]], device=device), points)
+        return self.rays(torch.full((1, 1), view, device=device), points)
 
     @functools.cached_property
     def _is_distorted(self) -> bool:
         return bool(self.distortions.any())
-
-
-def _undistorted(distorted: Tensor, coefficients: Tensor) -> Tensor:
-    """Inverts the lens by Newton's method."""
-    k1, k2, k3, k4, p1, p2 = coefficients.unbind(-1)
-    x, y = wanted_x, wanted_y = distorted.unbind(-1)
-    for _ in range(_NEWTON_STEPS):
-        square = x * x + y * y
-        radial = 1 + square * (k1 + square * (k2 + square * (k3 + square * k4)))
-        slope = 2 * (k1 + square * (2 * k2 + square * (3 * k3 + square * 4 * k4)))
-        factor = radial + 2 * (p1 * y + p2 * x)
-        error_x, error_y = x * factor + p2 * square - wanted_x, y * factor + p1 * square - wanted_y
-        xx, yy = factor + x * (x * slope + 4 * p2), factor + y * (y * slope + 4 * p1)
-        xy = x * y * slope + 2 * (p1 * x + p2 * y)
-        determinant = xx * yy - xy * xy
-        x = x - (yy * error_x - xy * error_y) / determinant
-        y = y - (xx * error_y - xy * error_x) / determinant
-    # Beyond the picture that it was fitted to, the polynomial folds back on itself.
-    is_found = (error_x.hypot(error_y) < _MAX_RESIDUAL) & (determinant > 0) & (radial > 0)
-    return torch.stack([x, y], dim=-1).where(is_found[..., None], math.nan)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn.functional import softplus
 from fusefield import rays
 from fusefield.loss import Loss
 from fusefield.modules import Encoding, Network, NetworkWithInputEncoding
+from fusefield.radiance.frames import render_in_one_kernel
 from fusefield.radiance.scene import parse_scene
 from fusefield.radiance.views import over
 
@@ -22,6 +24,8 @@ _CLEARING_STEPS = 200
 _LEAST_LIGHT = 1e-3
 _NEARNESS_LOSS, _NEARNESS_STEPS = 0.1, 300
 _SAMPLES_AT_ONCE = 2**24
+_SAMPLES_PER_RAY = 4  # with fewer, as where most rays miss, a step has room to spare
+_CANDIDATES_PER_SAMPLE = 4
 
 
 class RadianceField(nn.Module):
@@ -36,7 +40,7 @@ class RadianceField(nn.Module):
         >>> config = fusefield.load_config("data/config_radiance.json")
         >>> config["scene"] = {"side": 2, "steps_across": 16, "occupancy_resolution": 8}
         >>> field = radiance.RadianceField(config).cpu()
-        >>> trainer = fusefield.Trainer(field, type(field).loss, config["optimizer"], capture=False)
+        >>> trainer = fusefield.Trainer(field, type(field).loss, config["optimizer"])
         >>> origins, directions, rgba = -2 * torch.eye(3), torch.eye(3), torch.ones(3, 4)
         >>> for step in range(3):
         ...     field.prepare_step(step)
@@ -47,6 +51,8 @@ class RadianceField(nn.Module):
 
     centre: Tensor
     samples_per_ray: Tensor
+    nearness_loss: Tensor
+    first_backdrop: Tensor
 
     def __init__(self, config: Mapping[str, Any], seed: int = 1337) -> None:
         super().__init__()
@@ -65,11 +71,12 @@ class RadianceField(nn.Module):
             [-0.5] * 3 + [0.5] * 3, scene.occupancy_resolution, scene.n_levels
         )
         self.grid.occs.fill_(2 * _EMPTY_DENSITY)  # no cell is dropped before it has had its chance
-        self._nearness_loss = 0.0
         self.step_size = 1 / scene.steps_across
         self.cone_angle = 0 if scene.aabb_scale == 1 else 2 * self.step_size
         self.register_buffer("centre", torch.tensor(scene.centre, dtype=torch.float64))
         self.register_buffer("samples_per_ray", torch.tensor(float(self._longest_ray)))
+        self.register_buffer("nearness_loss", torch.tensor(0.0), persistent=False)
+        self.register_buffer("first_backdrop", torch.tensor(scene.backdrop or ()), persistent=False)
         self.to(self.geometry.params.device)
 
     def forward(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,103 +86,157 @@ class RadianceField(nn.Module):
             origins: (..., 3), in the units of the poses, as the depth is.
             directions: Of length one.
         """
-        n_rays = _SAMPLES_AT_ONCE // self._longest_ray
-        chunks = (each.reshape(-1, 3).split(n_rays) for each in (origins, directions))
-        parts = [self._render(*chunk)[0] for chunk in zip(*chunks, strict=True)]
-        colours, opacities, depths = (
-            torch.cat(parts).view(*origins.shape[:-1], 5).split([3, 1, 1], -1)
-        )
+        if origins.shape[-1:] != (3,) or directions.shape != origins.shape:
+            raise ValueError(
+                f"origins and directions have the shapes {tuple(origins.shape)} and"
+                f" {tuple(directions.shape)}, but need the same, with 3 last"
+            )
+        origins, directions = self._into_cube(origins), directions.float()
+        shown = render_in_one_kernel(self, origins, directions, _MAX_LOG_DENSITY, _LEAST_LIGHT)
+        if shown is None:
+            n_rays = _SAMPLES_AT_ONCE // self._longest_ray
+            chunks = (each.reshape(-1, 3).split(n_rays) for each in (origins, directions))
+            parts = [self._render(*chunk) for chunk in zip(*chunks, strict=True)]
+            shown = torch.cat(parts).view(*origins.shape[:-1], 5)
+        colours, opacities, depths = shown.split([3, 1, 1], -1)
+        colours = self._over_backdrop(colours, opacities, directions)
         return colours, opacities, depths * self.scene.side
 
     def loss(self, origins: Tensor, directions: Tensor, rgba: Tensor) -> Tensor:
-        """For a `Trainer`, of `origins`, `directions` and `rgba` as `Views.draw` gives them."""
-        shown, (weights, starts, ends, indices) = self._render(origins, directions, jitters=True)
-        self.samples_per_ray.lerp_(weights.new_tensor(len(weights) / max(len(shown), 1)), 0.25)
-        if not len(shown):
-            return shown.sum()
+        """For a `Trainer`, of `origins`, `directions` and `rgba` as `Views.draw` gives them.
+
+        It has room for a few samples per ray, and takes as many of the rays as fit. So all shapes
+        are fixed, and the Trainer can capture its steps.
+        """
+        origins, directions, n_rays = self._into_cube(origins), directions.float(), len(origins)
+        budget = max(_SAMPLES_PER_RAY * n_rays, 2 * self._longest_ray)
+        # Going by the last steps, further rays would not fit, so no time is spent on them.
+        numbers = torch.arange(n_rays, device=origins.device)
+        is_wanted = numbers * self.samples_per_ray < 1.03 * budget
+        samples = self._find_samples(origins, directions, budget, is_wanted)
+        n_whole = samples.is_whole.sum().clamp(min=1)
+        self.samples_per_ray.lerp_(samples.count / n_whole, 0.25)
+
+        colours, densities = self._shade(samples, origins, directions)
+        starts, edges = samples.t_starts, None
+        # Every pixel of a view passes just before its camera, where floaters would grow first.
+        trust = starts.square().clamp(max=1)
+        values, densities = (
+            _with_gradient(colours, trust[:, None]),
+            _with_gradient(densities, trust),
+        )
+        if self.scene.aabb_scale > 1:
+            values = torch.cat([values, (1 - starts).clamp(min=0).square()[:, None]], dim=1)
+        if self.scene.distortion_loss:
+            edges = starts.log1p(), samples.t_ends.log1p()
+        sums, opacities, _, spread = rays.composite(samples, densities, values, edges)
+        if not n_rays:
+            return sums.sum()
+
         # Against a fixed background, fog of its colour would do as well as empty space.
-        noise, transparency = torch.rand_like(shown[:, :3]), 1 - rgba[:, 3:]
+        noise, transparency = torch.rand_like(directions), 1 - rgba[:, 3:]
         if self.backdrop is not None:  # an opaque pixel may show the backdrop itself
             noise = (noise - 0.5) * transparency
-        colours = shown[:, :3] + noise * (1 - shown[:, 3:4])
-        loss: Tensor = self.error(colours, self.as_seen(rgba) + noise * transparency)
+        shown = self._over_backdrop(sums[:, :3], opacities, directions).addcmul(
+            noise, 1 - opacities
+        )
+        target = self.as_seen(rgba).addcmul(noise, transparency)
+        total: Tensor = self.error(shown.where(samples.is_whole[:, None], target), target) * n_rays
         if self.scene.distortion_loss:
-            spread = rays.distortion(weights, starts.log1p(), ends.log1p(), indices, len(shown))
-            loss = loss + self.scene.distortion_loss * spread.mean()
-        if self._nearness_loss:
-            nearness = (weights * (1 - starts).clamp(min=0).square()).sum() / len(shown)
-            loss = loss + self._nearness_loss * nearness
-        return loss
+            total = total + self.scene.distortion_loss * spread.sum()
+        if self.scene.aabb_scale > 1:
+            total = total + self.nearness_loss * sums[:, 3].sum()
+        return total / n_whole
 
     def as_seen(self, rgba: Tensor) -> Tensor:
         """The colours that the field should give for `rgba`: over the backdrop, or black."""
-        return over(rgba, rgba.new_tensor(self.scene.backdrop) if self.scene.backdrop else 0)
+        if self.backdrop is None:
+            return rgba[..., :3] * rgba[..., 3:]
+        return over(rgba, self.first_backdrop)
 
     def n_rays_for(self, n_samples: int) -> int:
-        """How many rays have about `n_samples` samples, going by the last steps."""
-        return max(round(n_samples / max(float(self.samples_per_ray), 4)), 1)
+        """How many rays `loss` needs for a step of `n_samples` samples."""
+        return max(n_samples // _SAMPLES_PER_RAY, 1)
 
     def prepare_step(self, step: int) -> None:
         """Updates the occupancy grid now and then. Call it before each `step`, counted from 0."""
         if self.scene.aabb_scale > 1:
             # A screen before each camera would explain its picture too, so at first that costs.
-            self._nearness_loss = _NEARNESS_LOSS * max(1 - step / _NEARNESS_STEPS, 0)
+            self.nearness_loss.fill_(_NEARNESS_LOSS * max(1 - step / _NEARNESS_STEPS, 0))
 
-        def density(points: Tensor) -> Tensor:
-            return self._at(points)[0]
+        def density(points: Tensor) -> Tensor:  # per length in the grid
+            return _density(self.geometry(self._contracted(points)[0]))
 
         # Empty space must clear soon, but later a quick decay would lose cells with thin parts.
         decay = 0.85 if step < _CLEARING_STEPS else 0.95
         self.grid.update_every_n_steps(step, density, _EMPTY_DENSITY, decay, warmup_steps=32)
 
-    def _render(
-        self, origins: Tensor, directions: Tensor, jitters: bool = False
-    ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        origins = ((origins - self.centre) / self.scene.side).float()
-        directions = directions.float()
-        views = self.directions(directions.nan_to_num() / 2 + 0.5)
+    def _render(self, origins: Tensor, directions: Tensor) -> Tensor:
+        samples = self._find_samples(origins, directions)
+        colours, densities = self._shade(samples, origins, directions)
+        return torch.cat(rays.composite(samples, densities, colours)[:3], dim=1)
 
-        def look(starts: Tensor, ends: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-            origin, direction = (each.index_select(0, indices) for each in (origins, directions))
-            points = origin.addcmul(direction, (starts + ends)[:, None], value=0.5)
-            densities, features = self._at(points)
-            return densities / _reach(points)[:, 0] ** 2, features
-
-        def shade(starts: Tensor, ends: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-            densities, features = look(starts, ends, indices)
-            inputs = torch.cat([features, views.index_select(0, indices)], dim=1)
-            colours = self._as_colours(self.colour(inputs))
-            # Every pixel of a view passes just before its camera, where floaters would grow first.
-            trust = starts.square().clamp(max=1)
-            return _with_gradient(colours, trust[:, None]), _with_gradient(densities, trust)
-
-        indices, starts, ends = self.grid.sampling(
+    @torch.no_grad()
+    def _find_samples(
+        self,
+        origins: Tensor,
+        directions: Tensor,
+        budget: int | None = None,
+        is_wanted: Tensor | None = None,
+    ) -> rays.Samples:
+        """Those that light reaches. Only training has a `budget`."""
+        candidates = self.grid.march(
             origins,
             directions,
-            sigma_fn=lambda *samples: look(*samples)[0],
+            budget and _CANDIDATES_PER_SAMPLE * budget,
             near_plane=self.scene.near,
             render_step_size=self.step_size,
-            early_stop_eps=_LEAST_LIGHT,
-            stratified=jitters,
+            stratified=budget is not None,
             cone_angle=self.cone_angle,
+            rays_mask=is_wanted,
         )
-        behind = None
-        if self.backdrop is not None:
-            behind = directions.nan_to_num() @ self.backdrop[:3] + self.backdrop[3]
-        *results, extras = rays.rendering(starts, ends, indices, len(origins), shade, None, behind)
-        return torch.cat(results, dim=1), (extras["weights"], starts, ends, indices)
+        return rays.visible(candidates, self._at(candidates)[0], budget, _LEAST_LIGHT)
 
-    def _at(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Densities, per length in the grid, and the features that give colours."""
-        if self.scene.aabb_scale > 1:  # all that is outside shrinks into a shell of the same width
-            reach = _reach(points)
-            points = points * ((1 - 0.5 / reach) / reach)
-        features = self.geometry(points + 0.5)
-        excess = (features[:, 0].detach() - _MAX_LOG_DENSITY).clamp(min=0)  # the gradient goes on
-        return (features[:, 0] - excess).exp(), features
+    def _at(self, samples: rays.Samples) -> tuple[Tensor, Tensor]:
+        """Densities, and the features that give colours."""
+        points, share = self._contracted(samples.positions)
+        features = self.geometry(points, samples.count)
+        densities = _density(features)
+        if share is not None:
+            densities = densities * share.square()
+        return densities, features
 
-    def _as_colours(self, outputs: Tensor) -> Tensor:
-        return softplus(outputs) if self.scene.high_dynamic_range else outputs.sigmoid()
+    def _shade(
+        self, samples: rays.Samples, origins: Tensor, directions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Colours and densities."""
+        indices = samples.ray_indices
+        if origins.requires_grad or directions.requires_grad:  # as when poses are refined
+            middles = (samples.t_starts + samples.t_ends)[:, None] / 2
+            samples = samples._replace(positions=origins[indices] + directions[indices] * middles)
+        densities, features = self._at(samples)
+        views = self.directions((directions / 2 + 0.5).index_select(0, indices), samples.count)
+        outputs = self.colour(torch.cat([features, views], dim=1), samples.count)
+        return softplus(outputs) if self.scene.high_dynamic_range else outputs.sigmoid(), densities
+
+    def _contracted(self, points: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Points in the unit cube. All beyond the inner cube shrinks into a shell of its width.
+
+        Also returns the share of each point's distance from the centre that is in the inner cube.
+        """
+        if self.scene.aabb_scale == 1:
+            return points + 0.5, None
+        share = 0.5 / torch.linalg.vector_norm(points, math.inf, dim=1).clamp(min=0.5)
+        return points * share.addcmul(share, share, value=-0.5)[:, None] + 0.5, share
+
+    def _into_cube(self, origins: Tensor) -> Tensor:
+        return ((origins - self.centre) / self.scene.side).float()
+
+    def _over_backdrop(self, colours: Tensor, opacities: Tensor, directions: Tensor) -> Tensor:
+        if self.backdrop is None:
+            return colours
+        behind = directions.nan_to_num() @ self.backdrop[:3] + self.backdrop[3]
+        return colours.addcmul(behind, 1 - opacities)
 
     @property
     def _longest_ray(self) -> int:
@@ -188,6 +249,9 @@ def _with_gradient(values: Tensor, factors: Tensor) -> Tensor:
     return values.detach().lerp(values, factors)
 
 
-def _reach(points: Tensor) -> Tensor:
-    """How many times the inner cube must grow to hold each point."""
-    return (2 * points.abs().amax(1, keepdim=True)).clamp(min=1)
+def _density(features: Tensor) -> Tensor:
+    logarithms = features[:, 0]
+    capped = logarithms.detach().clamp(max=_MAX_LOG_DENSITY)
+    if logarithms.requires_grad:  # the gradient goes on beyond the cap
+        capped = capped + (logarithms - logarithms.detach())
+    return capped.exp()

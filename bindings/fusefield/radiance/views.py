@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from fusefield.radiance.cameras import Cameras
 
 _WHITE = {torch.uint8: 255, torch.int16: 65535}
+_SPARE_TRIES = 256  # so that even a draw of one pixel finds a usable one
 
 
 @dataclass(frozen=True)
@@ -54,18 +55,24 @@ class Views:
     def draw(
         self, n: int, generator: torch.Generator | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The origins, directions and RGBA of about `n` known pixels, at random by `generator`."""
-        n_tries = round(n / self._known_share)
+        """The origins, directions and RGBA of `n` known pixels, at random by `generator`."""
+        n_known = n if self._has_all_rays else n + _SPARE_TRIES
+        n_tries = n_known
+        if self.is_known is not None:
+            n_tries = round((n_known + _SPARE_TRIES) / self._known_share)
         places = torch.randint(
             len(self.pixels), (n_tries,), generator=generator, device=self.pixels.device
         )
-        places = places if self.is_known is None else places[self.is_known[places]]
+        if self.is_known is not None:
+            places = places[_first(n_known, self.is_known[places])]
         views = torch.searchsorted(self._starts, places, right=True) - 1
         within, widths = places - self._starts[views], self.cameras.sizes[views, 0]
         centres = torch.stack([within % widths, within // widths], dim=1) + 0.5
         origins, directions = self.cameras.rays(views, centres)
-        kept = directions[:, 0].isfinite().nonzero()[:, 0]
-        return origins[kept], directions[kept], self._as_rgba(self.pixels[places[kept]])
+        if not self._has_all_rays:
+            kept = _first(n, directions[:, 0].isfinite())
+            origins, directions, places = origins[kept], directions[kept], places[kept]
+        return origins, directions, self._as_rgba(self.pixels[places])
 
     def picture(self, view: int) -> Tensor:
         """The RGBA of a `view`, (height, width, 4), with NaN where a mask hides it."""
@@ -88,10 +95,24 @@ class Views:
         return pad(self.cameras.sizes.prod(1).cumsum(0), (1, 0))
 
     @functools.cached_property
+    def _has_all_rays(self) -> bool:
+        """A lens fails furthest from its axis."""
+        sizes = self.cameras.sizes[:, None]
+        corners = 0.5 + (sizes - 1) * sizes.new_tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
+        views = torch.arange(len(self), device=sizes.device)[:, None].expand(-1, 4)
+        return bool(self.cameras.rays(views, corners)[1].isfinite().all())
+
+    @functools.cached_property
     def _known_share(self) -> float:
-        if self.is_known is None:
-            return 1
+        assert self.is_known is not None
         return max(int(self.is_known.count_nonzero()), 1) / len(self.is_known)
+
+
+def _first(n: int, is_good: Tensor) -> Tensor:
+    """The places of the first `n` good ones, which repeat if they are fewer. It does not wait."""
+    ranks = is_good.cumsum(0)
+    wanted = torch.arange(n, device=ranks.device) % ranks[-1].clamp(min=1)
+    return torch.searchsorted(ranks, wanted, right=True).clamp(max=len(ranks) - 1)
 
 
 def over(rgba: Tensor, background: Tensor | float) -> Tensor:

@@ -3,6 +3,7 @@
 Samples come in one of two layouts. Batched, they have the shape (n_rays, n_samples). Flattened,
 each ray's samples follow the last ray's in one dimension, and either `ray_indices` names the ray of
 each sample, or `packed_info` (n_rays, 2) gives each ray's first sample and count.
+`Samples` are flattened ones of a fixed shape, for steps that a Trainer can capture.
 """
 
 from fusefield.rays.data_specs import RayIntervals, RaySamples
@@ -12,6 +13,7 @@ from fusefield.rays.grid import ray_aabb_intersect, traverse_grids
 from fusefield.rays.losses import distortion
 from fusefield.rays.pack import pack_info
 from fusefield.rays.pdf import importance_sampling, searchsorted
+from fusefield.rays.samples import Samples, composite, visible
 from fusefield.rays.scan import exclusive_prod, exclusive_sum, inclusive_prod, inclusive_sum
 from fusefield.rays.volrend import (
     accumulate_along_rays,
@@ -29,7 +31,9 @@ __all__ = [
     "PropNetEstimator",
     "RayIntervals",
     "RaySamples",
+    "Samples",
     "accumulate_along_rays",
+    "composite",
     "distortion",
     "exclusive_prod",
     "exclusive_sum",
@@ -47,4 +51,5 @@ __all__ = [
     "rendering",
     "searchsorted",
     "traverse_grids",
+    "visible",
 ]

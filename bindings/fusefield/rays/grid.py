@@ -1,19 +1,25 @@
 """Rays against boxes, and through the occupancy grids within them."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fusefield import backend
-from fusefield.base.tracing import uncompiled
+from fusefield.autodiff.operation import define_operator
+from fusefield.base.tracing import HAS_OPERATORS, is_building_a_graph, uncompiled
 from fusefield.cpu import rays as cpu
+from fusefield.cuda.rays import samples as cuda
 from fusefield.rays.data_specs import RayIntervals, RaySamples
 from fusefield.rays.pack import packed
+from fusefield.rays.samples import SAMPLES_SCHEMA, Samples, check_budget
 from fusefield.reference import rays as reference
+from fusefield.reference.rays import MAX_STEPS, March
+from fusefield.reference.samples import Packed, new_samples
 
-_MAX_STEPS = 2**24  # float32 cannot tell more apart
-_MARCH = backend.Implementations(reference.march, cpu=cpu.march)
+_MARCH = backend.Implementations(reference.march, cuda.march, cpu.march)
 
 
 @torch.no_grad()
@@ -41,13 +47,7 @@ def ray_aabb_intersect(
         [1.0, 3.0, True]
     """
     _check_shapes(rays_o, rays_d, aabbs)
-    walls = (aabbs.reshape(-1, 2, 3) - rays_o[:, None, None]) / rays_d[:, None, None]
-    # NaN comes from a ray that runs within a wall, which then does not limit it.
-    is_free = walls.isnan().any(2) & (rays_d[:, None] == 0) & rays_o[:, None].isfinite()
-    first, second = walls.unbind(2)
-    enters = torch.minimum(first, second).masked_fill(is_free, -math.inf).amax(-1)
-    leaves = torch.maximum(first, second).masked_fill(is_free, math.inf).amin(-1)
-    hits = (leaves > enters) & (leaves > 0) & leaves.isfinite()
+    enters, leaves, hits = reference.intersect(rays_o, rays_d, aabbs)
     enters, leaves = (
         t.clamp(near_plane, far_plane).where(hits, miss_value) for t in (enters, leaves)
     )
@@ -100,59 +100,44 @@ def traverse_grids(
     """
     near = rays_o.new_zeros(len(rays_o)) if near_planes is None else near_planes
     far = torch.full_like(near, math.inf) if far_planes is None else far_planes
-    far = far if rays_mask is None else far.where(rays_mask, near)
+    if near.isneginf().any():
+        raise ValueError("a near plane is -inf, but steps are counted from there")
     limit = traverse_steps_limit if (traverse_steps_limit or 0) > 0 else None
-    counts, starts, ends, stops = march(
-        rays_o, rays_d, binaries, aabbs, near, far, step_size, cone_angle, limit
-    )
-    indices, is_valid = torch.repeat_interleave(counts), torch.ones_like(starts, dtype=torch.bool)
+    rays = checked(rays_o, rays_d, binaries, aabbs, near, far, rays_mask, step_size, cone_angle)
+    indices, starts, ends, _, info, *_ = march(rays, limit=limit)
+    counts, is_valid = info[:, 1], torch.ones_like(starts, dtype=torch.bool)
+    _, leave, crosses = rays.spans()
+    stops = leave.where(crosses, rays.near)
+    if limit:
+        stops = pad(ends, (1, 0))[info.sum(1)].where(counts == limit, stops)
     is_left = torch.stack([is_valid, ~is_valid], dim=1).flatten()
     edges = torch.stack([starts, ends], dim=1).flatten()
     intervals = RayIntervals(
         edges, packed(2 * counts), indices.repeat_interleave(2), is_left, ~is_left
     )
-    return intervals, RaySamples((starts + ends) / 2, packed(counts), indices, is_valid), stops
+    return intervals, RaySamples((starts + ends) / 2, info, indices, is_valid), stops
+
+
+def march(rays: March, budget: int | None = None, limit: int | None = None) -> Samples:
+    check_budget(budget)
+    limit = min(limit or MAX_STEPS, MAX_STEPS)
+    if HAS_OPERATORS and budget is not None and is_building_a_graph():
+        return Samples(*torch.ops.fusefield.march(*rays, limit, budget))
+    return Samples(*_march(*rays, limit, budget))
 
 
 @uncompiled
-@torch.no_grad()
-def march(
-    origins: Tensor,
-    directions: Tensor,
-    binaries: Tensor,
-    boxes: Tensor,
-    near: Tensor,
-    far: Tensor,
-    step_size: float,
-    cone_angle: float,
-    limit: int | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each ray's count of samples, their starts and ends, and where each ray has stopped."""
-    _check_march(origins, binaries, boxes, near, far, step_size, cone_angle)
-    origins, directions, boxes = origins.float(), directions.float(), boxes.float()
-    enters, leaves, hits = ray_aabb_intersect(origins, directions, boxes)
-    near = near.double()
-    enter = enters.amin(1).maximum(near)
-    leave = leaves.masked_fill(~hits, -math.inf).amax(1).double().minimum(far)
-    crosses = leave > enter
-    steps = reference.Steps(near.where(crosses, 0), float(step_size), float(cone_angle))
-    first, last = (steps.number_at(each.where(crosses, 0)) for each in (enter, leave))
-    start, *last_edges = steps.edge(torch.stack([first, last, last + 1], dim=1)).unbind(1)
-    n_steps = (last - first + (sum(last_edges) / 2 < leave)).where(crosses, 0)
-    if (n_steps > _MAX_STEPS).any():
-        raise ValueError(
-            f"a ray would take {n_steps.max():.3g} steps of {step_size:g}; take longer steps, and"
-            " give directions of length one"
-        )
-    implementation = backend.choose(_MARCH, origins.device, origins.dtype)
-    steps, limit = steps._replace(starts=start), limit or _MAX_STEPS + 1
-    counts, starts, ends = implementation(
-        origins, directions, binaries, boxes, steps, n_steps.long(), limit
+def _march(*arguments: Any) -> Packed:
+    rays, device = March(*arguments[:-2]), arguments[0].device
+    implementation = backend.choose(_MARCH, device, torch.float32)
+    found: Packed = (implementation if len(rays.origins) else reference.march)(
+        rays, *arguments[-2:]
     )
-    stops = leave.where(crosses, near).float()
-    is_cut_short = counts == limit
-    stops[is_cut_short] = ends[counts.cumsum(0)[is_cut_short] - 1]
-    return counts, starts, ends, stops
+    return found
+
+
+def _march_shapes(origins: Tensor, *others: Any) -> Packed:
+    return new_samples(origins, origins.shape[0], others[-1] if origins.shape[0] else 0)
 
 
 def _check_shapes(origins: Tensor, directions: Tensor, boxes: Tensor) -> None:
@@ -165,28 +150,49 @@ def _check_shapes(origins: Tensor, directions: Tensor, boxes: Tensor) -> None:
         raise ValueError(f"aabbs have the shape {tuple(boxes.shape)}, but need (n_boxes, 6)")
 
 
-def _check_march(
+def checked(
     origins: Tensor,
+    directions: Tensor,
     binaries: Tensor,
     boxes: Tensor,
     near: Tensor,
     far: Tensor,
+    mask: Tensor | None,
     step_size: float,
     cone_angle: float,
-) -> None:
+) -> March:
+    _check_shapes(origins, directions, boxes)
     if binaries.dtype != torch.bool or binaries.ndim != 4 or not 0 < len(binaries) == len(boxes):
         raise ValueError(
             f"binaries are {binaries.dtype} of shape {tuple(binaries.shape)}, but must be"
             f" torch.bool of shape ({len(boxes)}, x, y, z), with a grid for each box"
         )
-    if binaries.device != origins.device or boxes.device != origins.device:
-        raise ValueError(f"the rays are on {origins.device}, but the grids on {binaries.device}")
+    for each in (binaries, boxes, directions, near, far, origins if mask is None else mask):
+        if each.device != origins.device:
+            raise ValueError(
+                f"the rays are on {origins.device}, but a grid, plane or mask on {each.device}"
+            )
     if near.shape != origins.shape[:1] or far.shape != near.shape:
         raise ValueError(f"near and far planes need one distance for each of {len(origins)} rays")
-    if near.isneginf().any():
-        raise ValueError("a near plane is -inf, but steps are counted from there")
+    if mask is not None and (mask.shape != near.shape or mask.dtype != torch.bool):
+        raise ValueError(f"rays_mask needs one torch.bool for each of {len(origins)} rays")
     if not (0 < step_size < math.inf and 0 <= cone_angle < math.inf):
         raise ValueError(
             f"the step size is {step_size} and cone_angle {cone_angle}, but the first must be"
             " positive, and the second at least 0"
         )
+    origins, directions, boxes, near, far = (
+        each.detach().float() for each in (origins, directions, boxes, near, far)
+    )
+    return March(origins, directions, binaries, boxes, near, far, mask, step_size, cone_angle)
+
+
+if HAS_OPERATORS:
+    define_operator(
+        "march",
+        "(Tensor origins, Tensor directions, Tensor binaries, Tensor boxes, Tensor near,"
+        " Tensor far, Tensor? is_wanted, float step_size, float cone_angle, int limit,"
+        f" SymInt budget) -> {SAMPLES_SCHEMA}",
+        _march,
+        _march_shapes,
+    )

@@ -9,8 +9,9 @@ from torch.nn.functional import pad
 from fusefield.autodiff.operation import Operation
 from fusefield.backend import Implementations
 from fusefield.cpu import rays as cpu
+from fusefield.cuda.rays import samples as cuda
 from fusefield.rays.pack import first_samples
-from fusefield.reference import rays as reference
+from fusefield.reference import scans as reference
 
 
 def inclusive_sum(
@@ -121,7 +122,7 @@ def _gradients(
 _RECURRENCE: Operation = Operation(
     "recurrence",
     "(Tensor terms, Tensor? factors, Tensor is_first, bool backwards) -> (Tensor, Tensor)",
-    Implementations(reference.recurrence, cpu=cpu.recurrence),
+    Implementations(reference.recurrence, cuda.recurrence, cpu.recurrence),
     _gradients,
     n_differentiable=2,
 )

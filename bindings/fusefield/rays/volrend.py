@@ -7,9 +7,7 @@ from torch import Tensor
 
 from fusefield.rays.pack import check_indices
 from fusefield.rays.scan import exclusive_prod, exclusive_sum
-
-# Opaque over any step, and yet finite in products and sums, which keeps gradients finite.
-_MAX_DENSITY = 1e25
+from fusefield.reference.samples import MAX_DENSITY, add_by_ray
 
 SampleFunction = Callable[..., tuple[Tensor, Tensor]]
 
@@ -90,7 +88,7 @@ def render_transmittance_from_alpha(
         >>> rays.render_transmittance_from_alpha(torch.full((1, 3), 0.5)).tolist()
         [[1.0, 0.5, 0.25]]
     """
-    trans = exclusive_prod(1 - _widened(alphas), packed_info, ray_indices)
+    trans = exclusive_prod(1 - widened(alphas), packed_info, ray_indices)
     return trans if prefix_trans is None else trans * prefix_trans
 
 
@@ -121,7 +119,7 @@ def render_transmittance_from_density(
     """
     check_like_samples("t_ends", t_ends, t_starts)
     check_like_samples("sigmas", sigmas, t_starts)
-    thickness = _widened(sigmas).clamp(max=_MAX_DENSITY) * (t_ends - t_starts)
+    thickness = widened(sigmas).clamp(max=MAX_DENSITY) * (t_ends - t_starts)
     trans = exclusive_sum(thickness, packed_info, ray_indices).neg().exp()
     return trans if prefix_trans is None else trans * prefix_trans, -torch.expm1(-thickness)
 
@@ -277,11 +275,7 @@ def accumulate_along_rays(
     if n_rays is None or weights.ndim != 1:
         raise ValueError("ray_indices go with flattened weights, and with n_rays")
     check_indices(ray_indices, weights.shape[0])
-    sums, indices = terms.new_zeros(n_rays, terms.shape[-1]), ray_indices.long()
-    # Each of the two adds in a fixed order on that device only.
-    if terms.is_cuda:
-        return sums.index_put((indices,), terms, accumulate=True)
-    return sums.scatter_add(0, indices[:, None].expand_as(terms).contiguous(), terms)
+    return add_by_ray(terms, ray_indices, n_rays)
 
 
 def accumulate_along_rays_(
@@ -310,5 +304,5 @@ def _is_visible(trans: Tensor, alphas: Tensor, least_light: float, least_alpha: 
     return ~(is_hidden | (alphas < least_alpha) if least_alpha > 0 else is_hidden)
 
 
-def _widened(values: Tensor) -> Tensor:
+def widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusefield.base.tensors import first_rows
 from fusefield.reference.grid import Seed
 from fusefield.reference.model import evaluate
 from fusefield.specs.model import ModelSpec
@@ -18,10 +19,12 @@ def differentiate_gradients(
     tensors: Sequence[Tensor],
     weights: Sequence[Tensor | None],
     wanted: Sequence[bool],
+    count: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `tensors`, which are x, params and an upstream gradient, each if `wanted`.
 
-    The scalar is the sum of `weights` times the outputs, dL_dx and dL_dparams.
+    The scalar is the sum of `weights` times the outputs, dL_dx and dL_dparams. With a `count`, only
+    so many rows have outputs.
     """
     keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
@@ -30,7 +33,7 @@ def differentiate_gradients(
             each.view_as(each) if each.requires_grad else each.detach().requires_grad_()
             for each in tensors
         ]
-        outputs = evaluate(spec, x, params, storage, seed)
+        outputs = first_rows(evaluate(spec, first_rows(x, count), params, storage, seed), count)
         zero = sum(alias[:0].sum().float() for alias in aliases)  # so that all are reached
         # The weights stay outside the graph, since they may be batched.
         terms: list[tuple[Any, Tensor | None]] = [(zero, None)]

@@ -1,42 +1,51 @@
-"""Scans along rays, and marching through occupancy grids."""
+"""Marching through occupancy grids."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from fusefield.reference.samples import Packed, pack
+
+MAX_STEPS = 2**24  # float32 cannot tell more apart
 _STEPS_AT_ONCE = 2**22
 
 
-def recurrence(
-    terms: Tensor, factors: Tensor | None, is_first: Tensor, backwards: bool
-) -> tuple[Tensor, Tensor]:
-    """Each result is its factor times the result before it on the ray, plus its term.
-
-    Sums, products and their gradients all have this form. Also returns those results before,
-    which are zero where a ray starts. `backwards` starts at each ray's last sample instead.
-    """
-    if backwards:
-        flipped = None if factors is None else factors.flip(0)
-        results, before = recurrence(terms.flip(0), flipped, is_first.roll(-1).flip(0), False)
-        return results.flip(0), before.flip(0)
-    results, is_complete, reach = terms.clone(), is_first, 1
-    while reach < len(terms):  # each round doubles how far back a result reaches
-        earlier = _delayed(results, reach)
-        if factors is not None:
-            earlier = factors * earlier.masked_fill(is_complete, 0)
-            factors = factors * _delayed(factors, reach).masked_fill(is_complete, 0)
-        results = torch.where(is_complete, results, results + earlier)
-        is_complete, reach = is_complete | _delayed(is_complete, reach), 2 * reach
-    return results, results.roll(1).masked_fill(is_first, 0)
+def intersect(origins: Tensor, directions: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each ray enters and leaves each box, and whether it does."""
+    walls = (boxes.reshape(-1, 2, 3) - origins[:, None, None]) / directions[:, None, None]
+    # NaN comes from a ray that runs within a wall, which then does not limit it.
+    is_free = walls.isnan().any(2) & (directions[:, None] == 0) & origins[:, None].isfinite()
+    first, second = walls.unbind(2)
+    enters = torch.minimum(first, second).masked_fill(is_free, -math.inf).amax(-1)
+    leaves = torch.maximum(first, second).masked_fill(is_free, math.inf).amin(-1)
+    return enters, leaves, (leaves > enters) & (leaves > 0) & leaves.isfinite()
 
 
-def _delayed(values: Tensor, n: int) -> Tensor:
-    return pad(values[:-n], (n, 0))
+class March(NamedTuple):
+    """Rays and grids, in float32."""
+
+    origins: Tensor
+    directions: Tensor
+    binaries: Tensor
+    boxes: Tensor
+    near: Tensor
+    far: Tensor
+    is_wanted: Tensor | None
+    step_size: float
+    cone_angle: float
+
+    def spans(self) -> tuple[Tensor, Tensor, Tensor]:
+        """From each ray's first box to its last, within the planes, and whether there is any."""
+        enters, leaves, hits = intersect(self.origins, self.directions, self.boxes)
+        enter = enters.masked_fill(~hits, math.inf).amin(1).maximum(self.near)
+        leave = leaves.masked_fill(~hits, -math.inf).amax(1).minimum(self.far)
+        crosses = (leave > enter) & self.near.isfinite()
+        return enter, leave, crosses if self.is_wanted is None else crosses & self.is_wanted
 
 
 class Steps(NamedTuple):
@@ -68,7 +77,7 @@ class Steps(NamedTuple):
         return (1 / self.cone_angle - self.starts / self.size).ceil().clamp(min=0)
 
 
-def march(
+def follow(
     origins: Tensor,
     directions: Tensor,
     binaries: Tensor,
@@ -107,3 +116,29 @@ def is_occupied(points: Tensor, binaries: Tensor, boxes: Tensor) -> Tensor:
         x, y, z = cells.where(is_inside[..., None], 0).long().unbind(-1)
         found = binaries[level][x, y, z].where(is_inside, found)
     return found
+
+
+def march(
+    rays: March, limit: int, budget: int | None, follow: Callable[..., tuple[Tensor, ...]] = follow
+) -> Packed:
+    """Each ray's first `limit` steps whose middles lie in occupied cells."""
+    enter, leave, crosses = rays.spans()
+    near, enter, leave = (each.double().where(crosses, 0) for each in (rays.near, enter, leave))
+    steps = Steps(near, float(rays.step_size), float(rays.cone_angle))
+    first, last = steps.number_at(enter), steps.number_at(leave)
+    start, *last_edges = steps.edge(torch.stack([first, last, last + 1], dim=1)).unbind(1)
+    n_steps = (last - first + (sum(last_edges) / 2 < leave)).where(crosses, 0)
+    if (n_steps > MAX_STEPS).any():
+        raise too_many_steps(rays.step_size)
+    counts, starts, ends = follow(*rays[:4], steps._replace(starts=start), n_steps.long(), limit)
+    indices = torch.repeat_interleave(counts)
+    origins, directions = (each.index_select(0, indices) for each in rays[:2])
+    positions = origins + directions * ((starts + ends) / 2)[:, None]
+    return pack(counts, [indices, starts, ends, positions], rays.is_wanted, budget)
+
+
+def too_many_steps(step_size: float) -> ValueError:
+    return ValueError(
+        f"a ray would take over {MAX_STEPS:,} steps of {step_size:g}; take longer steps, and give"
+        " directions of length one"
+    )

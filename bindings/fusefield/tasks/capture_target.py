@@ -23,14 +23,15 @@ from fusefield.tasks.variants import Config
 from fusefield.tasks.writers import write_raster
 
 _PROBE_RAYS = 1024
+# Drawing takes many small operations, which several steps share.
+_RAYS_AT_ONCE, _MAX_STEPS_AT_ONCE = 2**21, 32
 
 Renderer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 def new_trainer(sections: Config, seed: int, team: Team) -> Trainer:
     field = RadianceField(sections, seed).to(team.device)
-    # The number of samples changes from step to step, so no step could be replayed.
-    return Trainer(field, RadianceField.loss, sections["optimizer"], team.group, capture=False)
+    return Trainer(field, RadianceField.loss, sections["optimizer"], team.group)
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,27 @@ class CaptureTarget:
         self.views: list[ScoredView] = []
 
     def batches(self, batch: int, seed: int, first_step: int = 0) -> Iterator[Step]:
-        """Each has rays for about `batch` samples, and is the same on every process."""
+        """Each has rays for `batch` samples, and is the same on every process."""
         field, team = self._field, self._team
-        for step in itertools.count(first_step):
-            torch.manual_seed(mixed_seed(seed, step))
-            field.prepare_step(step)
-            yield self._training.draw(team.largest(field.n_rays_for(batch) if team.leads else 0))
+        n_rays = max(field.n_rays_for(batch), team.size)
+        n_together = min(max(_RAYS_AT_ONCE // n_rays, 1), _MAX_STEPS_AT_ONCE)
+        generator = torch.Generator(team.device)
+        for first in itertools.count(first_step - first_step % n_together, n_together):
+            generator.manual_seed(mixed_seed(seed + 1, first))
+            drawn = (
+                each.split(n_rays) for each in self._training.draw(n_together * n_rays, generator)
+            )
+            for step, rays in enumerate(zip(*drawn, strict=True), first):
+                if step >= first_step:
+                    torch.manual_seed(mixed_seed(seed, step))
+                    field.prepare_step(step)
+                    team.copy_from_leader(field.samples_per_ray)  # whose alone a checkpoint has
+                    yield tuple(map(self._dealt, rays))
+
+    def _dealt(self, rays: Tensor) -> Tensor:
+        """So that the processes' shares begin with the rays that a single process would use."""
+        size = self._team.size
+        return torch.cat([rays[rank::size] for rank in range(size)]) if size > 1 else rays
 
     def probe_error(self, render: Renderer) -> Tensor:
         origins, directions, rgba = self._probe

@@ -41,6 +41,10 @@ class Team:
         dist.all_reduce(shared, dist.ReduceOp.MAX)
         return int(shared)
 
+    def copy_from_leader(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            dist.broadcast(tensor, 0)
+
     def by_leader(self, work: Callable[[], T]) -> T:
         """Everyone gets the leader's result, or its error."""
         if self.size == 1:

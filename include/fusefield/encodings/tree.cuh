@@ -47,7 +47,7 @@ struct Batch {
   const float* slopes;  // of the features, in their layout, for one axis after the other
   float* tangents;      // see encode_tangent
   int* tangent_exponents;
-  i64 n_samples;
+  SampleCount n_samples;
   int stride;
 };
 

@@ -9,7 +9,7 @@ namespace fusefield {
 struct GradientSource {
   DualArray<const float> x;
   DualArray<const float> upstream;  // planes
-  i64 n_samples;
+  SampleCount n_samples;
   const u32* seed;  // of stochastic interpolation
   int stride;
   ActiveLevels active;

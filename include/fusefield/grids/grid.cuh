@@ -194,13 +194,14 @@ struct Grid {
     return result;
   }
 
-  DEVICE static Features load_entry(const float* params, const Level& level, u32 entry) {
+  template <typename T>
+  DEVICE static Features load_entry(const T* params, const Level& level, u32 entry) {
     constexpr int n = lesser(F, Alignment);
-    const float* first = params + level.first_param + u64(entry) * F;
+    const T* first = params + level.first_param + u64(entry) * F;
     Features features;
 #pragma unroll
     for (int f = 0; f < F; f += n) {
-      const Vector<float, n> part = load_vector<n>(first + f);
+      const Vector<float, n> part = widen(load_vector<n>(first + f));
 #pragma unroll
       for (int k = 0; k < n; ++k) features[f + k] = part[k];
     }

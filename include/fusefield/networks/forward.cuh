@@ -18,7 +18,9 @@ struct Rows {
       : first(tile * samples_per_tile + samples_per_tile / 4 * warp_in_group() + lane_index() / 4),
         n_samples(n) {}
   DEVICE bool exists(int pair) const { return first + pair % 2 * distance < n_samples; }
-  DEVICE int sample(int pair) const { return lesser(first + pair % 2 * distance, n_samples - 1); }
+  DEVICE int sample(int pair) const {
+    return lesser(first + pair % 2 * distance, last_of(n_samples));
+  }
 
   // The encoding's tangent row holds its true values times 2 to the minus this.
   DEVICE int tangent_exponent(const Batch& batch) const {
@@ -147,6 +149,18 @@ DEVICE Real number_at(const Sums<Columns>& sums, int v) {
 // What the row of pair number `pair` holds of a number.
 DEVICE float in_row(float x, int) { return x; }
 DEVICE float in_row(Dual x, int pair) { return pair % 2 ? x.tangent : x.value; }
+
+struct NoRecorder {
+  template <typename... Unused>
+  DEVICE explicit NoRecorder(const Unused&...) {}
+  DEVICE void begin_tile(int) const {}
+  template <typename Inputs>
+  DEVICE void record_inputs(int, const Inputs&) const {}
+  template <typename Values>
+  DEVICE void record_values(int, int, const Values&) const {}
+  template <typename Layer>
+  DEVICE void record_gates(int, const Layer&, const Layer&) const {}
+};
 
 // The caller encodes the first chunk, so that it can do so early. Returns the last hidden layer.
 // `recorder` sees what a backward pass will need, and prepare(sums, layer) may rescale tangents.

@@ -64,20 +64,24 @@ class Biases {
   }
 };
 
-template <typename Shape>
-class ResidentWeights : public Biases<Shape, 2 * Shape::n_weights> {
+// They start `Offset` bytes into shared memory.
+template <typename Shape, int Offset = 0>
+class ResidentWeights : public Biases<Shape, Offset + 2 * Shape::n_weights> {
   using T = typename Shape::T;
 
  public:
   static constexpr bool couples_groups = false;
 
   DEVICE explicit ResidentWeights(const WeightArgs& args) : ResidentWeights::Biases(args.params) {
-    write_panels<Shape>(shared_memory<T>(), args.params, threadIdx.x / 32, blockDim.x / 32);
+    write_panels<Shape>(shared_memory<T>() + Offset / 2, args.params, threadIdx.x / 32,
+                        blockDim.x / 32);
     publish_operands();
     __syncthreads();
   }
 
-  DEVICE char* acquire(Panel panel) { return shared_memory<char>() + panel.offset * sizeof(T); }
+  DEVICE char* acquire(Panel panel) {
+    return shared_memory<char>() + Offset + panel.offset * sizeof(T);
+  }
 
   DEVICE void finish() {}
 };

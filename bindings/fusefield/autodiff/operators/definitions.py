@@ -28,6 +28,7 @@ def _evaluate_shapes(
     dtype: torch.dtype,
     kept_for: str,
     output_dtype: torch.dtype | None = None,
+    count: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     outputs = x.new_empty(
         (x.shape[0], passes.spec_of(model).n_outputs), dtype=output_dtype or dtype
@@ -43,6 +44,7 @@ def _value_and_gradient_shapes(
     active_levels: int,
     kept_for: str,
     dtype: torch.dtype | None = None,
+    count: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     outputs, ticket = _evaluate_shapes(x, params, model, active_levels, upstream.dtype, kept_for)
     return outputs, x.new_empty(x.shape), ticket
@@ -54,68 +56,75 @@ def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(tensor.new_empty(tensor.shape if wants else 0) for tensor, wants in pairs)
 
 
-def _save(ctx: Any, tensors: Sequence[Tensor], *call: Any) -> None:
+def _save(ctx: Any, tensors: Sequence[Tensor | None], *call: Any) -> None:
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
     ctx.call = call  # model, active_levels, kept_for, dtype
 
 
 def _save_of_evaluate(ctx: Any, inputs: Any, output: Any) -> None:
-    x, params, model, active_levels, dtype, kept_for, _ = inputs
-    _save(ctx, (x, params, output[1]), model, active_levels, kept_for, dtype)
+    x, params, model, active_levels, dtype, kept_for, _, count = inputs
+    _save(ctx, (x, params, output[1], count), model, active_levels, kept_for, dtype)
 
 
 def _save_of_value_and_gradient(ctx: Any, inputs: Any, output: Any) -> None:
-    _save(ctx, (*inputs[:3], output[2]), *inputs[3:6], inputs[6] or inputs[2].dtype)
+    _save(ctx, (*inputs[:3], output[2], inputs[7]), *inputs[3:6], inputs[6] or inputs[2].dtype)
 
 
 def _save_of_backward(ctx: Any, inputs: Any, output: Any) -> None:
-    _save(ctx, inputs[:4], *inputs[4:7], inputs[8] or inputs[2].dtype)
+    _save(ctx, (*inputs[:4], inputs[9]), *inputs[4:7], inputs[8] or inputs[2].dtype)
     ctx.computed = inputs[7]
 
 
 def _differentiate_evaluate(ctx: Any, of_outputs: Tensor | None, _: object) -> Gradients:
-    x, params, ticket = ctx.saved_tensors
-    return *_first_order(ctx, x, params, of_outputs, ticket), *[None] * 5
+    x, params, ticket, count = ctx.saved_tensors
+    return *_first_order(ctx, x, params, of_outputs, ticket, count), *[None] * 6
 
 
 def _differentiate_value_and_gradient(
     ctx: Any, of_outputs: Tensor | None, of_inputs: Tensor | None, _: object
 ) -> Gradients:
-    return *_higher_order(ctx, of_outputs, of_inputs, None), *[None] * 4
+    return *_higher_order(ctx, of_outputs, of_inputs, None), *[None] * 5
 
 
 def _differentiate_backward(ctx: Any, *of_gradients: Tensor | None) -> Gradients:
-    return *_higher_order(ctx, None, *_only(of_gradients, ctx.computed)), *[None] * 6
+    return *_higher_order(ctx, None, *_only(of_gradients, ctx.computed)), *[None] * 7
 
 
 def _first_order(
-    ctx: Any, x: Tensor, params: Tensor, upstream: Tensor | None, ticket: Tensor
+    ctx: Any,
+    x: Tensor,
+    params: Tensor,
+    upstream: Tensor | None,
+    ticket: Tensor,
+    count: Tensor | None,
 ) -> Gradients:
     wanted = ctx.needs_input_grad[:2]
     if upstream is None or not any(wanted):
         return None, None
     *call, dtype = ctx.call
-    return _only(_ops.backward(x, params, upstream, ticket, *call, wanted, dtype), wanted)
+    return _only(_ops.backward(x, params, upstream, ticket, *call, wanted, dtype, count), wanted)
 
 
 def _higher_order(
     ctx: Any, of_outputs: Tensor | None, of_inputs: Tensor | None, of_params: Tensor | None
 ) -> Gradients:
-    (*tensors, ticket), (*call, dtype) = ctx.saved_tensors, ctx.call
+    (*tensors, ticket, count), (*call, dtype) = ctx.saved_tensors, ctx.call
     weights, wanted = (of_outputs, of_inputs, of_params), ctx.needs_input_grad[:3]
 
     def first_order(upstream: Tensor) -> Gradients:
-        return _first_order(ctx, tensors[0], tensors[1], upstream, ticket)
+        return _first_order(ctx, tensors[0], tensors[1], upstream, ticket, count)
 
     def second_order(*given: Tensor | None) -> Gradients:
-        return _only(_ops.second_order(*tensors, *given, ticket, *call, wanted, dtype), wanted)
+        return _only(
+            _ops.second_order(*tensors, *given, ticket, *call, wanted, dtype, count), wanted
+        )
 
     def by_reference() -> Gradients:
         device = tensors[0].device
         spec = passes.evaluator_for(call[0], int(call[1]), dtype, device)[0].spec
         return differentiate_gradients(
-            spec, dtype, draw_seed(spec, device), tensors, weights, wanted
+            spec, dtype, draw_seed(spec, device), tensors, weights, wanted, count
         )
 
     return differentiate_backward_pass(weights, wanted, first_order, second_order, by_reference)
@@ -128,7 +137,7 @@ def _only(gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> Gradien
 define_operator(
     "evaluate",
     "(Tensor x, Tensor params, str model, SymInt active_levels, ScalarType dtype,"
-    " str kept_for, ScalarType? output_dtype=None) -> (Tensor, Tensor)",
+    " str kept_for, ScalarType? output_dtype=None, Tensor? count=None) -> (Tensor, Tensor)",
     passes.evaluate,
     _evaluate_shapes,
     _save_of_evaluate,
@@ -137,7 +146,7 @@ define_operator(
 define_operator(
     "value_and_gradient",
     "(Tensor x, Tensor params, Tensor upstream, str model, SymInt active_levels,"
-    " str kept_for, ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)",
+    " str kept_for, ScalarType? dtype=None, Tensor? count=None) -> (Tensor, Tensor, Tensor)",
     passes.value_and_gradient,
     _value_and_gradient_shapes,
     _save_of_value_and_gradient,
@@ -146,8 +155,8 @@ define_operator(
 define_operator(
     "backward",
     "(Tensor x, Tensor params, Tensor upstream, Tensor ticket, str model,"
-    " SymInt active_levels, str kept_for, bool[2] wanted, ScalarType? dtype=None)"
-    " -> (Tensor, Tensor)",
+    " SymInt active_levels, str kept_for, bool[2] wanted, ScalarType? dtype=None,"
+    " Tensor? count=None) -> (Tensor, Tensor)",
     passes.backward,
     _gradient_shapes,
     _save_of_backward,
@@ -157,7 +166,7 @@ define_operator(
     "second_order",
     "(Tensor x, Tensor params, Tensor upstream, Tensor directions,"
     " Tensor? value_upstream, Tensor ticket, str model, SymInt active_levels, str kept_for,"
-    " bool[3] wanted, ScalarType? dtype=None) -> (Tensor, Tensor, Tensor)",
+    " bool[3] wanted, ScalarType? dtype=None, Tensor? count=None) -> (Tensor, Tensor, Tensor)",
     passes.second_order,
     _gradient_shapes,
 )

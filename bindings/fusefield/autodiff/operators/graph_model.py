@@ -36,17 +36,35 @@ class GraphModel:
         self._variable_levels = as_graph_input(levels) if is_variable else 0
 
     def evaluate(
-        self, x: Tensor, params: Tensor, dtype: torch.dtype, output_dtype: torch.dtype
+        self,
+        x: Tensor,
+        params: Tensor,
+        dtype: torch.dtype,
+        output_dtype: torch.dtype,
+        count: Tensor | None = None,
     ) -> Tensor:
         rows = self._rows(x, params, dtype)
         kept_for = _kept_for(rows, params)
         outputs: Tensor = torch.ops.fusefield.evaluate(
-            rows, _widened(params, dtype), self._text, self._levels(), dtype, kept_for, output_dtype
+            rows,
+            _widened(params, dtype),
+            self._text,
+            self._levels(),
+            dtype,
+            kept_for,
+            output_dtype,
+            count,
         )[0]
         return outputs.view(*x.shape[:-1], outputs.shape[1])
 
     def value_and_gradient(
-        self, x: Tensor, params: Tensor, dtype: torch.dtype, output_dtype: torch.dtype, output: int
+        self,
+        x: Tensor,
+        params: Tensor,
+        dtype: torch.dtype,
+        output_dtype: torch.dtype,
+        output: int,
+        count: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         rows = self._rows(x, params, dtype)
         upstream = rows.new_zeros((rows.shape[0], self._n_outputs), dtype=output_dtype)
@@ -59,6 +77,7 @@ class GraphModel:
             self._levels(),
             "nothing" if _kept_for(rows, params) == "nothing" else "second_order",
             dtype,
+            count,
         )
         return outputs.view(*x.shape[:-1], outputs.shape[1]), gradient.view(x.shape)
 

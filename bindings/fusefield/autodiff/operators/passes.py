@@ -2,7 +2,8 @@
 
 `model` is a spec as text. `kept_for` says which derivatives a ticket serves: "nothing", those by
 "params", those by "inputs" too, or the "second_order" ones. `dtype` is that of stored
-activations. Where it or `output_dtype` is left out, it is the same as the other.
+activations. Where it or `output_dtype` is left out, it is the same as the other. With a
+`count`, only so many rows are read.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from fusefield.autodiff.operators.tickets import Tickets
 from fusefield.backend import switches
 from fusefield.base import capture
 from fusefield.base.live_levels import LiveLevels
-from fusefield.base.tensors import as_dense, as_leaf, check_params
+from fusefield.base.tensors import as_count, as_dense, as_leaf, check_params
 from fusefield.kernels import SecondOrder
 from fusefield.reference.model import draw_seed
 from fusefield.specs.model import ModelSpec
@@ -49,8 +50,9 @@ def evaluate(
     dtype: torch.dtype,
     kept_for: str,
     output_dtype: torch.dtype | None = None,
+    count: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    call = _Call(x, params, model, active_levels, dtype, kept_for)
+    call = _Call(x, params, model, active_levels, dtype, kept_for, count)
     dtype = output_dtype or dtype
     if call.kernels is None or kept_for == "nothing":
         outputs = call.evaluator(x, params, dtype, differentiable=False).contiguous()
@@ -67,8 +69,9 @@ def value_and_gradient(
     active_levels: int,
     kept_for: str,
     dtype: torch.dtype | None = None,
+    count: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    call = _Call(x, params, model, active_levels, dtype or upstream.dtype, kept_for)
+    call = _Call(x, params, model, active_levels, dtype or upstream.dtype, kept_for, count)
     upstream = call.checked(upstream, call.evaluator.spec.n_outputs, upstream.dtype)
     kept: list[Tensor] = []
     if call.kernels is None:
@@ -93,8 +96,9 @@ def backward(
     kept_for: str,
     wanted: Sequence[bool],
     dtype: torch.dtype | None = None,
+    count: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    call = _Call(x, params, model, active_levels, dtype or upstream.dtype, kept_for)
+    call = _Call(x, params, model, active_levels, dtype or upstream.dtype, kept_for, count)
     evaluator, tensors = call.evaluator, (x, params)
     upstream = call.checked(upstream, evaluator.spec.n_outputs, upstream.dtype)
     kept = call.kept(ticket, by_inputs=wanted[0])
@@ -124,8 +128,9 @@ def second_order(
     kept_for: str,
     wanted: Sequence[bool],
     dtype: torch.dtype | None = None,
+    count: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    call = _Call(x, params, model, active_levels, dtype or upstream.dtype, kept_for)
+    call = _Call(x, params, model, active_levels, dtype or upstream.dtype, kept_for, count)
     spec = call.evaluator.spec
     upstream = call.checked(upstream, spec.n_outputs, upstream.dtype)
     directions = call.checked(directions, spec.n_inputs, x.dtype)
@@ -168,13 +173,15 @@ class _Call:
         active_levels: int,
         dtype: torch.dtype,
         kept_for: str,
+        count: Tensor | None,
     ) -> None:
-        self.evaluator, self._tickets = evaluator_for(model, active_levels, dtype, params.device)
+        whole, self._tickets = evaluator_for(model, active_levels, dtype, params.device)
+        self.evaluator = whole.within(None if count is None else as_count(count, x))
         self.kernels = self.evaluator.kernels
         self._x, self._params, self._kept_for = x, params, kept_for
         check_params(params, self.evaluator.spec.n_params)
         self._require_rows(x, self.evaluator.spec.n_inputs)
-        self._key = self.kernels, x.shape[0], kept_for
+        self._key = self.kernels and whole.kernels, x.shape[0], kept_for
 
     def checked(self, tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:
         self._require_rows(tensor, width)

@@ -5,6 +5,7 @@ Large batches go through in chunks, which bounds the scratch memory.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property, partial
 
@@ -15,6 +16,7 @@ from fusefield.base.tensors import address_of, in_chunks
 from fusefield.cuda.device import Device
 from fusefield.cuda.encodings.tree import grid_columns
 from fusefield.cuda.fused import mlp, passes
+from fusefield.cuda.fused.counted import clear_rows, counting
 from fusefield.cuda.fused.step import FusedStep
 from fusefield.cuda.launch import CUDA_TYPES, Limits
 from fusefield.cuda.planning.schedule import Schedule, Schedules, largest_chunk
@@ -54,14 +56,22 @@ class FusedKernels(Kernels):
             spec.network is not None or grid_columns(spec.encoding) is None
         )
 
+    def within(self, count: Tensor) -> Kernels:
+        counted = copy.copy(self._counting)
+        counted.count = count
+        return counted
+
     def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         n, schedule = x.shape[0], self._inference[passes.infer, output_dtype]
         outputs = self._new_outputs(x, n, output_dtype)
-        if 0 < n <= schedule.chunk:  # where the loop would be a tenth of a small batch's time
+        # The loop would be a tenth of a small batch's time.
+        if 0 < n <= schedule.chunk and self.count is None:
             schedule.run(Values(x.data_ptr(), n, params.data_ptr(), outputs.data_ptr()))
             return outputs
-        for _, n, (rows, results) in in_chunks(schedule.chunk, x, outputs):
-            schedule.run(Values(rows.data_ptr(), n, params.data_ptr(), results.data_ptr()))
+        for first, n, (rows, results) in in_chunks(schedule.chunk, x, outputs):
+            tensors = params.data_ptr(), results.data_ptr()
+            schedule.run(Values(rows.data_ptr(), n, *tensors, **self._place(first)))
+        self._clear_beyond_count(outputs)
         return outputs
 
     def forward(
@@ -73,10 +83,11 @@ class FusedKernels(Kernels):
             return self.infer(x, params, output_dtype), []
         outputs, kept = self._new_outputs(x, x.shape[0], output_dtype), []
         schedule = self._schedules[passes.forward, output_dtype, records, has_slopes]
-        for _, n, (rows, results) in in_chunks(schedule.chunk, x, outputs):
+        for first, n, (rows, results) in in_chunks(schedule.chunk, x, outputs):
             kept.append(x.new_empty(schedule[n].n_kept_floats))
             tensors = params.data_ptr(), results.data_ptr(), *_bounds(kept[-1])
-            schedule.run(Values(rows.data_ptr(), n, *tensors))
+            schedule.run(Values(rows.data_ptr(), n, *tensors, **self._place(first)))
+        self._clear_beyond_count(outputs)
         return outputs, kept
 
     def backward(
@@ -118,6 +129,7 @@ class FusedKernels(Kernels):
             loss=no_loss.data_ptr(),
             step_status=step.status.data_ptr(),
             upstream_factor=step.factor.data_ptr(),
+            **self._place(0),
         )
         self._schedules[(passes.backward_with_adam, *options)].run(values, step.adam.addresses)
 
@@ -163,6 +175,24 @@ class FusedKernels(Kernels):
         return Schedules(*model, largest_chunk(*model, planner))
 
     @cached_property
+    def _counting(self) -> FusedKernels:
+        """A twin whose plans read `count`."""
+        model = self.spec, self.dtype, self._gpu
+        twin = FusedKernels(*model)
+        twin._inference = Schedules(*model, adapt=counting)
+        twin._schedules = Schedules(*model, self._schedules.chunk, counting)
+        return twin
+
+    def _place(self, first: int) -> dict[str, int]:
+        return dict(first_sample=first, count=address_of(self.count))
+
+    def _clear_beyond_count(self, *results: Tensor | None) -> None:
+        if self.count is not None:
+            for matrix in results:
+                if matrix is not None:
+                    clear_rows(self._gpu, matrix, self.count)
+
+    @cached_property
     def _max_recorded_samples(self) -> int:
         network = self.spec.network
         n_bytes = mlp.recorded_bytes(network, self._gpu.limits) if network else 0
@@ -206,12 +236,13 @@ class FusedKernels(Kernels):
                 upstream=given,
                 input_gradient=of_inputs,
                 gradient=address_of(dL_dparams),
-                adds_to_gradient=first,
                 directions=along,
                 value_upstream=of_values,
                 output_tangents=tangents,
+                **self._place(first),
             )
             schedule.run(values)
+        self._clear_beyond_count(dL_dx, output_tangents, outputs)
         return dL_dx, dL_dparams
 
     def _new_outputs(self, x: Tensor, n: int, dtype: torch.dtype) -> Tensor:

@@ -123,7 +123,7 @@ def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) ->
         records = _gradients(activations=_spilled_activations(work, network))
     kernel = template(
         "MlpForward",
-        _shape_type(work, network),
+        shape_type(work.storage_type, network),
         encoding_type(work.spec, work.dtype),
         activation_type(network, network.activation),
         activation_type(network, network.output_activation),
@@ -214,13 +214,17 @@ def _gradients(verdicts: Argument = NULL, **given: Argument) -> Struct:
     return dict.fromkeys(names, NULL) | given | dict(verdicts=verdicts)
 
 
-def _shape_type(work: Workspace, network: NetworkSpec) -> str:
+def shape_type(storage: str, network: NetworkSpec) -> str:
     sizes = network.n_inputs, network.n_neurons, network.n_hidden_layers, network.n_outputs
-    return template("Shape", work.storage_type, *sizes, network.bias)
+    return template("Shape", storage, *sizes, network.bias)
 
 
 def _recorder_types(work: Workspace, network: NetworkSpec) -> tuple[str, str, str]:
-    return _shape_type(work, network), activation_type(network, network.activation), work.real_type
+    return (
+        shape_type(work.storage_type, network),
+        activation_type(network, network.activation),
+        work.real_type,
+    )
 
 
 def _allocate_partials(
@@ -275,7 +279,7 @@ def _plan_weights(
 
     `legs` says whether the kernel goes forward, backward, and on to the inputs.
     """
-    shape, all_bytes = _shape_type(work, network), 2 * network.n_weights
+    shape, all_bytes = shape_type(work.storage_type, network), 2 * network.n_weights
     bias_bytes = budget.bias_bytes(network)
     room -= bias_bytes
     if all_bytes <= room:
@@ -327,7 +331,7 @@ def _second_pass(
     partials = [first[0], others[0], first[1], others[1]]
     names = "first_partials", "later_partials", "first_bias_partials", "later_bias_partials"
     sums = {name: each.sums for name, each in zip(names, partials, strict=True)}
-    types = _shape_type(work, network), encoding_type(work.spec, work.dtype), strategy
+    types = shape_type(work.storage_type, network), encoding_type(work.spec, work.dtype), strategy
     launch = Launch(
         "mlp_weight_gradient",
         template("MlpWeightGradient", *types, n_groups, n_stages, _FIRST_MATRIX_SHARES),

@@ -21,7 +21,7 @@ from fusefield.specs.loss import LossSpec
 from fusefield.specs.optimizer import AdamSpec
 
 _STORE_GRADIENT = Sink(
-    "StoreGradient", dict(gradient=SLOTS.gradient, accumulate=SLOTS.adds_to_gradient)
+    "StoreGradient", dict(gradient=SLOTS.gradient, accumulate=SLOTS.first_sample)
 )
 
 

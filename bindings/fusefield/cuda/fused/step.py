@@ -58,7 +58,7 @@ class FusedStep(TrainingStep):
                 params.data_ptr(),
                 seed=address_of(own_seed),
                 gradient=gradient.data_ptr(),
-                adds_to_gradient=first,
+                first_sample=first,
                 targets=wanted.data_ptr(),
                 pdf=address_of(density),
                 n_batch_samples=x.shape[0],

@@ -97,13 +97,21 @@ class Schedule(dict[int, Ready]):
 class Schedules(dict[tuple[Any, ...], Schedule]):
     """Maps a function that plans a pass, and its arguments after the workspace, to a schedule.
 
-    Without a `chunk`, each takes the largest that fits.
+    Without a `chunk`, each takes the largest that fits. `adapt` changes each planner.
     """
 
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device, chunk: int = 0) -> None:
-        self._model, self.chunk = (spec, dtype, gpu), chunk
+    def __init__(
+        self,
+        spec: ModelSpec,
+        dtype: torch.dtype,
+        gpu: Device,
+        chunk: int = 0,
+        adapt: Callable[[Planner], Planner] = lambda planner: planner,
+    ) -> None:
+        self._model, self.chunk, self._adapt = (spec, dtype, gpu), chunk, adapt
 
     def __missing__(self, key: tuple[Any, ...]) -> Schedule:
         plan, *arguments = key
-        self[key] = Schedule(*self._model, lambda work: plan(work, *arguments), self.chunk)
+        planner = self._adapt(lambda work: plan(work, *arguments))
+        self[key] = Schedule(*self._model, planner, self.chunk)
         return self[key]

@@ -15,10 +15,11 @@ class Values(NamedTuple):
     kept: Value = 0  # what a forward pass leaves for later ones: features, activations, slopes
     end_of_kept: Value = 0
     seed: Value = 0
+    first_sample: Value = 0  # of this chunk; after the first, gradients are added to
+    count: Value = 0  # of the whole batch's samples, where that is on the GPU
     upstream: Value = 0
     input_gradient: Value = 0
     gradient: Value = 0
-    adds_to_gradient: Value = 0
     # A second-order pass; see `SecondOrder`.
     directions: Value = 0
     value_upstream: Value = 0

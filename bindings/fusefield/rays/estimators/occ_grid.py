@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from fusefield.rays.grid import march
+from fusefield.rays.grid import checked, march
+from fusefield.rays.samples import Samples
 from fusefield.rays.volrend import (
     check_like_samples,
     render_visibility_from_alpha,
@@ -111,18 +112,10 @@ class OccGridEstimator(nn.Module):
             stratified: Whether each ray's steps are shifted at random.
             cone_angle: A step that starts at t is at least t times this long.
         """
-        near, far = (
-            rays_o.new_full((len(rays_o),), plane, dtype=torch.float32)
-            for plane in (near_plane, far_plane)
-        )
-        near = near if t_min is None else near.maximum(t_min)
-        far = far if t_max is None else far.minimum(t_max)
-        if stratified:
-            near = near + render_step_size * torch.rand_like(near)
-        counts, starts, ends, _ = march(
-            rays_o, rays_d, self.binaries, self.aabbs, near, far, render_step_size, cone_angle, None
-        )
-        indices, function = torch.repeat_interleave(counts), sigma_fn or alpha_fn
+        planes = near_plane, far_plane, t_min, t_max
+        stepping = render_step_size, stratified, cone_angle
+        indices, starts, ends, *_ = self.march(rays_o, rays_d, None, *planes, *stepping)
+        function = sigma_fn or alpha_fn
         if not (function and len(indices) and (early_stop_eps > 0 or alpha_thre > 0)):
             return indices, starts, ends
         # While a field is still faint everywhere, a fixed threshold would leave it no samples.
@@ -139,6 +132,48 @@ class OccGridEstimator(nn.Module):
             )
         kept = is_visible.nonzero()[:, 0]
         return indices[kept], starts[kept], ends[kept]
+
+    def march(
+        self,
+        rays_o: Tensor,
+        rays_d: Tensor,
+        budget: int | None = None,
+        near_plane: float = 0.0,
+        far_plane: float = 1e10,
+        t_min: Tensor | None = None,
+        t_max: Tensor | None = None,
+        render_step_size: float = 1e-3,
+        stratified: bool = False,
+        cone_angle: float = 0.0,
+        rays_mask: Tensor | None = None,
+    ) -> Samples:
+        """The samples in occupied cells, in a fixed shape. `rays.visible` drops hidden ones.
+
+        Args:
+            rays_o: The origins, (n_rays, 3).
+            rays_d: The directions, of length one.
+            budget: The rows of the result. None takes as many as are needed, and waits for the GPU.
+            near_plane: Where the first step starts.
+            far_plane: No step has its middle further away.
+            t_min: A further near plane for each ray.
+            t_max: A further far plane for each ray.
+            render_step_size: The length of a step, at least.
+            stratified: Whether each ray's steps are shifted at random.
+            cone_angle: A step that starts at t is at least t times this long.
+            rays_mask: Rays that it marks False are left out, at almost no cost.
+        """
+        if near_plane == -math.inf and t_min is None:
+            raise ValueError("near_plane is -inf, but steps are counted from there")
+        near, far = (
+            rays_o.new_full(rays_o.shape[:1], plane, dtype=torch.float32)
+            for plane in (near_plane, far_plane)
+        )
+        near = near if t_min is None else near.maximum(t_min)
+        far = far if t_max is None else far.minimum(t_max)
+        if stratified:
+            near = near.add(torch.rand_like(near), alpha=render_step_size)
+        grids, stepping = (self.binaries, self.aabbs), (render_step_size, cone_angle)
+        return march(checked(rays_o, rays_d, *grids, near, far, rays_mask, *stepping), budget)
 
     def update_every_n_steps(
         self,

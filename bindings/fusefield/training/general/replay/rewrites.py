@@ -65,11 +65,12 @@ def _evaluate(
     dtype: torch.dtype,
     kept_for: str,
     output_dtype: torch.dtype,
+    count: Tensor | None = None,
 ) -> tuple[Tensor, None]:
     """As a module's eager call, which is quicker than the operator, and can be held back."""
     evaluator, _ = evaluator_for(model, active_levels, dtype, params.device)
     check_params(params, evaluator.spec.n_params)
-    return evaluator(x, params, output_dtype), None
+    return evaluator.within(count)(x, params, output_dtype), None
 
 
 class WithoutWaits(torch.overrides.TorchFunctionMode):

@@ -1,0 +1,54 @@
+"""Launches one kernel whose arguments are tensors and numbers."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from fusefield.base.tensors import address_of
+from fusefield.cuda.device import Device, Plan
+from fusefield.cuda.launch import Launch, Slot, Struct, ceil_div
+from fusefield.cuda.planning.schedule import capacity_for
+
+THREADS = 256
+
+
+def launch(gpu: Device, file: str, kernel: str, n_threads: int, /, **arguments: Any) -> None:
+    """Starts at least `n_threads`. Tensors are contiguous, ints 64 bits wide, and dicts structs."""
+    values: list[int] = []
+    layout = _layout(arguments, values)
+    n_blocks = ceil_div(capacity_for(max(n_threads, 1)), THREADS)
+    gpu.run(_plan(gpu, file, kernel, n_blocks, layout), *values)
+
+
+def _layout(arguments: dict[str, Any], values: list[int]) -> tuple[Any, ...]:
+    """Floats are constants of the plan. All else goes to `values`, and leaves None."""
+    layout = []
+    for name, argument in arguments.items():
+        if isinstance(argument, dict):
+            argument = _layout(argument, values)
+        elif not isinstance(argument, float):
+            is_pointer = argument is None or isinstance(argument, Tensor)
+            values.append(address_of(argument) if is_pointer else int(argument))
+            argument = None
+        layout.append((name, argument))
+    return tuple(layout)
+
+
+def _struct(layout: tuple[Any, ...], numbers: Iterator[int]) -> Struct:
+    def member(each: Any) -> Any:
+        if each is None:
+            return Slot(next(numbers))
+        return _struct(each, numbers) if isinstance(each, tuple) else each
+
+    return {name: member(each) for name, each in layout}
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(gpu: Device, file: str, kernel: str, n_blocks: int, layout: tuple[Any, ...]) -> Plan:
+    arguments = _struct(layout, itertools.count())
+    return gpu.plan([Launch(file, kernel, (n_blocks, 1), THREADS, arguments)])

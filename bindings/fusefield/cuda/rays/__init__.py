@@ -1,0 +1,1 @@
+"""Launches of the kernels for rays. Each takes the arguments of its reference, checked."""
