@@ -62,7 +62,7 @@ struct RadianceFrame {
 
   static constexpr int tile_width = 8, tile_rays = 32;
   // Lanes take new rays, and their samples go through the networks, once so many are waiting.
-  static constexpr int enough_idle = 8, enough_ready = 20;
+  static constexpr int enough_idle = 16, enough_ready = 16;
   enum State { idle, walking, ready };
 
   struct Pixel {

@@ -156,7 +156,10 @@ def test_the_state_dict_is_that_of_nerfacc():
         ({"near_planes": torch.ones(1)}, "one distance for each"),
     ],
 )
-def test_wrong_arguments_are_named(change, cause):
+def test_wrong_arguments_are_named(device, change, cause):
+    change = {
+        name: each.to(device) if torch.is_tensor(each) else each for name, each in change.items()
+    }
     origins, directions, grid = random_case()
     arguments = dict(rays_o=origins, rays_d=directions, binaries=grid.binaries, aabbs=grid.aabbs)
     with pytest.raises(ValueError, match=cause):

@@ -33,10 +33,9 @@ def test_samples_invert_the_distribution():
     assert (intervals.vals >= edges[:, :1]).all() and (intervals.vals <= edges[:, -1:]).all()
 
 
-@pytest.mark.parametrize(
-    "cdfs", [torch.tensor([0, 0.5, 0, 0.5, 1]), torch.zeros(5)], ids=["even", "empty"]
-)
-def test_a_count_for_each_ray(cdfs):
+@pytest.mark.parametrize("shares", [[0, 0.5, 0, 0.5, 1], [0.0] * 5], ids=["even", "empty"])
+def test_a_count_for_each_ray(shares):
+    cdfs = torch.tensor(shares)
     intervals, samples = rays.importance_sampling(two_rays(), cdfs, torch.tensor([1, 4]))
     assert samples.vals.tolist() == [0.5, 0.25, 0.75, 1.25, 1.75]
     assert samples.ray_indices.tolist() == [0, 1, 1, 1, 1]
@@ -47,10 +46,10 @@ def test_a_count_for_each_ray(cdfs):
 
 
 @pytest.mark.parametrize("spacing", ["uniform", "lindisp"])
-def test_a_proposal_learns_where_the_wall_is(spacing):
+def test_a_proposal_learns_where_the_wall_is(device, spacing):
     torch.manual_seed(0)
     table = torch.zeros(41, requires_grad=True)
-    estimator = rays.PropNetEstimator(torch.optim.Adam([table], 0.2))
+    estimator = rays.PropNetEstimator(torch.optim.Adam([table], 0.2)).to(device)
 
     def proposal(starts, ends):
         return table[(5 * (starts + ends)).long()].exp()

@@ -1,13 +1,7 @@
-"""What tests need that the oldest supported PyTorch, or its NumPy, lacks."""
+"""What tests need that the oldest supported PyTorch lacks."""
 
-import imagecodecs
 import pytest
 import torch
-
-writes_12_bits = pytest.mark.skipif(
-    tuple(map(int, imagecodecs.__version__.split(".")[:2])) < (2026, 3),
-    reason="the imagecodecs for NumPy 1 reads such a TIFF, but cannot write one",
-)
 
 
 def needs_pytorch(release, what):

@@ -10,12 +10,12 @@ import pytest
 import tifffile
 from PIL import ExifTags, Image, ImageOps
 
+from codec_releases import writes_12_bits
 from fusefield.resources import DATA_DIR
 from fusefield.tasks.errors import TaskError
 from fusefield.tasks.readers import pictures, read_data
 from fusefield.tasks.writers import write_raster
 from handmade_files import png
-from releases import writes_12_bits
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

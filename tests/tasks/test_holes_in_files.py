@@ -11,13 +11,13 @@ import pytest
 import tifffile
 from PIL import Image
 
+from codec_releases import writes_12_bits
 from commands import fit, read_metrics, signal_at_step, workspace  # noqa: F401
 from fusefield.cli import main
 from fusefield.tasks import hole_map
 from fusefield.tasks.data import Marks
 from fusefield.tasks.errors import TaskError
 from fusefield.tasks.readers import read_data, tiff
-from releases import writes_12_bits
 
 Y, X = np.mgrid[:16, :32]
 SLOPE = 20 + 2 * X + Y

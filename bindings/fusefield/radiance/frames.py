@@ -51,7 +51,9 @@ def render_in_one_kernel(
 
 
 def _is_unchanged(field: Any) -> bool:
-    parts: list[tuple[Any, Any]] = [(getattr(field, name, None), kind) for name, kind in _PARTS.items()]
+    parts: list[tuple[Any, Any]] = [
+        (getattr(field, name, None), kind) for name, kind in _PARTS.items()
+    ]
     return (type(field).__module__, type(field).__name__) == _ORIGINAL and all(
         type(part) is kind and part.dtype is torch.float16 and not has_forward_hooks(part)
         for part, kind in parts

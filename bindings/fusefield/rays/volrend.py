@@ -44,11 +44,11 @@ def rendering(
         >>> colours.tolist(), depths.tolist()
         ([[1.0, 1.0, 1.0]], [[2.5]])
     """
-    function = rgb_sigma_fn or rgb_alpha_fn
+    function = rgb_alpha_fn if rgb_sigma_fn is None else rgb_sigma_fn
     if function is None:
         raise ValueError("rendering needs rgb_sigma_fn or rgb_alpha_fn")
     rgbs, amounts = function(t_starts, t_ends, ray_indices)
-    if rgb_sigma_fn:
+    if rgb_sigma_fn is not None:
         weights, trans, alphas = render_weight_from_density(
             t_starts, t_ends, amounts, ray_indices=ray_indices
         )

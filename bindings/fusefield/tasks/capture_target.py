@@ -78,12 +78,7 @@ class CaptureTarget:
                     torch.manual_seed(mixed_seed(seed, step))
                     field.prepare_step(step)
                     team.copy_from_leader(field.samples_per_ray)  # whose alone a checkpoint has
-                    yield tuple(map(self._dealt, rays))
-
-    def _dealt(self, rays: Tensor) -> Tensor:
-        """So that the processes' shares begin with the rays that a single process would use."""
-        size = self._team.size
-        return torch.cat([rays[rank::size] for rank in range(size)]) if size > 1 else rays
+                    yield rays
 
     def probe_error(self, render: Renderer) -> Tensor:
         origins, directions, rgba = self._probe

@@ -21,7 +21,7 @@ from fusefield.specs.model import ModelSpec
 
 _MAX_WIDTH = 128  # beyond it, a layer leaves no registers for a ray
 _MAX_LEVELS = 32
-_THREADS = 512, 256
+_THREADS = 768, 512, 256
 _TILE_WIDTH = 8
 _NAMES = "origins directions n_rays width n_taken_tiles table geometry colour results binaries gaps"
 _SLOTS = {name: Slot(i) for i, name in enumerate(_NAMES.split())}
@@ -81,7 +81,9 @@ def render(
 
 def launches(field: Field, limits: Limits) -> list[Launch]:
     (grid,), slots = field.geometry.grids, _SLOTS
-    threads = next(n for n in _THREADS if _shared_bytes(field, n) <= limits.shared_bytes)
+    widths = [each.network.n_neurons for each in (field.geometry, field.colour) if each.network]
+    with_registers = _THREADS[max(widths) > 64 :]
+    threads = next(n for n in with_registers if _shared_bytes(field, n) <= limits.shared_bytes)
     shared_bytes = _shared_bytes(field, threads)
     kernel = template(
         "RadianceFrame",
@@ -109,11 +111,11 @@ def launches(field: Field, limits: Limits) -> list[Launch]:
         least_light=field.least_light,
         levels=tuple(level_argument(field.geometry, level) for level in grid.levels),
     )
-    of_gaps: Struct = dict(binaries=slots["binaries"], gaps=slots["gaps"], resolution=field.resolution)
-    gap_blocks, blocks = (
-        (ceil_div(field.resolution, 16) ** 3, field.n_levels),
-        (limits.n_multiprocessors, 1),
+    of_gaps: Struct = dict(
+        binaries=slots["binaries"], gaps=slots["gaps"], resolution=field.resolution
     )
+    gap_blocks = ceil_div(field.resolution, 16) ** 3, field.n_levels
+    blocks = limits.n_multiprocessors, 1
     return [
         Launch("find_gaps", "FindGaps", gap_blocks, 512, of_gaps, shared_bytes=64),
         Launch(
