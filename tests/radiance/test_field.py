@@ -102,6 +102,8 @@ def rendered(monkeypatch):
 def test_the_frame_kernels_render_as_the_parts_do(gpu, rendered, sections):
     field, _ = lumpy_field(gpu.device, **sections)
     rays = [each.to(gpu.device) for each in (fan(7, 13) if gpu.emulated else fan(203, 117))]
+    if field.view_share is not None:
+        field.view_share.fill_(0.5)
     rays[1][0, 0], rays[1][3, 5] = torch.nan, torch.tensor([0, 0, 1])
     with torch.no_grad():
         found = torch.cat(field(*rays), dim=-1)

@@ -13,6 +13,8 @@ from torch.nn.functional import softplus
 from fusefield import rays
 from fusefield.loss import Loss
 from fusefield.modules import Encoding, Network, NetworkWithInputEncoding
+from fusefield.radiance.cameras import Cameras
+from fusefield.radiance.clearance import cells_between
 from fusefield.radiance.frames import render_in_one_kernel
 from fusefield.radiance.scene import parse_scene
 from fusefield.radiance.views import over
@@ -22,7 +24,7 @@ _MAX_LOG_DENSITY = 15
 _EMPTY_DENSITY = 5.0  # per side of the inner cube
 _CLEARING_STEPS = 200
 _LEAST_LIGHT = 1e-3
-_NEARNESS_LOSS, _NEARNESS_STEPS = 0.1, 300
+_NEARNESS_LOSS, _FIRST_STEPS = 0.1, 300
 _SAMPLES_AT_ONCE = 2**24
 _SAMPLES_PER_RAY = 4  # with fewer, as where most rays miss, a step has room to spare
 _CANDIDATES_PER_SAMPLE = 4
@@ -53,6 +55,7 @@ class RadianceField(nn.Module):
     samples_per_ray: Tensor
     nearness_loss: Tensor
     first_backdrop: Tensor
+    view_share: Tensor | None
 
     def __init__(self, config: Mapping[str, Any], seed: int = 1337) -> None:
         super().__init__()
@@ -77,6 +80,7 @@ class RadianceField(nn.Module):
         self.register_buffer("samples_per_ray", torch.tensor(float(self._longest_ray)))
         self.register_buffer("nearness_loss", torch.tensor(0.0), persistent=False)
         self.register_buffer("first_backdrop", torch.tensor(scene.backdrop or ()), persistent=False)
+        self.register_buffer("view_share", torch.tensor(1.0) if scene.aabb_scale > 1 else None)
         self.to(self.geometry.params.device)
 
     def forward(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -158,11 +162,20 @@ class RadianceField(nn.Module):
         """How many rays `loss` needs for a step of `n_samples` samples."""
         return max(n_samples // _SAMPLES_PER_RAY, 1)
 
+    def clear_between(self, cameras: Cameras) -> None:
+        """Keeps the space between the training `cameras` empty. Call it once, before training."""
+        if self.scene.aabb_scale > 1:
+            places, sizes = self._into_cube(cameras.poses[:, :, 3]), self.grid.binaries.shape[:2]
+            self.grid.occs.masked_fill_(cells_between(cameras, places, *sizes).flatten(), -1)
+
     def prepare_step(self, step: int) -> None:
         """Updates the occupancy grid now and then. Call it before each `step`, counted from 0."""
-        if self.scene.aabb_scale > 1:
-            # A screen before each camera would explain its picture too, so at first that costs.
-            self.nearness_loss.fill_(_NEARNESS_LOSS * max(1 - step / _NEARNESS_STEPS, 0))
+        if self.view_share is not None:
+            # A screen before each camera would explain its picture too, and so would any shape
+            # whose colours change with the view. At first the one costs, and the other cannot be.
+            progress = min(step / _FIRST_STEPS, 1)
+            self.nearness_loss.fill_(_NEARNESS_LOSS * (1 - progress))
+            self.view_share.fill_(max(2 * progress - 1, 0))
 
         def density(points: Tensor) -> Tensor:  # per length in the grid
             return _density(self.geometry(self._contracted(points)[0]))
@@ -215,6 +228,8 @@ class RadianceField(nn.Module):
             middles = (samples.t_starts + samples.t_ends)[:, None] / 2
             samples = samples._replace(positions=origins[indices] + directions[indices] * middles)
         densities, features = self._at(samples)
+        if self.view_share is not None:
+            directions = directions * self.view_share
         views = self.directions((directions / 2 + 0.5).index_select(0, indices), samples.count)
         outputs = self.colour(torch.cat([features, views], dim=1), samples.count)
         return softplus(outputs) if self.scene.high_dynamic_range else outputs.sigmoid(), densities

@@ -56,6 +56,7 @@ class CaptureTarget:
             capture.training.to(team.device),
             capture.scored.to(team.device),
         )
+        field.clear_between(self._training.cameras)
         self._probe = self._scored.draw(_PROBE_RAYS, torch.Generator(team.device).manual_seed(0))
         self.domain = Orbit.around(
             field.scene.centre, capture.training.cameras, capture.picture_size

@@ -88,6 +88,8 @@ class GeneralTraining:
             if param in averaged
         }
         with torch.no_grad():
+            if not weights:
+                return self.model(*inputs, **named)
             return torch.func.functional_call(self.model, weights, inputs, named)
 
     def inference_weights(self) -> list[tuple[Tensor, Tensor]]:
