@@ -37,8 +37,8 @@ class Goal(NamedTuple):
 
 
 GOALS = {
-    "lego": [Goal(2500, 34.2, 3.2), Goal(5000, 35.3, 6.3), Goal(12000, 35.8, 15)],
-    "fox": [Goal(1500, 25.9, 2.3)],
+    "lego": [Goal(2200, 34.2, 3.2), Goal(4400, 35.3, 6.3), Goal(10000, 35.8, 15)],
+    "fox": [Goal(1000, 25.9, 2.3)],
 }
 FRAME_MILLISECONDS = {"lego": 3.1, "fox": 22}
 DEVICE = "cuda"

@@ -26,7 +26,7 @@ device = torch.device("cuda" if on_gpu else "cpu")
 parser = argparse.ArgumentParser(description="Fit a radiance field to posed pictures.")
 parser.add_argument("folder", nargs="?", type=Path, default=DATA_DIR / "spheres")
 parser.add_argument("--steps", type=int, default=2000 if on_gpu else 500)
-parser.add_argument("--rays", type=int, default=4096 if on_gpu else 512, help="per step")
+parser.add_argument("--rays", type=int, default=16384 if on_gpu else 512, help="per step")
 parser.add_argument("--samples", type=int, default=512 if on_gpu else 96, help="across the cube")
 parser.add_argument("--width", type=int, default=400 if on_gpu else 96, help="of views, at most")
 parser.add_argument("--bound", type=float, help="half the cube's side (default: from the capture)")
@@ -65,28 +65,27 @@ class Scene(nn.Module):
         self.colour = fusefield.Network(32, 3, network | {"output_activation": "Sigmoid"})
         self.grid = rays.OccGridEstimator([0, 0, 0, 1, 1, 1], 128 if on_gpu else 32)
 
-    def density(self, points: Tensor) -> Tensor:
-        return self.geometry(points)[:, 0].clamp(max=15).exp()
+    def density(self, points: Tensor, count: Tensor | None = None) -> Tensor:
+        return self.geometry(points, count)[:, 0].clamp(max=15).exp()
 
-    def forward(self, origins: Tensor, directions: Tensor, background: Tensor | float) -> Tensor:
+    def forward(
+        self,
+        origins: Tensor,
+        directions: Tensor,
+        background: Tensor | float,
+        budget: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Each ray's colour, and whether its samples were within the budget."""
         origins = ((origins - centre) / side + 0.5).float()
-
-        def points_of(starts: Tensor, ends: Tensor, indices: Tensor) -> Tensor:
-            return origins[indices] + directions[indices] * (starts + ends)[:, None] / 2
-
-        def shade(starts: Tensor, ends: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-            features = self.geometry(points_of(starts, ends, indices))
-            views = self.harmonics(directions[indices] / 2 + 0.5)
-            return self.colour(torch.cat([features, views], 1)), features[:, 0].clamp(max=15).exp()
-
-        indices, starts, ends = self.grid.sampling(
-            origins,
-            directions,
-            sigma_fn=lambda *samples: self.density(points_of(*samples)),
-            render_step_size=1 / args.samples,
-            stratified=self.training,
-        )
-        return rays.rendering(starts, ends, indices, len(origins), shade, render_bkgd=background)[0]
+        with torch.no_grad():
+            steps = {"render_step_size": 1 / args.samples, "stratified": self.training}
+            samples = self.grid.march(origins, directions, budget and 4 * budget, **steps)
+            samples = rays.visible(samples, self.density(samples.positions, samples.count), budget)
+        features = self.geometry(samples.positions, samples.count)
+        views = self.harmonics(directions[samples.ray_indices] / 2 + 0.5, samples.count)
+        colours = self.colour(torch.cat([features, views], 1), samples.count)
+        shown, opacity, *_ = rays.composite(samples, features[:, 0].clamp(max=15).exp(), colours)
+        return shown + background * (1 - opacity), samples.is_whole
 
 
 def over(background: Tensor | float, rgba: Tensor) -> Tensor:
@@ -96,13 +95,16 @@ def over(background: Tensor | float, rgba: Tensor) -> Tensor:
 def loss(scene: Scene, origins: Tensor, directions: Tensor, rgba: Tensor) -> Tensor:
     # Against a fixed background, fog of its colour would do as well as empty space.
     background = torch.rand_like(directions) if backdrop is None else backdrop
-    return (scene(origins, directions, background) - over(background, rgba)).square().mean()
+    # A budget of samples gives every step the same shapes, so the Trainer can capture it.
+    shown, is_whole = scene(origins, directions, background, 16 * args.rays + 2 * args.samples)
+    errors = (shown - over(background, rgba)).square().mean(1)
+    return (errors * is_whole).sum() / is_whole.sum()
 
 
 torch.manual_seed(0)
 scene, training = Scene().to(device), capture.training.to(device)
-adam = {"otype": "Adam", "learning_rate": 1e-2, "beta2": 0.99, "epsilon": 1e-15}
-trainer = fusefield.Trainer(scene, loss, adam, capture=False)  # the number of samples varies
+adam = {"otype": "Adam", "learning_rate": 1e-2, "beta2": 0.99, "epsilon": 1e-15, "l2_reg": 0}
+trainer = fusefield.Trainer(scene, loss, adam)
 for step in range(args.steps):
     trainer.learning_rate = 1e-2 * min(5 * (1 - step / args.steps), 1)
     scene.grid.update_every_n_steps(step, scene.density, occ_thre=5, ema_decay=0.85)
@@ -116,7 +118,7 @@ scored, pairs, scores = capture.scored.to(device), [], []
 for view in range(len(scored)):
     reference = over(1.0, scored.picture(view))
     chunks = (each.flatten(0, 1).split(args.rays) for each in scored.cameras.rays_of_view(view))
-    fit = torch.cat([trainer.predict(*chunk, behind) for chunk in zip(*chunks, strict=True)])
+    fit = torch.cat([trainer.predict(*chunk, behind)[0] for chunk in zip(*chunks, strict=True)])
     scores.append(-10 * math.log10((fit.view_as(reference) - reference).square().nanmean()))
     pairs.append(torch.cat([reference.nan_to_num(), fit.view_as(reference)]).cpu())
 sheet = torch.cat([pair for pair in pairs if len(pair) == len(pairs[0])], dim=1)

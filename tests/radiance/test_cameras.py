@@ -53,7 +53,7 @@ def test_a_ray_leads_to_the_point_that_the_lens_projects_there(distortion, is_fi
 @pytest.mark.parametrize(
     "distortion", [(0,) * 6, (0.06, -0.08, 0.01, 0.002, -0.01, 0.02), (-0.5,) + (0,) * 5]
 )
-def test_the_kernel_finds_the_rays_of_the_reference(any_gpu, monkeypatch, distortion, is_fisheye):
+def test_the_kernels_find_the_rays_of_the_reference(any_gpu, monkeypatch, distortion, is_fisheye):
     cameras = Cameras.joined([camera(), camera(distortion, is_fisheye)])
     views, points = (
         torch.tensor([[1], [0], [-1]]),

@@ -6,9 +6,10 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 import fusefield
+from capture_cases import FOCAL_LENGTH, pose_of
 from compiling import ARCHITECTURES, assert_compiles
 from fusefield.cuda.rays import frames
-from fusefield.radiance import RadianceField
+from fusefield.radiance import Cameras, RadianceField
 from fusefield.resources import DATA_DIR
 from training_cases import no_waiting
 
@@ -137,6 +138,24 @@ def test_the_frame_kernels_compile(arch):
     specs = [part._spec for part in (field.geometry, field.directions, field.colour)]
     described = frames.Field(*specs, 128, 3, 1 / 512, 1 / 256, 0.05, False, 15, 1e-3)
     assert_compiles(lambda limits: frames.launches(described, limits), arch)
+
+
+def test_only_the_space_between_cameras_that_face_each_other_is_cleared():
+    def cleared_at(views, points):
+        field, _ = lumpy_field(torch.device("cpu"), scene={"aabb_scale": 4, "side": 3})
+        poses = torch.stack([torch.tensor(pose_of(view))[:3] for view in views])
+        lens = torch.tensor([9 * FOCAL_LENGTH] * 2 + [4.5] * 2), torch.tensor([9, 9])
+        others = *lens, torch.zeros(6), torch.tensor(False)
+        field.clear_between(
+            Cameras(poses, *(each.expand(len(views), *each.shape) for each in others))
+        )
+        x, y, z = ((points / 12 + 0.5) * 20).long().unbind(1)
+        return (field.grid.occs.view(3, 20, 20, 20)[2, x, y, z] < 0).float().mean()
+
+    places = torch.stack([torch.tensor(pose_of(view))[:3, 3] for view in range(64)])
+    assert cleared_at(range(56), places[56:]) > 0.7
+    assert cleared_at(range(56), 0.6 * places[:56]) == cleared_at(range(56), 0.1 * places) == 0
+    assert cleared_at([view for view in range(64) if places[view, 0] > 2], places) == 0
 
 
 def test_rays_get_gradients():
