@@ -56,12 +56,19 @@ def test_a_proposal_learns_where_the_wall_is(device, spacing):
 
     losses = []
     for _ in range(150):
-        starts, ends = estimator.sampling([proposal], [32], 16, 8, 1.0, 4.0, spacing, True, True)
+        starts, ends = estimator.sampling([proposal], [32], 16, 8, 1.0, 4.0, spacing, False, True)
         wall = torch.where(starts + ends > 5, torch.inf, 0)
         _, trans, _ = rays.render_weight_from_density(starts, ends, wall)
         losses.append(estimator.update_every_n_steps(trans, requires_grad=True))
     assert ((starts - 2.5).abs() < 0.25).float().mean() > 0.8
     assert losses[-1] < 0.2 * losses[0] and not estimator.prop_cache
+
+
+def test_stratified_samples_differ_from_ray_to_ray(device):
+    estimator = rays.PropNetEstimator().to(device)
+    for stratified, n_kinds in ((False, 1), (True, 8)):
+        starts, _ = estimator.sampling([], [], 4, 8, 1.0, 4.0, "uniform", stratified)
+        assert len(starts.unique(dim=0)) == n_kinds
 
 
 def test_proposals_are_trained_ever_more_rarely():

@@ -142,7 +142,7 @@ def test_a_sweep_over_a_configuration_in_the_manner_of_instant_ngp(capsys):
 
 @pytest.mark.posix
 def test_two_processes_share_each_batch():
-    write_capture()
+    write_capture(n_views=33)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
@@ -157,6 +157,13 @@ def test_two_processes_share_each_batch():
     assert fit(60, "--out", "alone") == 0
     assert read_json("fit/versions.json")["processes"] == 2
     assert read_metrics()["psnr"] == pytest.approx(read_metrics("alone")["psnr"], abs=1)
+
+
+def test_an_unknown_key_is_named_in_its_own_section_only(capsys):
+    write_capture()
+    assert fit(1, "--set", "dir_encoding.degre=2", "--set", "rgb_network.n_neuron=16") == 0
+    named = re.findall(r"(\w+)\.\w+ is unknown", capsys.readouterr().err)
+    assert sorted(named) == ["dir_encoding", "rgb_network"]
 
 
 def test_a_picture_of_the_capture_is_never_overwritten(capsys):

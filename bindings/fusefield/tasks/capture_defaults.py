@@ -1,6 +1,9 @@
 """The model that suits a capture, where a run's settings leave it open."""
 
 import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -62,10 +65,19 @@ def parse_sections(sections: Config) -> tuple[ModelSpec, ModelSpec]:
     # On their own first, so that an error names the right section.
     n_inputs = N_FEATURES + parse_encoding(sections["dir_encoding"], 3, False, "dir_encoding").width
     parse_network(sections["rgb_network"], n_inputs, 3, "rgb_network")
-    return (
-        parse_network_model(3, N_FEATURES, sections["encoding"], sections["network"]),
-        parse_network_model(n_inputs, 3, {"otype": "Identity"}, sections["rgb_network"]),
-    )
+    geometry = parse_network_model(3, N_FEATURES, sections["encoding"], sections["network"])
+    with keys_already_checked():
+        return geometry, parse_network_model(
+            n_inputs, 3, {"otype": "Identity"}, sections["rgb_network"]
+        )
+
+
+@contextmanager
+def keys_already_checked() -> Iterator[None]:
+    """A module would name the unknown keys of any section as those of "encoding" or "network"."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"(encoding|network)\..* is unknown")
+        yield
 
 
 def _require_in_view(scene: Scene, capture: Capture) -> None:

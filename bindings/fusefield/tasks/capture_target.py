@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 
 from fusefield import Trainer
 from fusefield.radiance import RadianceField, ssim
+from fusefield.tasks.capture_defaults import keys_already_checked
 from fusefield.tasks.captures.orbit import Orbit
 from fusefield.tasks.captures.reading import Capture
 from fusefield.tasks.targets import Step, mixed_seed, psnr
@@ -30,7 +31,8 @@ Renderer = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 def new_trainer(sections: Config, seed: int, team: Team) -> Trainer:
-    field = RadianceField(sections, seed).to(team.device)
+    with keys_already_checked():
+        field = RadianceField(sections, seed).to(team.device)
     return Trainer(field, RadianceField.loss, sections["optimizer"], team.group)
 
 
