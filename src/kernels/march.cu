@@ -77,20 +77,24 @@ struct CountSteps {
     i64 n_rays, limit;
     i64 endless;  // the count of a ray with more than `max_steps`
     i64* counts;
-    int* firsts;  // the step of each ray's first sample
+    bool* is_taken;  // wanted, and not endless
+    int* firsts;     // the step of each ray's first sample
   };
 
   DEVICE static void run(const Args& args) {
     const i64 ray = global_warp_index();
     if (ray >= args.n_rays) return;
     i64 count = 0;
-    if (!args.is_wanted || args.is_wanted[ray]) count = count_samples(args, ray);
-    if (lane_index() == 0) args.counts[ray] = count;
+    bool is_taken = !args.is_wanted || args.is_wanted[ray];
+    if (is_taken) {
+      Marcher marcher(args.march, ray);
+      is_taken = marcher.steps.end <= max_steps;
+      count = is_taken ? count_samples(args, marcher, ray) : args.endless;
+    }
+    if (lane_index() == 0) args.counts[ray] = count, args.is_taken[ray] = is_taken;
   }
 
-  DEVICE static i64 count_samples(const Args& args, i64 ray) {
-    Marcher marcher(args.march, ray);
-    if (!(marcher.steps.end <= max_steps)) return args.endless;
+  DEVICE static i64 count_samples(const Args& args, Marcher& marcher, i64 ray) {
     const int limit = args.limit;
     int count = 0;
     for (int step = marcher.steps.first; step < marcher.steps.end && count < limit; step += 32) {

@@ -49,8 +49,7 @@ struct RadianceFrame {
 
   struct Args {
     const float *origins, *directions;
-    i64 n_rays, width;        // of the picture, whose rays are handed out in tiles
-    const float* view_share;  // a factor on the directions that colours depend on; may be null
+    i64 n_rays, width;  // of the picture, whose rays are handed out in tiles
     u32* n_taken_tiles;
     const half* table;
     WeightArgs geometry, colour;
@@ -134,9 +133,8 @@ struct RadianceFrame {
     pixel.walker.begin(args.gaps);
 
     Point view;
-    const float factor = args.view_share ? *args.view_share / 2 : 0.5f;
 #pragma unroll
-    for (int d = 0; d < 3; ++d) view[d] = pixel.walker.ray.direction[d] * factor + 0.5f;
+    for (int d = 0; d < 3; ++d) view[d] = pixel.walker.ray.direction[d] / 2 + 0.5f;
     const Sample<half, float> sample = {view.values};
     const auto input = [&](int column) {
       return column < Views::width ? Views::Tree::value(sample, column) : 1.f;

@@ -1,7 +1,8 @@
 // result = factor * the result before it on the ray + term, for rays of any length.
 //
 // A warp takes a run of 32 samples. The first kernel notes what each run does to the result that
-// enters it, and the second joins those notes back to the ray's start.
+// enters it, the second joins those notes within groups of 32, and the third back to the ray's
+// start.
 #include "fusefield/common.cuh"
 
 namespace fusefield {
@@ -33,6 +34,21 @@ struct Link {
   }
 };
 
+struct JoinRuns {
+  static constexpr int min_blocks = 1;
+
+  struct Args {
+    Link* runs;
+    i64 n;
+  };
+
+  DEVICE static void run(const Args& args) {
+    const i64 i = global_thread_index();
+    const Link link = (i < args.n ? args.runs[i] : Link{0.f, 0.f, true}).scanned();
+    if (i < args.n) args.runs[i] = link;
+  }
+};
+
 template <bool Finishes>
 struct Recurrence {
   static constexpr int min_blocks = 1;
@@ -56,10 +72,10 @@ struct Recurrence {
     }
     const Link link = own.scanned();
     if constexpr (Finishes) {
-      Link entering = {1.f, 0.f, own.from_lane(0).starts};
-      for (i64 end = run; !entering.starts; end -= 32) {
-        const Link runs = args.runs[greater(end - 32 + lane_index(), 0ll)].scanned().from_lane(31);
-        entering = end == run ? runs : entering.after(runs);
+      Link entering = run ? args.runs[run - 1] : Link{0.f, 0.f, true};
+      for (i64 end = (run - 1) / 32; !entering.starts; end -= 32) {
+        const i64 group = greater(end - 32 + lane_index(), 0ll);
+        entering = entering.after(args.runs[32 * group + 31].scanned().from_lane(31));
       }
       const float result = link.after(entering).term, before = __shfl_up_sync(all_lanes, result, 1);
       if (k >= args.n) return;

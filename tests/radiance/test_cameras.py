@@ -73,6 +73,21 @@ def test_pixels_that_a_lens_cannot_reach_are_never_drawn():
     assert views.draw(500)[2].unique().tolist() == [1]
 
 
+def test_a_lens_that_fails_in_a_ring_and_not_in_the_corners():
+    cameras = camera((-0.5, 0.1, 0, 0, 0, 0), size=(100, 100))
+    cameras.intrinsics[0] = torch.tensor([90, 90, 50, 50])
+    is_reached = cameras.rays_of_view(0)[1].isfinite().all(-1)
+    assert is_reached[0, 0] and not is_reached.all()
+    assert cameras.rays(0, torch.full((2,), 50.0))[1].isfinite().all()
+    assert Views(cameras, ["a"], torch.ones(10_000, 1)).draw(5000)[1].isfinite().all()
+
+
+def test_a_mask_may_leave_a_single_pixel():
+    numbers = torch.arange(10**6)
+    views = Views(camera(size=(1000, 1000)), ["a"], numbers[:, None].float(), numbers == 77)
+    assert views.draw(2**16)[2][:, 0].unique().tolist() == [77]
+
+
 def test_drawn_pixels_belong_to_their_rays():
     torch.manual_seed(0)
     cameras = Cameras.joined([camera(size=(3, 2)), camera(is_fisheye=True, size=(2, 4))])

@@ -10,6 +10,7 @@ from capture_cases import FOCAL_LENGTH, pose_of
 from compiling import ARCHITECTURES, assert_compiles
 from fusefield.cuda.rays import frames
 from fusefield.radiance import Cameras, RadianceField
+from fusefield.radiance.clearance import cells_between
 from fusefield.resources import DATA_DIR
 from training_cases import no_waiting
 
@@ -103,8 +104,6 @@ def rendered(monkeypatch):
 def test_the_frame_kernels_render_as_the_parts_do(gpu, rendered, sections):
     field, _ = lumpy_field(gpu.device, **sections)
     rays = [each.to(gpu.device) for each in (fan(7, 13) if gpu.emulated else fan(203, 117))]
-    if field.view_share is not None:
-        field.view_share.fill_(0.5)
     rays[1][0, 0], rays[1][3, 5] = torch.nan, torch.tensor([0, 0, 1])
     with torch.no_grad():
         found = torch.cat(field(*rays), dim=-1)
@@ -156,6 +155,32 @@ def test_only_the_space_between_cameras_that_face_each_other_is_cleared():
     assert cleared_at(range(56), places[56:]) > 0.7
     assert cleared_at(range(56), 0.6 * places[:56]) == cleared_at(range(56), 0.1 * places) == 0
     assert cleared_at([view for view in range(64) if places[view, 0] > 2], places) == 0
+
+
+def test_the_floor_and_walls_around_a_sparse_ring_of_cameras_are_not_cleared():
+    poses = torch.stack([torch.tensor(pose_of(view))[:3] for view in range(0, 2400, 100)])
+    poses[:, 2, 3] = 0
+    poses[:, :, 2] = normalize(poses[:, :, 3])
+    lenses = (
+        torch.full((24, 4), 20.0),
+        torch.full((24, 2), 9),
+        torch.zeros(24, 6),
+        torch.zeros(24) > 0,
+    )
+    places = (4 / 3 * poses[:, :, 2]).float()
+    _, x, y, z = cells_between(Cameras(poses, *lenses), places, 3, 32)[2:].nonzero().unbind(1)
+    assert len(x) and (z - 15.5).abs().max() < 2 and torch.hypot(x - 15.5, y - 15.5).max() < 13
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_a_cast_field_trains_and_a_validation_changes_nothing(dtype):
+    field = lumpy_field(torch.device("cpu"), **FIELDS["unbounded"])[0].to(dtype)
+    batch = *(each.flatten(0, 1) for each in fan(3, 3)), torch.ones(9, 4)
+    before = field.samples_per_ray.clone()
+    with torch.no_grad():
+        assert field.loss(*batch).isfinite() and field.samples_per_ray == before
+    field.loss(*batch).backward()
+    assert field.geometry.params.grad.any() and field.samples_per_ray != before
 
 
 def test_rays_get_gradients():

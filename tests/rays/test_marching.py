@@ -102,6 +102,16 @@ def test_hidden_samples_are_left_out():
         assert estimator.sampling(*ray, render_step_size=0.5, **function)[1].tolist() == [0, 0.5]
 
 
+def test_a_step_size_may_be_a_tensor_and_a_near_plane_must_be_finite():
+    origins, directions, grid = random_case()
+    assert len(
+        grid.sampling(origins, directions, render_step_size=torch.ones(1), stratified=True)[0]
+    )
+    for t_min in (None, torch.full((70,), -math.inf)):
+        with pytest.raises(ValueError, match="near plane is -inf"):
+            grid.sampling(origins, directions, near_plane=-math.inf, t_min=t_min)
+
+
 def test_updates_find_a_ball_and_forget_it():
     estimator = rays.OccGridEstimator([-1, -1, -1, 1, 1, 1], 8, levels=2)
     estimator.occs[0] = -1

@@ -6,7 +6,7 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from compiling import ARCHITECTURES, assert_compiles
-from fusefield import rays
+from fusefield import backend, rays
 from fusefield.radiance import Cameras
 from releases import needs_pytorch
 
@@ -57,6 +57,16 @@ def test_visible_samples_are_those_that_sampling_keeps(budget):
     assert 200 < len(expected[0]) < candidates.count
     assert_holds(found, *expected, budget or len(expected[0]))
     assert_close(found.positions[0], candidates.positions[0])
+
+
+def test_an_endless_ray_takes_no_other_with_it(device):
+    grid, origins, directions = scene(3)
+    directions[0] *= 1e-12
+    if backend.kernel_device(device):
+        found = grid.march(0 * origins, directions, 999, render_step_size=0.1)
+        assert found.is_whole.tolist() == [False, True, True]
+    with pytest.raises(ValueError, match="directions of length one"):
+        grid.march(0 * origins, directions, render_step_size=0.1)
 
 
 def shaded(n_channels=3, budget=1500):
@@ -165,5 +175,5 @@ def test_the_kernels_compile(device, serve, monkeypatch, arch):
     rays.composite(samples, sigmas, values)[0].sum().backward()
     lenses = torch.ones(1, 4), torch.ones(1, 2).long(), torch.ones(1, 6), torch.ones(1).bool()
     Cameras(torch.ones(1, 3, 4), *lenses).rays_of_view(0)
-    assert len({launch.kernel for launch in launches}) == 9
+    assert len({launch.kernel for launch in launches}) == 10
     assert_compiles(lambda limits: launches, arch)

@@ -74,8 +74,8 @@ def test_one_ray_does_not_reach_into_the_next():
 
 @pytest.mark.parametrize("scan", [rays.inclusive_sum, rays.exclusive_prod])
 def test_rays_of_thousands_of_samples(scan):
-    counts = [5, 2300, 27, 32, 64, 1100]
-    values = (1 + 0.01 * torch.randn(sum(counts))).requires_grad_()
+    counts = [5, 2300, 27, 32, 64, 34000]
+    values = (1 + 0.002 * torch.randn(sum(counts))).requires_grad_()
     found = scan(values, indices=torch.repeat_interleave(torch.tensor(counts)))
     expected = torch.cat([scan(ray) for ray in values.double().split(counts)]).float()
     upstream = torch.rand_like(values)

@@ -87,7 +87,7 @@ class Cameras:
                 f" x and y last, and the device of the cameras, {self.poses.device}"
             )
         views, points = (
-            views.to(points.device),
+            torch.as_tensor(views, device=points.device),
             points.to(torch.result_type(points, self.intrinsics)),
         )
         lenses = self.intrinsics, self.distortions if self._is_distorted else None, self.is_fisheye

@@ -2,13 +2,14 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, normalize
 
 from fusefield.radiance.cameras import Cameras
 
 _RESOLUTION = 32
 _N_NEIGHBOURS = 3
 _SPACINGS, _MAX_SHARE_OF_DISTANCE = 2, 0.6  # how far the space around a camera reaches
+_MARGIN = 0.1  # around the hull of the cameras, as a share of their distance
 _CAMERAS_AT_ONCE = 256
 
 
@@ -16,7 +17,8 @@ def cells_between(cameras: Cameras, places: Tensor, n_levels: int, resolution: i
     """Marks the cells that lie beside a camera, and that no camera sees from close by.
 
     Only cameras count that one on the far side looks at. To it a wall there could show any
-    background, and that wall would stand before every view from in between.
+    background, and that wall would stand before every view from in between. The floor and the
+    walls of a room lie outside the hull of the cameras, and are never marked.
 
     `places` are the cameras' in the inner cube, whose side is one.
     """
@@ -36,11 +38,14 @@ def cells_between(cameras: Cameras, places: Tensor, n_levels: int, resolution: i
     cells = torch.cat(
         [torch.cartesian_prod(*[centres * 2**level] * 3) for level in range(n_levels)]
     )
+    sides = normalize(torch.cartesian_prod(*[places.new_tensor([-1, 0, 1])] * 3)).T
+    margin = _MARGIN * places.norm(dim=1).median()
+    is_among = (cells @ sides <= (places @ sides).amax(0) + margin).all(1)
     is_beside, is_seen = torch.zeros(2, len(cells), dtype=torch.bool, device=cells.device)
     for some in torch.arange(len(places), device=cells.device).split(_CAMERAS_AT_ONCE):
         distances = torch.cdist(cells, places[some])
         is_near = distances < radii[some]
         is_beside |= (is_near & is_faced[some]).any(1)
         is_seen |= (is_near & are_in_view(cells, distances, some)).any(1)
-    coarse = (is_beside & ~is_seen).view(1, n_levels, *[_RESOLUTION] * 3)
+    coarse = (is_among & is_beside & ~is_seen).view(1, n_levels, *[_RESOLUTION] * 3)
     return interpolate(coarse.float(), resolution, mode="nearest-exact")[0] > 0

@@ -55,7 +55,6 @@ class RadianceField(nn.Module):
     samples_per_ray: Tensor
     nearness_loss: Tensor
     first_backdrop: Tensor
-    view_share: Tensor | None
 
     def __init__(self, config: Mapping[str, Any], seed: int = 1337) -> None:
         super().__init__()
@@ -80,7 +79,6 @@ class RadianceField(nn.Module):
         self.register_buffer("samples_per_ray", torch.tensor(float(self._longest_ray)))
         self.register_buffer("nearness_loss", torch.tensor(0.0), persistent=False)
         self.register_buffer("first_backdrop", torch.tensor(scene.backdrop or ()), persistent=False)
-        self.register_buffer("view_share", torch.tensor(1.0) if scene.aabb_scale > 1 else None)
         self.to(self.geometry.params.device)
 
     def forward(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -116,10 +114,11 @@ class RadianceField(nn.Module):
         budget = max(_SAMPLES_PER_RAY * n_rays, 2 * self._longest_ray)
         # Going by the last steps, further rays would not fit, so no time is spent on them.
         numbers = torch.arange(n_rays, device=origins.device)
-        is_wanted = numbers * self.samples_per_ray < 1.03 * budget
+        is_wanted = numbers * self.samples_per_ray.float() < 1.03 * budget
         samples = self._find_samples(origins, directions, budget, is_wanted)
         n_whole = samples.is_whole.sum().clamp(min=1)
-        self.samples_per_ray.lerp_(samples.count / n_whole, 0.25)
+        if self.training and torch.is_grad_enabled():
+            self.samples_per_ray.lerp_((samples.count / n_whole).to(self.samples_per_ray), 0.25)
 
         colours, densities = self._shade(samples, origins, directions)
         starts, edges = samples.t_starts, None
@@ -170,12 +169,15 @@ class RadianceField(nn.Module):
 
     def prepare_step(self, step: int) -> None:
         """Updates the occupancy grid now and then. Call it before each `step`, counted from 0."""
-        if self.view_share is not None:
+        if self.scene.aabb_scale > 1 and step <= _FIRST_STEPS:
             # A screen before each camera would explain its picture too, and so would any shape
             # whose colours change with the view. At first the one costs, and the other cannot be.
-            progress = min(step / _FIRST_STEPS, 1)
+            progress = step / _FIRST_STEPS
             self.nearness_loss.fill_(_NEARNESS_LOSS * (1 - progress))
-            self.view_share.fill_(max(2 * progress - 1, 0))
+            limit, n_views = max(progress - 0.5, 0), self.directions.n_output_dims
+            with torch.no_grad():
+                of_views = self.colour.layers[0].weight[:, N_FEATURES : N_FEATURES + n_views]
+                of_views.clamp_(-limit, limit)
 
         def density(points: Tensor) -> Tensor:  # per length in the grid
             return _density(self.geometry(self._contracted(points)[0]))
@@ -228,8 +230,6 @@ class RadianceField(nn.Module):
             middles = (samples.t_starts + samples.t_ends)[:, None] / 2
             samples = samples._replace(positions=origins[indices] + directions[indices] * middles)
         densities, features = self._at(samples)
-        if self.view_share is not None:
-            directions = directions * self.view_share
         views = self.directions((directions / 2 + 0.5).index_select(0, indices), samples.count)
         outputs = self.colour(torch.cat([features, views], dim=1), samples.count)
         return softplus(outputs) if self.scene.high_dynamic_range else outputs.sigmoid(), densities
@@ -250,7 +250,8 @@ class RadianceField(nn.Module):
     def _over_backdrop(self, colours: Tensor, opacities: Tensor, directions: Tensor) -> Tensor:
         if self.backdrop is None:
             return colours
-        behind = directions.nan_to_num() @ self.backdrop[:3] + self.backdrop[3]
+        backdrop = self.backdrop.float()
+        behind = directions.nan_to_num() @ backdrop[:3] + backdrop[3]
         return colours.addcmul(behind, 1 - opacities)
 
     @property
@@ -261,11 +262,11 @@ class RadianceField(nn.Module):
 
 def _with_gradient(values: Tensor, factors: Tensor) -> Tensor:
     """The same values, whose gradient is multiplied by `factors`."""
-    return values.detach().lerp(values, factors)
+    return values.detach().lerp(values, factors.to(values.dtype))
 
 
 def _density(features: Tensor) -> Tensor:
-    logarithms = features[:, 0]
+    logarithms = features[:, 0].float()
     capped = logarithms.detach().clamp(max=_MAX_LOG_DENSITY)
     if logarithms.requires_grad:  # the gradient goes on beyond the cap
         capped = capped + (logarithms - logarithms.detach())

@@ -47,8 +47,7 @@ def render_in_one_kernel(
     )
     if not frames.can_render(described, gpu.limits):
         return None
-    share = None if field.view_share is None else field.view_share.float()
-    return frames.render(gpu, described, params, binaries, share, origins, directions)
+    return frames.render(gpu, described, params, binaries, origins, directions)
 
 
 def _is_unchanged(field: Any) -> bool:

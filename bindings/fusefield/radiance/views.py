@@ -57,14 +57,7 @@ class Views:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The origins, directions and RGBA of `n` known pixels, at random by `generator`."""
         n_known = n if self._has_all_rays else n + _SPARE_TRIES
-        n_tries = n_known
-        if self.is_known is not None:
-            n_tries = round((n_known + _SPARE_TRIES) / self._known_share)
-        places = torch.randint(
-            len(self.pixels), (n_tries,), generator=generator, device=self.pixels.device
-        )
-        if self.is_known is not None:
-            places = places[_first(n_known, self.is_known[places])]
+        places = self._draw_known(n_known, generator)
         views = torch.searchsorted(self._starts, places, right=True) - 1
         within, widths = places - self._starts[views], self.cameras.sizes[views, 0]
         centres = torch.stack([within % widths, within // widths], dim=1) + 0.5
@@ -82,6 +75,17 @@ class Views:
             rgba = rgba.where(self.is_known[rows, None], torch.nan)
         return rgba.view(*self.cameras.sizes[view].flip(0).tolist(), 4)
 
+    def _draw_known(self, n: int, generator: torch.Generator | None) -> Tensor:
+        def below(end: int, count: int) -> Tensor:
+            return torch.randint(end, (count,), generator=generator, device=self.pixels.device)
+
+        if self.is_known is None:
+            return below(len(self.pixels), n)
+        if self._known_share < 0.25:  # then a list of them is smaller than the failed tries
+            return self._known_places[below(len(self._known_places), n)]
+        places = below(len(self.pixels), round((n + _SPARE_TRIES) / self._known_share))
+        return places[_first(n, self.is_known[places])]
+
     def _as_rgba(self, pixels: Tensor) -> Tensor:
         white = _WHITE.get(pixels.dtype)
         values = pixels.float() if white is None else (pixels.int() & white) / white
@@ -96,7 +100,9 @@ class Views:
 
     @functools.cached_property
     def _has_all_rays(self) -> bool:
-        """A lens fails furthest from its axis."""
+        """Without distortion, a lens can only fail furthest from its axis."""
+        if self.cameras.distortions.any():
+            return False
         sizes = self.cameras.sizes[:, None]
         corners = 0.5 + (sizes - 1) * sizes.new_tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
         views = torch.arange(len(self), device=sizes.device)[:, None].expand(-1, 4)
@@ -105,7 +111,14 @@ class Views:
     @functools.cached_property
     def _known_share(self) -> float:
         assert self.is_known is not None
-        return max(int(self.is_known.count_nonzero()), 1) / len(self.is_known)
+        return int(self.is_known.count_nonzero()) / len(self.is_known)
+
+    @functools.cached_property
+    def _known_places(self) -> Tensor:
+        assert self.is_known is not None
+        if not self._known_share:
+            raise ValueError("the masks hide every pixel")
+        return self.is_known.nonzero()[:, 0]
 
 
 def _first(n: int, is_good: Tensor) -> Tensor:

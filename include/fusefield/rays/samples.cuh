@@ -59,8 +59,8 @@ DEVICE void for_each_unused_row(i64 n_rays, i64 first, i64 n_rows, Visit visit) 
 }
 
 struct Packing {
-  const i64* ends;        // the running sum of the rays' counts
-  const bool* is_wanted;  // may be null
+  const i64* ends;  // the running sum of the rays' counts
+  const bool* is_wanted;
   i64 n_rays, budget;
   i64* ray_indices;
   float *t_starts, *t_ends, *positions;
@@ -82,7 +82,7 @@ struct Packing {
     if (!fits) rows.begin = rows.end = total_within_budget();
     if (lane_index() == 0) {
       store_vector(packed_info + 2 * ray, Vector<i64, 2>{rows.begin, rows.end - rows.begin});
-      is_whole[ray] = fits && (!is_wanted || is_wanted[ray]);
+      is_whole[ray] = fits && is_wanted[ray];
     }
     if (rows.end > rows.begin) fill(ray, rows);
   }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusefield.base.tensors import address_of, as_dense
+from fusefield.base.tensors import as_dense
 from fusefield.cuda.device import Device, Plan
 from fusefield.cuda.encodings.grid import grid_type, level_argument
 from fusefield.cuda.encodings.tree import ENCODING_HEADERS, encoding_type
@@ -23,10 +23,7 @@ _MAX_WIDTH = 128  # beyond it, a layer leaves no registers for a ray
 _MAX_LEVELS = 32
 _THREADS = 768, 512, 256
 _TILE_WIDTH = 8
-_NAMES = (
-    "origins directions n_rays width view_share n_taken_tiles table geometry colour results"
-    " binaries gaps"
-)
+_NAMES = "origins directions n_rays width n_taken_tiles table geometry colour results binaries gaps"
 _SLOTS = {name: Slot(i) for i, name in enumerate(_NAMES.split())}
 
 
@@ -67,7 +64,6 @@ def render(
     field: Field,
     params: tuple[Tensor, Tensor],
     binaries: Tensor,
-    view_share: Tensor | None,
     origins: Tensor,
     directions: Tensor,
 ) -> Tensor:
@@ -76,10 +72,10 @@ def render(
     results = origins.new_empty(*origins.shape[:-1], 5)
     geometry, colour, origins, directions = map(as_dense, (*params, origins, directions))
     binaries, n_taken_tiles = binaries.contiguous(), origins.new_zeros(1, dtype=torch.int)
-    tensors = view_share, n_taken_tiles, geometry.half(), geometry, colour, results, binaries
+    tensors = n_taken_tiles, geometry.half(), geometry, colour, results, binaries
     gaps = binaries.new_empty(binaries.shape)
     rays = origins.data_ptr(), directions.data_ptr(), origins.numel() // 3, width
-    gpu.run(_plan(gpu, field), *rays, *map(address_of, (*tensors, gaps)))
+    gpu.run(_plan(gpu, field), *rays, *(each.data_ptr() for each in (*tensors, gaps)))
     return results
 
 

@@ -26,8 +26,9 @@ def recurrence(
     given = dict(terms=as_dense(terms), factors=factors, is_first=is_first.contiguous())
     runs, results, before = (terms.new_empty(size) for size in (3 * ceil_div(n, 32), n, n))
     arguments = dict(**given, n=n, backwards=backwards, runs=runs, results=results, before=before)
-    for finishes in (False, True):
-        launch(gpu, "recurrence", template("Recurrence", finishes), n, **arguments)
+    launch(gpu, "recurrence", template("Recurrence", False), n, **arguments)
+    launch(gpu, "recurrence", "JoinRuns", ceil_div(n, 32), runs=runs, n=ceil_div(n, 32))
+    launch(gpu, "recurrence", template("Recurrence", True), n, **arguments)
     return results, before
 
 
@@ -46,9 +47,11 @@ def march(gpu: Device, rays: reference.March, limit: int, budget: int | None) ->
     given |= zip(("n_boxes", "n_x", "n_y", "n_z"), rays.binaries.shape, strict=True)
     given["stepping"] = stepping(rays.step_size, rays.cone_angle)
     is_wanted = None if rays.is_wanted is None else rays.is_wanted.contiguous()
-    counts, firsts = (rays.near.new_empty(n_rays, dtype=each) for each in (torch.long, torch.int))
-    sizes = dict(n_rays=n_rays, limit=limit, endless=_ENDLESS)
-    results = dict(counts=counts, firsts=firsts)
+    dtypes = torch.long, torch.bool, torch.int
+    counts, is_taken, firsts = (rays.near.new_empty(n_rays, dtype=each) for each in dtypes)
+    # With a budget no error can be raised, so an endless ray is only left out.
+    sizes = dict(n_rays=n_rays, limit=limit, endless=_ENDLESS * (budget is None))
+    results = dict(counts=counts, is_taken=is_taken, firsts=firsts)
     launch(
         gpu,
         "march",
@@ -63,7 +66,7 @@ def march(gpu: Device, rays: reference.March, limit: int, budget: int | None) ->
     budget = int(ends[-1]) if budget is None else budget
     if budget >= _ENDLESS:
         raise reference.too_many_steps(rays.step_size)
-    return _pack(gpu, "march", "WriteSteps", ends, is_wanted, budget, march=given, firsts=firsts)
+    return _pack(gpu, "march", "WriteSteps", ends, is_taken, budget, march=given, firsts=firsts)
 
 
 def visible(
@@ -120,7 +123,7 @@ def _pack(
     file: str,
     kernel: str,
     ends: Tensor,
-    is_wanted: Tensor | None,
+    is_wanted: Tensor,
     budget: int,
     **arguments: Any,
 ) -> Packed:

@@ -162,14 +162,15 @@ class OccGridEstimator(nn.Module):
             cone_angle: A step that starts at t is at least t times this long.
             rays_mask: Rays that it marks False are left out, at almost no cost.
         """
-        if near_plane == -math.inf and t_min is None:
-            raise ValueError("near_plane is -inf, but steps are counted from there")
         near, far = (
             rays_o.new_full(rays_o.shape[:1], plane, dtype=torch.float32)
             for plane in (near_plane, far_plane)
         )
         near = near if t_min is None else near.maximum(t_min)
         far = far if t_max is None else far.minimum(t_max)
+        if near_plane == -math.inf and (t_min is None or near.isneginf().any()):
+            raise ValueError("a near plane is -inf, but steps are counted from there")
+        render_step_size = float(render_step_size)
         if stratified:
             near = near.add(torch.rand_like(near), alpha=render_step_size)
         grids, stepping = (self.binaries, self.aabbs), (render_step_size, cone_angle)
