@@ -14,11 +14,11 @@ from fusefield.errors import CheckpointError, ConfigError, KernelError
 from fusefield.tasks import describing, output_folder, rendering, run
 from fusefield.tasks.capture_rendering import choose_cameras, render_views
 from fusefield.tasks.captures.orbit import Orbit
-from fusefield.tasks.captures.transforms import is_capture
 from fusefield.tasks.console import outliving_the_console
 from fusefield.tasks.devices import choose_device
 from fusefield.tasks.errors import TaskError, counted
-from fusefield.tasks.experiment import MODEL_SECTIONS, caching_reader
+from fusefield.tasks.experiment import PHOTOGRAPH, caching_reader
+from fusefield.tasks.kinds import MODEL_SECTIONS, kind_to_read
 from fusefield.tasks.messages import print_result, tell
 from fusefield.tasks.options import build_parser
 from fusefield.tasks.plans import plan_alone
@@ -68,7 +68,7 @@ def _fit(arguments: Namespace) -> int:
     base: Config = {}
     if arguments.config:
         base = load_config(arguments.config)
-        if not (arguments.kind == "capture" or (arguments.data and is_capture(arguments.data))):
+        if kind_to_read(arguments.data or PHOTOGRAPH, arguments.kind) != "capture":
             # Its absent sections have the library's defaults, not the command's.
             base = {name: {} for name in MODEL_SECTIONS} | base
         for key in ("data", "sweep"):

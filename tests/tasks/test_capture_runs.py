@@ -108,7 +108,7 @@ def test_a_stopped_run_resumes_bit_for_bit(monkeypatch, capsys):
     assert fit(40, "--resume") == 1
     assert "does not hold the data that it began with" in capsys.readouterr().err
     write_transforms(keys)
-    monkeypatch.setattr("fusefield.tasks.experiment.MAX_VIEW_SIDE", {"cpu": 4})  # another device's
+    monkeypatch.setattr("fusefield.tasks.kinds.MAX_VIEW_SIDE", {"cpu": 4})  # another device's
     assert fit(40, "--resume") == 0
     found, expected = (load_file(f"{name}/checkpoint.safetensors") for name in ("fit", "whole"))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

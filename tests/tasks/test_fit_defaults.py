@@ -22,7 +22,8 @@ from fusefield.cli import main
 from fusefield.resources import DATA_DIR
 from fusefield.tasks.data import Raster, Samples
 from fusefield.tasks.defaults import set_finest_levels
-from fusefield.tasks.experiment import Choices, parse_sections, resolve
+from fusefield.tasks.experiment import Choices, resolve
+from fusefield.tasks.kinds import KINDS, parse_sections
 from fusefield.tasks.saved_runs import SavedRun
 from fusefield.tasks.variants import Variant
 
@@ -141,7 +142,7 @@ def test_a_sweep_stored_with_fixed_defaults_resumes_with_them(sections, monkeypa
     Path("empty.json").write_text("{}")
     with monkeypatch.context() as patch, signal_at_step(2, signal.SIGTERM):
         patch.setattr("fusefield.tasks.sweep._shared_choices", lambda _: Choices({}, False))
-        patch.setattr("fusefield.tasks.experiment.RASTER_STEPS_ON_A_CPU", 5)
+        patch.setitem(KINDS["image"].steps, "cpu", 5)
         patch.setattr(SavedRun, "to_metadata", as_stored_by_release_0_1)
         assert run() == 143
     assert run("--resume") == run("--resume") == 0

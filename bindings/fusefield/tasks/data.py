@@ -18,7 +18,6 @@ Array = NDArray[Any]
 Header = dict[str, Any]
 """What a format says about its values beside them, such as gamma, in JSON's types."""
 
-KINDS = ("image", "volume", "samples", "capture")
 MAX_IMAGE_CHANNELS = 4
 _VALUES_PER_SLAB = 2**22
 _HUGE_NO_DATA = 1e30

@@ -11,7 +11,8 @@ from fusefield.tasks.data import format_size
 from fusefield.tasks.defaults import bundled_sections, unscaled_grids
 from fusefield.tasks.domain import Domain
 from fusefield.tasks.errors import TaskError, counted
-from fusefield.tasks.experiment import Choices, caching_reader, naming, parse_sections, resolve
+from fusefield.tasks.experiment import Choices, caching_reader, naming, resolve
+from fusefield.tasks.kinds import parse_sections
 from fusefield.tasks.messages import format_table
 from fusefield.tasks.saved_runs import SavedRun, checkpoint_at, header_of
 from fusefield.tasks.variants import Assignment, Config, load_variants, locate

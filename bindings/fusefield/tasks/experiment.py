@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,35 +16,21 @@ from fusefield.config.section import Section
 from fusefield.errors import ConfigError
 from fusefield.optimizers.rule import shortest_decimal
 from fusefield.resources import DATA_DIR
-from fusefield.specs.loss import parse_loss
-from fusefield.specs.model import ModelSpec, parse_network_model
-from fusefield.specs.optimizer import parse_optimizer
-from fusefield.tasks import capture_defaults
-from fusefield.tasks.captures.reading import HELD_OUT, SCORED_VIEWS, Capture, read_capture
-from fusefield.tasks.captures.transforms import MAX_SIDE, is_capture
-from fusefield.tasks.data import KINDS, Data, Raster, slabs
-from fusefield.tasks.defaults import bundled_sections, default_sections, set_finest_levels
-from fusefield.tasks.domain import VALUE_SCALES, default_value_scale
+from fusefield.tasks.captures.reading import Capture, read_capture
+from fusefield.tasks.data import Data, slabs
+from fusefield.tasks.kinds import KINDS, Kind, Reader, Source, kind_to_read
 from fusefield.tasks.readers import read_data
 from fusefield.tasks.variants import Config, Variant
 
-MODEL_SECTIONS = ("encoding", "network", "loss", "optimizer")
 PHOTOGRAPH = DATA_DIR / "astronaut.png"
 MAX_STEPS = 10**9
 MAX_BATCH = 2**24
-# Fixed rather than timed, so that a run can be repeated.
-DEFAULT_STEPS = 1000
-RASTER_STEPS_ON_A_CPU = 2000  # its batches are small; scattered samples would only overfit
 DEFAULT_BATCH = {"cuda": 2**18, "cpu": 2**13}
-CAPTURE_STEPS = {"cuda": 4000, "cpu": 2000}
-# A CPU could neither learn the detail of large views, nor score them in minutes.
-MAX_VIEW_SIDE = {"cuda": MAX_SIDE, "cpu": 200}
 # A report waits for a GPU to finish its queue, so there they must be rare.
 _DEFAULT_REPORTS = {"cuda": 25, "cpu": 100}
 _MAX_STEPS_BETWEEN_REPORTS = 1000
-
-Reader = Callable[..., Data | Capture]
-"""Takes a path and a kind, and for a capture also the options of `read_capture`."""
+# Runs that differ in these could not be compared.
+_SHARED_SCHEDULE_KEYS = ("steps", "batch")
 
 
 @dataclass(frozen=True)
@@ -60,11 +46,35 @@ class Schedule:
 class Choices:
     """What a stored run chose where its settings were open. Today's defaults may differ."""
 
-    schedules: dict[str, Config] = field(default_factory=dict)
-    """By the kind of data."""
+    settings: dict[tuple[str, str], Config] = field(default_factory=dict)
+    """By the kind of data, and the section "data" or "schedule"."""
     model_follows_data: bool = True
     """If not, it has the bundled configuration, and the modules' default for a grid's scale."""
-    max_view_side: int | None = None
+
+    @staticmethod
+    def of(stored: Config, model_follows_data: bool) -> Choices:
+        """From a run's `Experiment.to_json`."""
+        kind, data = stored["data"]["kind"], stored["data"]
+        kept = {key: data[key] for key in KINDS[kind].chosen_keys("cpu") if key in data}
+        settings = {(kind, "data"): kept, (kind, "schedule"): stored["schedule"]}
+        return Choices(settings, model_follows_data)
+
+    def shared(self, given: Config) -> Choices:
+        """Those that the other runs of a sweep adopt. What was `given` was not chosen."""
+        settings = {}
+        for (kind, name), chosen in self.settings.items():
+            keys = set(_SHARED_SCHEDULE_KEYS if name == "schedule" else chosen)
+            keys -= set(given[name] if isinstance(given.get(name), dict) else ())
+            settings[kind, name] = {key: chosen[key] for key in keys}
+        return Choices(settings, self.model_follows_data)
+
+    def __or__(self, later: Choices) -> Choices:
+        places = self.settings | later.settings
+        settings = {place: self.made(*place) | later.made(*place) for place in places}
+        return Choices(settings, self.model_follows_data and later.model_follows_data)
+
+    def made(self, kind: str, section: str) -> Config:
+        return self.settings.get((kind, section), {})
 
 
 @dataclass(frozen=True)
@@ -100,56 +110,26 @@ def resolve(
     variant: Variant, read: Reader, device_type: str, choices: Choices
 ) -> tuple[Experiment, Data | Capture]:
     with naming(variant):
-        given = variant.config().get("data", {})
-        given = {"path": given} if isinstance(given, str) else given
-        source = Section(given, "data")
-        name = given["path"] if "path" in source else str(PHOTOGRAPH)
-        if not isinstance(name, str) or not name:
-            raise source.error("path", "be a file name")
-        path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path raises on ~unknown)
-        kind = source.choice("kind", None, KINDS) if "kind" in source else None
-        data: Data | Capture
-        if kind == "capture" or (kind is None and is_capture(path)):
-            max_side = choices.max_view_side or MAX_VIEW_SIDE[device_type]
-            data, reading = _read_capture(path, source, read, max_side)
-        else:
-            data, reading = _read_values(path, kind, source, read)
-        source.warn_about_unknown_keys()
-
-        follows_data = choices.model_follows_data
-        if isinstance(data, Capture):
-            config, names = (
-                variant.config(capture_defaults.default_sections(data)),
-                list(capture_defaults.SECTIONS),
-            )
-            config = {
-                key: config[key] for key in config if key not in capture_defaults.IGNORED_SECTIONS
-            }
-        else:
-            defaults = (default_sections if follows_data else bundled_sections)(data)
-            config, names = variant.config(defaults), list(MODEL_SECTIONS)
+        data, path, reading = _read(variant.config().get("data", {}), read, device_type, choices)
+        kind, follows_data = KINDS[data.kind], choices.model_follows_data
+        config = variant.config(kind.default_sections(data, follows_data))
+        config = {key: config[key] for key in config if key not in kind.ignored_sections}
         top = Section({key: config[key] for key in config if key != "data"}, "config")
         top.child("data")  # read above, but a misspelling of it should be told its name
-        sections: Config = {name: config[name] if name in top else {} for name in names}
+        sections: Config = {name: config[name] if name in top else {} for name in kind.sections}
         schedule = config["schedule"] if "schedule" in top else {}
         seed = top.integer("seed", 1337, 0, 2**32 - 1)
         # A misspelt section would otherwise give way to the defaults unnoticed.
         top.warn_about_unknown_keys()
-        if isinstance(data, Capture):
-            capture_defaults.complete(sections, data)
-            capture_defaults.parse_sections(sections)
-        else:
-            if follows_data:
-                set_finest_levels(sections["encoding"], data)
-            parse_sections(sections, data.n_inputs, data.n_outputs)
+        kind.complete(sections, data, follows_data)
         experiment = Experiment(
             path=path,
             kind=data.kind,
             reading=reading,
-            inputs=data.files if isinstance(data, Capture) else [path],
+            inputs=kind.files(data, path),
             sections=sections,
             schedule=_parse_schedule(
-                schedule, data, device_type, choices.schedules.get(data.kind, {})
+                schedule, kind, device_type, choices.made(data.kind, "schedule")
             ),
             seed=seed,
             model_follows_data=follows_data,
@@ -157,35 +137,21 @@ def resolve(
         return experiment, data
 
 
-def _read_values(
-    path: Path, kind: str | None, source: Section, read: Reader
-) -> tuple[Data, Config]:
-    data = read(path, kind)
-    assert not isinstance(data, Capture)
-    values = source.choice("values", default_value_scale(data), VALUE_SCALES)
-    held_out = shortest_decimal(source.real("held_out", 0.1, minimum=0, below=1))
-    if not isinstance(data, Raster):
-        return data, {"values": values, "held_out": held_out}
-    if "held_out" in source and held_out:
-        raise source.error("held_out", f"be left out, because {path} is not scattered samples")
-    return data, {"values": values}
-
-
-def _read_capture(
-    path: Path, source: Section, read: Reader, max_side: int
-) -> tuple[Capture, Config]:
-    options = {
-        "max_side": source.integer("max_side", max_side, 1, MAX_SIDE),
-        "held_out": shortest_decimal(source.real("held_out", HELD_OUT, minimum=0, below=1)),
-        "scored_views": source.integer("scored_views", SCORED_VIEWS, 1),
-    }
-    capture = read(path, "capture", **options)
-    assert isinstance(capture, Capture)
-    if capture.held_out is None:
-        if "held_out" in source:
-            raise source.error("held_out", f"be left out, because {path} names its test views")
-        del options["held_out"]
-    return capture, options
+def _read(
+    given: Any, read: Reader, device_type: str, choices: Choices
+) -> tuple[Data | Capture, Path, Config]:
+    given = {"path": given} if isinstance(given, str) else given
+    keys = Section(given, "data")
+    name = given["path"] if "path" in keys else str(PHOTOGRAPH)
+    if not isinstance(name, str) or not name:
+        raise keys.error("path", "be a file name")
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path raises on ~unknown)
+    named = keys.choice("kind", None, KINDS) if "kind" in keys else None
+    kind = kind_to_read(path, named)
+    chosen = KINDS[kind].chosen_keys(device_type) | choices.made(kind, "data")
+    data, reading = KINDS[kind].read(Source(path, named, keys, chosen), read)
+    keys.warn_about_unknown_keys()
+    return data, path, reading
 
 
 @contextmanager
@@ -198,15 +164,6 @@ def naming(variant: Variant) -> Iterator[None]:
         raise ConfigError(": ".join([*place, str(error)])) from error
 
 
-def parse_sections(sections: Config, n_inputs: int, n_outputs: int) -> ModelSpec:
-    """Checks a whole configuration without allocating its parameters."""
-    encoding, network, loss, optimizer = (sections.get(name, {}) for name in MODEL_SECTIONS)
-    spec = parse_network_model(n_inputs, n_outputs, encoding, network)
-    parse_loss(loss).check_width(n_outputs)
-    parse_optimizer(optimizer)
-    return spec
-
-
 def checksum(data: Data | Capture) -> int:
     if isinstance(data, Capture):
         return data.checksum
@@ -217,13 +174,8 @@ def checksum(data: Data | Capture) -> int:
     return total
 
 
-def _parse_schedule(
-    config: Any, data: Data | Capture, device_type: str, earlier: Config
-) -> Schedule:
-    section = Section(config, "schedule")
-    is_slow = device_type == "cpu" and isinstance(data, Raster)
-    usual_steps = RASTER_STEPS_ON_A_CPU if is_slow else DEFAULT_STEPS
-    usual_steps = CAPTURE_STEPS[device_type] if isinstance(data, Capture) else usual_steps
+def _parse_schedule(config: Any, kind: Kind[Any], device_type: str, earlier: Config) -> Schedule:
+    section, usual_steps = Section(config, "schedule"), kind.steps[device_type]
     steps = section.integer("steps", earlier.get("steps", usual_steps), 1, MAX_STEPS)
     batch = section.integer("batch", earlier.get("batch", DEFAULT_BATCH[device_type]), 1, MAX_BATCH)
     interval = min(math.ceil(steps / _DEFAULT_REPORTS[device_type]), _MAX_STEPS_BETWEEN_REPORTS)

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from fusefield.errors import ConfigError
 from fusefield.specs.network import MAX_WIDTH
-from fusefield.tasks import describing, experiment
+from fusefield.tasks import describing, experiment, kinds
 from fusefield.tasks.capture_rendering import ORBIT_VIEWS
-from fusefield.tasks.data import KINDS
 from fusefield.tasks.rendering import MAX_SIDE, Crop
 from fusefield.tasks.variants import Assignment, bundled_experiments, parse_assignment
 
@@ -56,7 +55,9 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="JSON with encoding, network, loss and optimizer (default: one that suits the data)",
     )
-    parser.add_argument("--kind", choices=KINDS, help="how to read FILE (default: by its contents)")
+    parser.add_argument(
+        "--kind", choices=kinds.KINDS, help="how to read FILE (default: by its contents)"
+    )
     parser.add_argument(
         "--held-out",
         type=float,
@@ -83,9 +84,9 @@ def _training(parser: argparse.ArgumentParser, default_folder: str) -> None:
         "--steps",
         type=_count_up_to(experiment.MAX_STEPS),
         metavar="N",
-        help=f"training steps (default: {experiment.DEFAULT_STEPS}, or"
-        f" {experiment.RASTER_STEPS_ON_A_CPU} for an image or a volume on the CPU; for a capture"
-        f" {experiment.CAPTURE_STEPS['cuda']}, or {experiment.CAPTURE_STEPS['cpu']} on the CPU)",
+        help=f"training steps (default: {kinds.DEFAULT_STEPS}, or"
+        f" {kinds.RASTER_STEPS_ON_A_CPU} for an image or a volume on the CPU; for a capture"
+        f" {kinds.CAPTURE_STEPS['cuda']}, or {kinds.CAPTURE_STEPS['cpu']} on the CPU)",
     )
     parser.add_argument(
         "--batch",

@@ -11,7 +11,8 @@ from typing import Any
 
 from fusefield.tasks import output_folder as files
 from fusefield.tasks.errors import TaskError
-from fusefield.tasks.experiment import Choices, Experiment, Reader, checksum, resolve
+from fusefield.tasks.experiment import Choices, Experiment, checksum, resolve
+from fusefield.tasks.kinds import Reader
 from fusefield.tasks.saved_runs import SavedRun
 from fusefield.tasks.team import Team
 from fusefield.tasks.variants import Variant, lineage
@@ -74,11 +75,7 @@ def make_plan(
 ) -> Plan:
     """A saved run's own choices come before `choices`."""
     if saved:
-        schedules = {saved.domain.kind: saved.experiment["schedule"]}
-        choices = Choices(
-            schedules, saved.model_follows_data, saved.experiment["data"].get("max_side")
-        )
-        read = saved.reader(read)
+        choices, read = saved.choices, saved.reader(read)
     experiment, data = resolve(variant, read, team.device.type, choices)
 
     def check() -> None:

@@ -26,14 +26,8 @@ from fusefield.tasks.captures.reading import Capture
 from fusefield.tasks.data import Data, Raster
 from fusefield.tasks.devices import cpu_threads_for
 from fusefield.tasks.domain import Domain
-from fusefield.tasks.experiment import (
-    MODEL_SECTIONS,
-    Choices,
-    Reader,
-    checksum,
-    naming,
-    resolve,
-)
+from fusefield.tasks.experiment import Choices, checksum, naming, resolve
+from fusefield.tasks.kinds import MODEL_SECTIONS, Reader
 from fusefield.tasks.messages import tell
 from fusefield.tasks.plans import Metrics, Plan
 from fusefield.tasks.saved_runs import SavedRun, load_trainer, restore_trainer
@@ -70,8 +64,7 @@ def execute(
             tell(f"the run in {plan.folder} is already finished")
         return Result(metrics)
     planned = plan.experiment
-    schedules = {planned.kind: asdict(planned.schedule)}
-    choices = Choices(schedules, planned.model_follows_data, planned.reading.get("max_side"))
+    choices = Choices.of(planned.to_json(), planned.model_follows_data)
     read = plan.saved.reader(read) if plan.saved else read
     experiment, data = resolve(plan.variant, read, team.device.type, choices)
     if team.leads:

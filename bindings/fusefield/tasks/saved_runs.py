@@ -18,7 +18,8 @@ from fusefield.tasks.captures.reading import Capture
 from fusefield.tasks.data import Data, Marks, Raster
 from fusefield.tasks.domain import Domain
 from fusefield.tasks.errors import TaskError
-from fusefield.tasks.experiment import Experiment, Reader, checksum
+from fusefield.tasks.experiment import Choices, Experiment, checksum
+from fusefield.tasks.kinds import Reader
 from fusefield.tasks.readers.arrays import AmbiguousShapeError
 from fusefield.tasks.training import Progress
 from fusefield.tasks.variants import Config
@@ -37,6 +38,10 @@ class SavedRun:
     checksum: int
     progress: Progress
     model_follows_data: bool = False
+
+    @property
+    def choices(self) -> Choices:
+        return Choices.of(self.experiment, self.model_follows_data)
 
     def to_metadata(self) -> dict[str, Any]:
         stored = {

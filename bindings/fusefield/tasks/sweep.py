@@ -8,7 +8,8 @@ from pathlib import Path
 from fusefield.tasks import output_folder as files
 from fusefield.tasks import run
 from fusefield.tasks.errors import TaskError
-from fusefield.tasks.experiment import Choices, Reader
+from fusefield.tasks.experiment import Choices
+from fusefield.tasks.kinds import Reader
 from fusefield.tasks.messages import tell
 from fusefield.tasks.outdated_runs import mark_outdated, outdated_in
 from fusefield.tasks.plans import Metrics, Plan, check_folders, make_plan, saved_run_in
@@ -16,7 +17,7 @@ from fusefield.tasks.saved_runs import SavedRun
 from fusefield.tasks.stopping import catching_signals
 from fusefield.tasks.sweep_table import write_table
 from fusefield.tasks.team import Team
-from fusefield.tasks.variants import Config, Variant
+from fusefield.tasks.variants import Variant
 
 _NOT_RUN: Metrics = {"status": "not run"}
 
@@ -82,16 +83,10 @@ def _plan(
 
 def _shared_choices(begun: Sequence[tuple[Variant, SavedRun]]) -> Choices:
     """Later runs must be comparable with those, though the device or the release may differ."""
-    schedules: dict[str, Config] = {}
-    max_view_side = None
+    choices = Choices()
     for variant, saved in begun:
-        source = variant.config().get("data")
-        if not (isinstance(source, dict) and "max_side" in source):
-            max_view_side = saved.experiment["data"].get("max_side", max_view_side)
-        given, chosen = variant.config().get("schedule"), saved.experiment["schedule"]
-        for key in {"steps", "batch"}.difference(given if isinstance(given, dict) else ()):
-            schedules.setdefault(saved.domain.kind, {})[key] = chosen[key]
-    return Choices(schedules, all(saved.model_follows_data for _, saved in begun), max_view_side)
+        choices |= saved.choices.shared(variant.config())
+    return choices
 
 
 @dataclass
