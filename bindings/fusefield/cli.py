@@ -3,7 +3,7 @@
 import signal
 import warnings
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from fusefield.tasks.console import outliving_the_console
 from fusefield.tasks.devices import choose_device
 from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.experiment import PHOTOGRAPH, caching_reader
+from fusefield.tasks.exporting.command import export
 from fusefield.tasks.kinds import MODEL_SECTIONS, kind_to_read
 from fusefield.tasks.messages import print_result, tell
 from fusefield.tasks.options import build_parser
@@ -34,13 +35,20 @@ EXIT_SIGNALLED = 128  # plus the signal's number, as shells report it
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A failure with a known cause is one line."""
     arguments = build_parser().parse_args(argv)
-    writes_files = arguments.command in ("fit", "run", "render")
+    writes_files = arguments.command in ("fit", "run", "render", "export")
     with outliving_the_console() if writes_files else nullcontext():
         return _exit_status_of(arguments)
 
 
 def _exit_status_of(arguments: Namespace) -> int:
-    commands = {"fit": _fit, "run": _run, "render": _render, "info": _info, "doctor": _doctor}
+    commands: dict[str, Callable[[Namespace], int]] = {
+        "fit": _fit,
+        "run": _run,
+        "render": _render,
+        "export": _export,
+        "info": _info,
+        "doctor": _doctor,
+    }
     told = set[str]()
 
     def warn_once(message: object, *_: object, **__: object) -> None:
@@ -75,7 +83,8 @@ def _fit(arguments: Namespace) -> int:
             if base.pop(key, None) is not None:
                 tell(f"warning: config.{key} has no effect here; it is for fusefield run")
     path = arguments.data and str(arguments.data)
-    data = {"path": path, "kind": arguments.kind, "held_out": arguments.held_out}
+    keys = ("kind", "held_out", "inputs", "targets", "shape", "dtype")
+    data = {"path": path, **{key: getattr(arguments, key) for key in keys}}
     given = [(f"data.{key}", value) for key, value in data.items() if value is not None]
     variant = Variant(base, given + _overrides(arguments), arguments.config)
     with joining(arguments.device) as team:
@@ -151,6 +160,14 @@ def _render(arguments: Namespace) -> int:
         print(f"Wrote {out}: {field.evaluate(out, arguments.points)}")
     else:
         print(f"Wrote {out}: {field.render(out, arguments.size, arguments.crop)}")
+    return 0
+
+
+def _export(arguments: Namespace) -> int:
+    checkpoint, out, data = checkpoint_at(arguments.run), arguments.out, arguments.data
+    rendering.check_free(out, arguments.overwrite, [checkpoint])
+    device = choose_device(arguments.device)
+    print_result(export(checkpoint, out, arguments.dtype, data, caching_reader(), device))
     return 0
 
 

@@ -60,6 +60,9 @@ def test_commands_run(page):
     values = np.random.default_rng(0).random((6, 8, 10), np.float32)
     tifffile.imwrite("scan.tif", values)
     np.savez("table.npz", inputs=values.reshape(-1, 2), targets=values.ravel()[::2])
+    table = {"delimiter": ",", "header": "east,north,depth", "comments": ""}
+    np.savetxt("survey.csv", values.reshape(-1, 3), **table)
+    Path("bonsai.raw").write_bytes(bytes(range(256)) * 8)
     for block in blocks(page, "jsonc"):
         if name := re.match(r"// (\S+\.json)\n", block):
             Path(name[1]).write_text(block)
@@ -68,7 +71,8 @@ def test_commands_run(page):
 
 
 def test_every_option_key_and_result_is_documented():
-    text = "".join((ROOT / "docs" / name).read_text() for name in ("fit.md", "experiments.md"))
+    pages = ("fit.md", "formats.md", "export.md", "experiments.md")
+    text = "".join((ROOT / "docs" / name).read_text() for name in pages)
     (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
     names = {
         name

@@ -1,7 +1,9 @@
+import gzip
 import io
 import re
 import struct
 import sys
+import zipfile
 from pathlib import Path
 
 import imagecodecs
@@ -13,7 +15,7 @@ from PIL import ExifTags, Image, ImageOps
 from codec_releases import writes_12_bits
 from fusefield.resources import DATA_DIR
 from fusefield.tasks.errors import TaskError
-from fusefield.tasks.readers import pictures, read_data
+from fusefield.tasks.readers import read_data
 from fusefield.tasks.writers import write_raster
 from handmade_files import png
 
@@ -26,7 +28,6 @@ INDICES = np.array([[0, 1, 2], [2, 2, 1]], np.uint8)
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(pictures, "_PIXELS_PER_STRIP", 16)
 
 
 def read(name, kind=None):
@@ -228,7 +229,13 @@ def test_a_microscopes_channels_and_time_series():
     tifffile.imwrite("a.tif", stack, imagej=True, metadata={"axes": "ZCYX"})
     assert_same(read("a.tif"), stack.transpose(0, 2, 3, 1))
     tifffile.imwrite("a.tif", stack, imagej=True, metadata={"axes": "TZYX"})
-    with pytest.raises(TaskError, match="axes TZYX"):
+    assert_same(read("a.tif"), stack[..., None])
+    tifffile.imwrite(
+        "a.tif", noise(2, 3, 4, 5, 7), photometric="minisblack", metadata={"axes": "ZTCYX"}
+    )
+    assert_same(read("a.tif"), noise(2, 3, 4, 5, 7).transpose(1, 0, 3, 4, 2))
+    tifffile.imwrite("a.tif", noise(2, 2, 2, 5, 7), metadata={"axes": "RTZYX"})
+    with pytest.raises(TaskError, match="axes RTZYX"):
         read("a.tif")
 
 
@@ -297,11 +304,17 @@ def test_radiance_hdr():
         ((1, 20, 30), None, (1, 20, 30, 1)),
         ((3, 20, 30), "volume", (3, 20, 30, 1)),
         ((3, 5, 7, 6), "volume", (3, 5, 7, 6)),
+        ((3, 5, 7, 6), "series", (3, 5, 7, 6, 1)),
+        ((3, 5, 7, 70), None, (3, 5, 7, 70, 1)),
+        ((3, 5, 7, 6, 2), None, (3, 5, 7, 6, 2)),
+        ((5, 7, 3), "video", (5, 7, 3, 1)),
     ],
 )
 def test_an_arrays_shape_chooses_its_kind(shape, kind, expected):
     np.save("a.npy", np.asfortranarray(noise(*shape).astype(">f4")))
     np.testing.assert_array_equal(read("a.npy", kind), noise(*shape).reshape(expected))
+    np.savez_compressed("a.npz", anything=noise(*shape))
+    np.testing.assert_array_equal(read("a.npz", kind), noise(*shape).reshape(expected))
 
 
 @pytest.mark.parametrize(
@@ -314,6 +327,7 @@ def test_an_arrays_shape_chooses_its_kind(shape, kind, expected):
         ((3, 20, 30), "--kind image for 3 channels that come first"),
         ((64, 64, 8), "--kind image for 8 channels"),
         ((3, 16, 16, 16), "--kind volume if it has 16 channels"),
+        ((20, 32, 32, 32), "--kind series for 20 volumes"),
     ],
 )
 def test_an_ambiguous_shape_asks_for_the_kind(shape, choice):
@@ -359,7 +373,7 @@ def test_samples_may_be_single_columns():
         (np.zeros((2, 2), complex), "complex128, but must be real numbers"),
         (np.zeros((0, 4)), "nothing in its array"),
         (np.zeros(4), "shape (4,), but must be"),
-        (np.zeros((1, 2, 2, 70)), "last axis counts channels"),
+        (np.zeros((1, 1, 2, 2, 70)), "last axis counts channels"),
         ({"x": [1], "y": [2]}, "the arrays inputs and targets, but holds x, y"),
         ({"inputs": [{}], "targets": [2]}, "pickled Python objects"),
         ({"inputs": [1, np.nan], "targets": [2, 3]}, "1 NaN among its 2 inputs"),
@@ -387,12 +401,47 @@ def test_exif_orientation_is_applied_once(name, orientation):
     assert_same(save_and_read(image, name, exif=exif), expected)
 
 
-@pytest.mark.parametrize("name", ["frames.gif", "frames.png"])
-def test_further_frames_are_left_out_with_a_warning(name):
-    first, second = (Image.new("RGB", (4, 4), colour) for colour in ("red", "blue"))
-    with pytest.warns(UserWarning, match="has 2 frames"):
-        levels = save_and_read(first, name, save_all=True, append_images=[second])
-    assert_same(levels, np.asarray(first))
+@pytest.mark.parametrize(
+    ("image_format", "mode"),
+    [("SPIDER", "F"), ("DDS", "RGB"), ("ICO", "RGB"), ("TGA", "LA"), ("PCX", "L")],
+)
+def test_rarer_formats_keep_their_pixels(image_format, mode):
+    image = Image.fromarray(noise(16, 16, 4)).convert(mode)
+    image.save("picture", image_format)
+    assert_same(read("picture"), np.asarray(image))
+
+
+def test_a_table_by_name_is_still_a_picture_by_its_contents():
+    Image.fromarray(noise(5, 7)).save("a.csv", "PNG")
+    assert_same(read("a.csv"), noise(5, 7))
+
+
+def zipped(*names):
+    contents = io.BytesIO()
+    with zipfile.ZipFile(contents, "w") as archive:
+        for name in names:
+            archive.writestr(name, "words")
+    return contents.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"%PDF-1.4\n", "the format PDF, which Fusefield does not read"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(99), "the format HDF5"),
+        (gzip.compress(b"1,2"), "an archive .*unpack it"),
+        (zipped("a.png"), "an archive .*unpack it"),
+        (zipped("[Content_Types].xml", "xl/workbook.xml"), "a spreadsheet .*as CSV"),
+        (imagecodecs.jpeg8_encode(noise(8, 8, dtype=np.uint16) >> 4, bitspersample=12), "variant"),
+        (b"some words", "not one that Fusefield knows"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_an_intact_file_of_another_format_is_not_called_damaged(contents, message):
+    Path("a").write_bytes(contents)
+    with pytest.raises(TaskError, match=message) as error:
+        read("a")
+    assert "damaged" not in str(error.value)
 
 
 @pytest.mark.parametrize("image_format", ["PNG", "JPEG", "TIFF", "WEBP"])

@@ -61,6 +61,7 @@ def test_a_sweep_ends_in_a_table_a_plot_and_whole_runs(capsys):
     assert set(snapshot("runs/e/seed=7")) == {
         *("resolved.json", "versions.json", "metrics.jsonl", "metrics.json"),
         *("checkpoint.safetensors", "reconstruction.png", "loss.png", "comparison.png"),
+        "exports.json",
     }
     assert Image.open("runs/e/sweep.png").width > 1000
     assert read_json("runs/e/seed=7/resolved.json")["seed"] == 7

@@ -36,10 +36,10 @@ def test_a_crop_is_that_part_of_the_whole_at_any_size():
 
 def test_a_render_asks_for_one_tile_at_a_time(monkeypatch):
     fit()
-    at_once, sizes, predict = render("--size", "50x40"), [], fusefield.Trainer.predict
+    at_once, sizes, predict = render("--size", "50x40"), [], lattice.predictor_of
     monkeypatch.setitem(lattice.POINTS_PER_TILE, "cpu", 170)
     monkeypatch.setattr(
-        fusefield.Trainer, "predict", lambda self, x: sizes.append(len(x)) or predict(self, x)
+        lattice, "predictor_of", lambda model: lambda x: sizes.append(len(x)) or predict(model)(x)
     )
     np.testing.assert_allclose(render("--size", "50x40", out="a.png"), at_once, atol=1)
     assert sizes == [150] * 13 + [50]

@@ -134,7 +134,7 @@ def with_text(text):
 @pytest.mark.parametrize(
     ("entries", "arrays", "message"),
     [
-        ({"fusefield_format": "3"}, {}, "newer format 3.*upgrade"),
+        ({"fusefield_format": "4"}, {}, "newer format 4.*upgrade"),
         ({"fusefield_format": "0"}, {}, "its format is '0'"),
         ({"description": ENTRIES["description"].replace("0.8", "0.7")}, {}, "description fails"),
         ({}, {"params": ARRAYS["params"][::-1].copy()}, "tensor params fails its checksum"),

@@ -8,14 +8,14 @@ from tqdm import tqdm
 
 from fusefield.radiance import Cameras
 from fusefield.radiance.views import to_linear
-from fusefield.tasks.capture_target import new_trainer
 from fusefield.tasks.captures.orbit import Orbit
 from fusefield.tasks.captures.transforms import MAX_SIDE, read_transforms
 from fusefield.tasks.errors import TaskError, counted
+from fusefield.tasks.exporting.files import load_model
+from fusefield.tasks.lattice import predictor_of
 from fusefield.tasks.output_folder import explaining_errors
 from fusefield.tasks.rendering import check_free
-from fusefield.tasks.saved_runs import SavedRun, restore_trainer
-from fusefield.tasks.team import Team
+from fusefield.tasks.saved_runs import SavedRun
 from fusefield.tasks.writers import SUFFIXES, write_raster
 
 ORBIT_VIEWS = 24
@@ -66,13 +66,12 @@ def render_views(
     for paths in files:
         for path in paths:
             check_free(path, overwrite, [checkpoint])
-    trainer = new_trainer(saved.experiment, saved.experiment["seed"], Team(device))
-    restore_trainer(trainer, checkpoint)
+    render = predictor_of(load_model(checkpoint, device))
     with explaining_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
     cameras = cameras.to(device)
     for view, paths in enumerate(tqdm(files, "Rendering", unit="view")):
-        colour, opacity, depth = trainer.predict(*cameras.rays_of_view(view))
+        colour, opacity, depth = render(*cameras.rays_of_view(view))
         if not torch.cat([colour, opacity, depth], dim=-1).isfinite().all():
             raise TaskError(f"the field in {checkpoint} gives values that are not finite")
         colour = to_linear(colour) if is_linear else _as_levels(colour)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,10 @@ from matplotlib import colormaps
 from matplotlib.colors import AsinhNorm, Normalize
 from matplotlib.patches import Rectangle
 
-from fusefield.tasks.data import Array
+from fusefield.tasks.data import Array, Raster
 from fusefield.tasks.domain import Scale
+from fusefield.tasks.geometry import Geometry
+from fusefield.tasks.inert_text import visible
 from fusefield.tasks.lattice import POINTS_PER_TILE, Predictor
 from fusefield.tasks.plots import COLOURS, drawing
 from fusefield.tasks.targets import RasterTarget, SampleTarget, Target
@@ -23,10 +25,18 @@ _MAX_SAMPLES = 6000
 _MAX_SAMPLES_IN_A_SLAB = 2500
 _PANEL_INCHES = 3.4
 _MAX_ASPECT = 4
+_MAX_LABEL = 40
 _HOLE_COLOUR = (0.65, 0.8, 0.9, 1.0)
 
-View = tuple[str, Sequence[range]]
-"""A name, and the pixels along x, y and z that one row of the figure shows."""
+
+class View(NamedTuple):
+    """What one row of the figure shows."""
+
+    name: str
+    ranges: Sequence[range]
+    """The pixels along each axis."""
+    across: int = 0
+    down: int = 1
 
 
 def compare(target: Target, predict: Predictor, psnr: float, path: Path) -> None:
@@ -39,9 +49,9 @@ def compare(target: Target, predict: Predictor, psnr: float, path: Path) -> None
 
 
 def _compare_rasters(target: RasterTarget, predict: Predictor, title: str, path: Path) -> None:
-    views, scale = _views(target.raster.size), target.domain.values
-    planes = [_plane(target, predict, ranges) for _, ranges in views]
-    is_colour = target.raster.kind == "image" and target.raster.n_outputs in (3, 4)
+    views, scale = _views(target.raster), target.domain.values
+    planes = [_plane(target, predict, view) for view in views]
+    is_colour = target.raster.shows_light and target.raster.n_outputs in (3, 4)
     errors = [_error(fit, reference) for reference, fit in planes]
     error_norm = _error_norm(np.concatenate([each.ravel() for each in errors]))
     value_norm = _value_norm(scale, np.concatenate([each[..., 0].ravel() for each, _ in planes]))
@@ -53,10 +63,9 @@ def _compare_rasters(target: RasterTarget, predict: Predictor, title: str, path:
     greys, heats = (colormaps[name].with_extremes(bad=_HOLE_COLOUR) for name in ("gray", "magma"))
 
     with drawing(path, 1, 1, layout=None) as figure:
-        rows, (value_bar, error_bar) = _lay_out(
-            figure, [each.shape for each in errors], views[0][0]
-        )
-        for row, (name, _), plane, error in zip(rows, views, planes, errors, strict=True):
+        shapes = [_shown_shape(target.raster, view) for view in views]
+        rows, (value_bar, error_bar) = _lay_out(figure, shapes, views[0].name)
+        for row, (name, *_), plane, error in zip(rows, views, planes, errors, strict=True):
             for axes, unit in zip(row, plane, strict=False):
                 if is_colour:
                     unit[..., :3] /= white
@@ -71,7 +80,7 @@ def _compare_rasters(target: RasterTarget, predict: Predictor, title: str, path:
                 axes.set(xticks=[], yticks=[], aspect="auto")
                 axes.spines[:].set_visible(False)
         if target.raster.kind == "image" and len(views) > 1:
-            rows[0][0].add_patch(_outline(views[1][1], within=views[0][1]))
+            rows[0][0].add_patch(_outline(views[1].ranges, within=views[0].ranges))
         for axes, text in zip(rows[0], ("Reference", title, "Error"), strict=True):
             axes.set_title(text)
         _error_bar(figure, heat, scale, cax=figure.add_axes(error_bar))
@@ -81,7 +90,7 @@ def _compare_rasters(target: RasterTarget, predict: Predictor, title: str, path:
 
 
 def _lay_out(
-    figure: Any, shapes: Sequence[tuple[int, ...]], label: str
+    figure: Any, shapes: Sequence[tuple[float, float]], label: str
 ) -> tuple[list[list[Any]], list[Any]]:
     """Sizes `figure` for three panels of each shape, and returns them and two colour bars' boxes.
 
@@ -106,31 +115,50 @@ def _lay_out(
     return rows, [box(x + 0.2, y - 0.12, across - 0.4, 0.12) for x, across in spans]
 
 
-def _views(size: tuple[int, ...]) -> list[View]:
-    stride = math.ceil(max(size) / _MAX_PIXELS_ACROSS)
+def _views(raster: Raster) -> list[View]:
+    size, geometry = raster.size, raster.geometry or Geometry("XYZT"[: raster.n_inputs])
+    stride = math.ceil(max(size[: len(geometry.axes.removesuffix("T"))]) / _MAX_PIXELS_ACROSS)
     whole = [range(min(stride, length) // 2, length, stride) for length in size]
-    if len(size) == 3:
-        views: list[View] = []
-        for axis in (2, 1, 0):
-            middle, ranges = size[axis] // 2, list(whole)
-            ranges[axis] = range(middle, middle + 1)
-            views.append((f"{'xyz'[axis]} = {middle}", ranges))
-        return views
+
+    def cut(across: int, down: int, places: dict[int, int]) -> View:
+        ranges = [
+            range(places[i], places[i] + 1) if i in places else whole[i] for i in range(len(size))
+        ]
+        # Doctors see the top of the head, or else the face, at the top.
+        direction = geometry.matrix[:3, down]
+        if geometry.space and np.abs(direction).argmax() > 0 and direction.max() > -direction.min():
+            ranges[down] = ranges[down][::-1]
+        name = ", ".join(f"{geometry.axes[i].lower()} = {at}" for i, at in sorted(places.items()))
+        return View(name, ranges, across, down)
+
+    middles = {axis: length // 2 for axis, length in enumerate(size)}
+    if geometry.axes == "XYT" or (geometry.axes == "XYZT" and size[2] == 1):
+        moments = sorted({0, size[-1] // 2, size[-1] - 1})
+        return [cut(0, 1, {2: 0} | {len(size) - 1: moment}) for moment in moments]
+    if len(size) > 2:
+        planes = ((0, 1), (0, 2), (1, 2))
+        return [
+            cut(*axes, {i: at for i, at in middles.items() if i not in axes}) for axes in planes
+        ]
     if stride == 1:
-        return [("", whole)]
+        return [View("", whole)]
     # Of the same shape as the whole, so that both rows have the same height.
     lengths = [max(1, length * _DETAIL_PIXELS // max(size)) for length in size]
     detail = [range((n - m) // 2, (n + m) // 2) for n, m in zip(size, lengths, strict=True)]
-    return [("Whole", whole), (f"Centre, {lengths[0]} by {lengths[1]} pixels", detail)]
+    return [View("Whole", whole), View(f"Centre, {lengths[0]} by {lengths[1]} pixels", detail)]
 
 
-def _plane(
-    target: RasterTarget, predict: Predictor, ranges: Sequence[range]
-) -> tuple[Array, Array]:
+def _shown_shape(raster: Raster, view: View) -> tuple[float, float]:
+    """Its height and width, which go by the spacing."""
+    spacing = raster.geometry.spacing if raster.geometry else [1, 1, 1]
+    height, width = (len(view.ranges[i]) * (spacing[i] or 1) for i in (view.down, view.across))
+    return height, width
+
+
+def _plane(target: RasterTarget, predict: Predictor, view: View) -> tuple[Array, Array]:
     """Unit values of the data and of the field, as (rows, columns, channels). Holes are NaN."""
-    cells = np.ravel_multi_index(np.ix_(*ranges[::-1]), target.raster.size[::-1])
-    if cells.ndim == 3:
-        cells = cells.squeeze(cells.shape.index(1))
+    cells = np.ravel_multi_index(np.ix_(*view.ranges[::-1]), target.raster.size[::-1])
+    cells = cells.reshape(len(view.ranges[view.down]), len(view.ranges[view.across]))
     references, fits = [], []
     for tile in torch.from_numpy(cells.ravel()).split(POINTS_PER_TILE[target.device.type]):
         points, reference = target.at(tile.to(target.device))
@@ -150,7 +178,10 @@ def _compare_samples(target: SampleTarget, predict: Predictor, title: str, path:
     """Shows one target over the first two inputs, at the held-out samples if any."""
     points, values = target.held_out or target.training
     column = int(values.isnan().all(dim=0).int().argmin())  # the first that has values
-    label, has_value = f"Target {column}", ~values[:, column].isnan()
+    names = [_as_label(name) for name in target.samples.names]
+    label = names[points.shape[1] + column] if names else f"Target {column}"
+    names = names or [f"Input {i}" for i in range(3)]
+    has_value = ~values[:, column].isnan()
     points, values = points[has_value], values[has_value]
     which = "held-out samples" if target.held_out else "training samples"
     n_inputs, scale = points.shape[1], target.domain.values
@@ -158,7 +189,7 @@ def _compare_samples(target: SampleTarget, predict: Predictor, title: str, path:
         distances = (points[:, 2] - points[:, 2].median()).abs()
         n_shown = min(max(len(points) // 8, min(len(points), 400)), _MAX_SAMPLES_IN_A_SLAB)
         shown = distances.argsort()[:n_shown]
-        which += ", in a slab around the median of input 2"
+        which += f", in a slab around the median of {names[2]}"
     else:
         shown = torch.arange(min(len(points), _MAX_SAMPLES), device=points.device)
     points, unit_reference = points[shown], values[shown].cpu().numpy()
@@ -183,11 +214,11 @@ def _compare_samples(target: SampleTarget, predict: Predictor, title: str, path:
             )
             _bar(figure, shades, label, ax=panels[:2], shrink=0.9, aspect=45)
             _error_bar(figure, heat, scale, ax=panels[2], shrink=0.9, aspect=22)
-            labels = [("Input 0", "Input 1"), ("Input 0", ""), ("Input 0", "")]
+            labels = [(names[0], names[1]), (names[0], ""), (names[0], "")]
         else:
             panels = figure.subplots(1, 3)
             # No picture shows more than three inputs, so those go by the reference's value.
-            x, name = (inputs[:, 0], "Input 0") if n_inputs == 1 else (reference, "Reference")
+            x, name = (inputs[:, 0], names[0]) if n_inputs == 1 else (reference, "Reference")
             if n_inputs == 1:
                 panels[0].scatter(x, reference, color="0.3", **dots)
                 panels[1].sharey(panels[0])
@@ -203,6 +234,11 @@ def _compare_samples(target: SampleTarget, predict: Predictor, title: str, path:
         ):
             axes.set(title=text, xlabel=x_label, ylabel=y_label)
             axes.locator_params(nbins=4)
+
+
+def _as_label(name: str) -> str:
+    """matplotlib would typeset what is between two dollar signs."""
+    return visible(name)[:_MAX_LABEL].replace("$", r"\$")
 
 
 def _error(fit: Array, reference: Array) -> Array:

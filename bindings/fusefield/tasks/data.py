@@ -5,20 +5,23 @@ its mask hides. It may be in some of a pixel's channels only.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fusefield.tasks.errors import counted
+from fusefield.tasks.geometry import Geometry
 
 Array = NDArray[Any]
 Header = dict[str, Any]
 """What a format says about its values beside them, such as gamma, in JSON's types."""
 
 MAX_IMAGE_CHANNELS = 4
+MAX_AXES = 4
 _VALUES_PER_SLAB = 2**22
 _HUGE_NO_DATA = 1e30
 
@@ -52,7 +55,7 @@ class Holes:
 
 @dataclass(frozen=True)
 class Raster:
-    """An upright image (height, width, channels) or a volume (depth, height, width, channels)."""
+    """An upright image (height, width, channels), with axes of time and depth before, if any."""
 
     values: Array
     suffix: str
@@ -62,14 +65,25 @@ class Raster:
     header: Header = field(default_factory=dict)
     """For the format of `suffix`."""
     marks: Marks = Marks()
+    geometry: Geometry | None = None
+    is_video: bool = False
+    files: Sequence[Path] = ()
+    """All that was read, if that is more than one file."""
 
     @property
     def kind(self) -> str:
-        return "image" if self.values.ndim == 3 else "volume"
+        return {2: "image", 3: "video" if self.is_video else "volume", 4: "series"}[self.n_inputs]
+
+    @property
+    def shows_light(self) -> bool:
+        """Whether it is made of pictures to be looked at, and not of measurements."""
+        return self.kind in ("image", "video") and (
+            self.suffix != ".nii.gz" or "rgb" in self.header
+        )
 
     @property
     def size(self) -> tuple[int, ...]:
-        """Along x, y and z."""
+        """Along x, y, z and time."""
         return self.values.shape[-2::-1]
 
     @property
@@ -97,6 +111,11 @@ class Raster:
         part: Array = self.values[index]
         return _with_nan(part, self.missing_at(index)) if self.holes else part
 
+    @property
+    def values_with_nan(self) -> Array:
+        """In floats, whether or not there are holes."""
+        return _with_nan(self.values, self.missing_at(...))
+
     def value_slabs(self) -> Iterator[Array]:
         """Consecutive pieces (n, channels), with NaN in the holes."""
         for rows in slab_slices(self.values):
@@ -116,6 +135,8 @@ class Samples:
 
     inputs: Array
     targets: Array
+    names: Sequence[str] = ()
+    """Of a table's columns: the inputs, and then the targets."""
     kind = "samples"
 
     @property
@@ -143,9 +164,14 @@ class Samples:
             yield _with_nan(slab, np.isnan(slab)) if self.holes else slab
 
     def __str__(self) -> str:
+        inputs, targets = (
+            f" ({', '.join(names)})" if names else ""
+            for names in (self.names[: self.n_inputs], self.names[self.n_inputs :])
+        )
         return (
-            f"{counted(len(self.inputs), 'sample')} with {counted(self.n_inputs, 'input')}"
-            f" and {counted(self.n_outputs, 'target')}" + _describe(self.holes, self.targets)
+            f"{counted(len(self.inputs), 'sample')} with {counted(self.n_inputs, 'input')}{inputs}"
+            f" and {counted(self.n_outputs, 'target')}{targets}"
+            + _describe(self.holes, self.targets)
         )
 
 

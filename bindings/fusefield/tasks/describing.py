@@ -12,6 +12,7 @@ from fusefield.tasks.defaults import bundled_sections, unscaled_grids
 from fusefield.tasks.domain import Domain
 from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.experiment import Choices, caching_reader, naming, resolve
+from fusefield.tasks.exporting.files import export_dtype
 from fusefield.tasks.kinds import parse_sections
 from fusefield.tasks.messages import format_table
 from fusefield.tasks.saved_runs import SavedRun, checkpoint_at, header_of
@@ -122,17 +123,18 @@ def _describe_radiance_field(sections: Config) -> str:
 
 
 def _describe_checkpoint(path: Path) -> str:
-    saved = SavedRun.find(path)
+    saved, dtype = SavedRun.find(path), export_dtype(path)
+    contents = f"of weights in {dtype}" if dtype else "with the optimizer's state"
     if saved and isinstance(saved.domain, Orbit):
         return (
-            f"{path}: {path.stat().st_size:,} bytes with the optimizer's state, after"
+            f"{path}: {path.stat().st_size:,} bytes {contents}, after"
             f" {counted(saved.progress.step, 'step')}\n"
             f"Fitted to {saved.experiment['data']['path']} (capture)\n"
             + _describe_radiance_field(saved.experiment)
         )
     header = header_of(path)
     lines = [
-        f"{path}: {path.stat().st_size:,} bytes with the optimizer's state,"
+        f"{path}: {path.stat().st_size:,} bytes {contents},"
         f" after {counted(header.n_steps + header.skipped_steps, 'step')}"
     ]
     if saved and isinstance(domain := saved.domain, Domain):
@@ -141,6 +143,11 @@ def _describe_checkpoint(path: Path) -> str:
         for name, scale in (("Coordinates", domain.coordinates), ("Values", domain.values)):
             ranges = (f"{a:.10g}:{b:.10g}" for a, b in zip(scale.low, scale.high, strict=True))
             lines.append(f"{name} {','.join(ranges)}")
+        if domain.names:
+            lines.append(f"Columns {', '.join(domain.names)}")
+        if (geometry := domain.geometry) and geometry.affine:
+            spacing = "x".join(f"{each:.6g}" for each in geometry.spacing[: header.spec.n_inputs])
+            lines.append(f"Spacing {spacing} {geometry.unit or ''}".rstrip())
     return "\n".join([*lines, describe_model(header.spec)])
 
 

@@ -16,10 +16,12 @@ import numpy as np
 
 from fusefield.tasks.data import Array, Data, Header, Raster, slab_slices
 from fusefield.tasks.errors import TaskError
+from fusefield.tasks.geometry import Geometry
 from fusefield.tasks.hole_map import HoleMap
 from fusefield.tasks.readers.colours import has_levels
 
 VALUE_SCALES = ("levels", "range", "log")
+_UNIT = "unit cube"
 _SAMPLES_FOR_KNEE = 2**16
 
 
@@ -54,19 +56,19 @@ class Scale:
         return scale
 
     def normalise(self, values: Array) -> Array:
-        low, span = self._warped_range()
+        low, span = self.warped_range()
         unit: Array = (self._warp(values) - low) / np.where(span, span, 1)
         return unit.astype(np.float32)
 
     def restore(self, unit: Array) -> Array:
-        low, span = self._warped_range()
+        low, span = self.warped_range()
         warped: Array = unit * span + low
         return warped if self.knee is None else np.sinh(warped) * self.knee
 
     def _warp(self, values: Array) -> Array:
         return values if self.knee is None else np.arcsinh(values / np.float64(self.knee))
 
-    def _warped_range(self) -> tuple[Array, Array]:
+    def warped_range(self) -> tuple[Array, Array]:
         low, high = self._warp(np.array([self.low, self.high], np.float64))
         return low, high - low
 
@@ -81,10 +83,13 @@ class Domain:
     dtype: str
     suffix: str
     size: tuple[int, ...] | None = None
-    """The pixels of an image or volume along x, y and z."""
+    """The pixels of a raster along x, y, z and time."""
     icc_profile: bytes | None = None
     header: Header = field(default_factory=dict)
     holes: HoleMap | None = None
+    geometry: Geometry | None = None
+    names: tuple[str, ...] = ()
+    """Of a table's columns: the inputs, and then the targets."""
 
     @staticmethod
     def of(data: Data, value_scale: str) -> Domain:
@@ -100,10 +105,27 @@ class Domain:
                 icc_profile=data.icc_profile,
                 header=data.header,
                 holes=HoleMap.of(data, data.holes) if data.holes else None,
+                geometry=data.geometry,
             )
         dtype = "float32" if data.targets.dtype.name in ("float16", "float32") else "float64"
         inputs = (data.inputs[rows][data.has_target(rows)] for rows in slab_slices(data.inputs))
-        return Domain(data.kind, Scale.spanning(inputs), values, dtype, ".npy")
+        return Domain(
+            data.kind, Scale.spanning(inputs), values, dtype, ".npy", names=tuple(data.names)
+        )
+
+    @staticmethod
+    def unit(n_inputs: int, n_outputs: int) -> Domain:
+        """Of a checkpoint that a program saved by itself."""
+        cube, values = (Scale.up_to((1,) * n) for n in (n_inputs, n_outputs))
+        return Domain(_UNIT, cube, values, "float32", ".npy")
+
+    @property
+    def is_unit(self) -> bool:
+        return self.kind == _UNIT
+
+    @property
+    def axes(self) -> str:
+        return self.geometry.axes if self.geometry else "XYZT"[: len(self.coordinates.low)]
 
     def in_floats(self) -> Domain:
         return replace(self, dtype=np.promote_types(self.dtype, np.float32).name)
@@ -137,13 +159,15 @@ class Domain:
             profile and base64.b64decode(profile),
             dict(stored.get("header", {})),
             HoleMap.from_json(stored["holes"]) if stored.get("holes") else None,
+            Geometry(**stored["geometry"]) if stored.get("geometry") else None,
+            tuple(stored.get("names", ())),
         )
 
 
 def default_value_scale(data: Data) -> str:
     if isinstance(data, Raster) and data.is_radiance:
         return "log"
-    is_picture = isinstance(data, Raster) and data.kind == "image" and has_levels(data.values)
+    is_picture = isinstance(data, Raster) and data.shows_light and has_levels(data.values)
     return "levels" if is_picture else "range"
 
 
@@ -158,7 +182,7 @@ def _value_scale(data: Data, name: str) -> Scale:
             )
         return Scale.up_to((np.iinfo(values.dtype).max,) * n_channels)
     # One range for red, green and blue keeps the colours.
-    is_colour = data.kind == "image" and n_channels in (3, 4)
+    is_colour = isinstance(data, Raster) and data.shows_light and n_channels in (3, 4)
     scale = Scale.spanning(data.value_slabs(), n_shared=3 if is_colour else 0)
     return replace(scale, knee=_knee(data, values)) if name == "log" else scale
 

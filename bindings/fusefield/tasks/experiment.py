@@ -101,7 +101,9 @@ def caching_reader() -> Reader:
 
     @functools.lru_cache(maxsize=1)
     def read(path: Path, kind: str | None, **options: Any) -> Data | Capture:
-        return read_capture(path, **options) if kind == "capture" else read_data(path, kind)
+        return (
+            read_capture(path, **options) if kind == "capture" else read_data(path, kind, **options)
+        )
 
     return read
 
@@ -149,7 +151,7 @@ def _read(
     named = keys.choice("kind", None, KINDS) if "kind" in keys else None
     kind = kind_to_read(path, named)
     chosen = KINDS[kind].chosen_keys(device_type) | choices.made(kind, "data")
-    data, reading = KINDS[kind].read(Source(path, named, keys, chosen), read)
+    data, reading = KINDS[kind].read(Source(path, named, given, keys, chosen), read)
     keys.warn_about_unknown_keys()
     return data, path, reading
 

@@ -19,6 +19,7 @@ from fusefield.tasks.captures.transforms import MAX_SIDE, is_capture
 from fusefield.tasks.data import Data, Raster
 from fusefield.tasks.defaults import bundled_sections, default_sections, set_finest_levels
 from fusefield.tasks.domain import VALUE_SCALES, default_value_scale
+from fusefield.tasks.reading_options import parse_options
 from fusefield.tasks.variants import Config
 
 MODEL_SECTIONS = ("encoding", "network", "loss", "optimizer")
@@ -40,6 +41,7 @@ class Source:
 
     path: Path
     kind: str | None
+    given: Config
     keys: Section
     chosen: Config
     """For the keys that are in `Kind.chosen_keys`, what serves if they are not given."""
@@ -75,20 +77,22 @@ class _Values(Kind[Data]):
     """Values at points, which one model fits."""
 
     def read(self, source: Source, read: Reader) -> tuple[Data, Config]:
-        data, keys = read(source.path, source.kind), source.keys
+        keys = source.keys
+        options, given = parse_options(keys, source.given)
+        data = read(source.path, source.kind, **({"options": options} if given else {}))
         assert not isinstance(data, Capture)
         values = keys.choice("values", default_value_scale(data), VALUE_SCALES)
         held_out = shortest_decimal(keys.real("held_out", 0.1, minimum=0, below=1))
         if not isinstance(data, Raster):
-            return data, {"values": values, "held_out": held_out}
+            return data, {**given, "values": values, "held_out": held_out}
         if "held_out" in keys and held_out:
             raise keys.error(
                 "held_out", f"be left out, because {source.path} is not scattered samples"
             )
-        return data, {"values": values}
+        return data, {**given, "values": values}
 
     def files(self, data: Data, path: Path) -> Sequence[Path]:
-        return [path]
+        return [path, *data.files] if isinstance(data, Raster) else [path]
 
     def default_sections(self, data: Data, follows_data: bool) -> Config:
         return (default_sections if follows_data else bundled_sections)(data)
@@ -135,6 +139,8 @@ _RASTERS = _Values({"cuda": DEFAULT_STEPS, "cpu": RASTER_STEPS_ON_A_CPU})
 KINDS: dict[str, Kind[Any]] = {
     "image": _RASTERS,
     "volume": _RASTERS,
+    "video": _RASTERS,
+    "series": _RASTERS,
     "samples": _Values({"cuda": DEFAULT_STEPS, "cpu": DEFAULT_STEPS}),
     "capture": _Captures(
         CAPTURE_STEPS, capture_defaults.SECTIONS, capture_defaults.IGNORED_SECTIONS

@@ -2,14 +2,29 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from fusefield.modules import Module
+
 Predictor = Callable[[Tensor], Tensor]
 
 POINTS_PER_TILE = {"cuda": 2**20, "cpu": 2**16}
+
+
+def predictor_of(model: torch.nn.Module) -> Callable[..., Any]:
+    """As `Trainer.predict`, for a model without a Trainer."""
+
+    @torch.no_grad()
+    def predict(*inputs: Tensor) -> Any:
+        if not isinstance(model, Module):
+            return model(*inputs)
+        return model._evaluator_for(model.params)(inputs[0], model.params, torch.float32, False)
+
+    return predict
 
 
 def centres(indices: Tensor, size: Sequence[int]) -> Tensor:

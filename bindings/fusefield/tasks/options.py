@@ -10,6 +10,8 @@ from fusefield.errors import ConfigError
 from fusefield.specs.network import MAX_WIDTH
 from fusefield.tasks import describing, experiment, kinds
 from fusefield.tasks.capture_rendering import ORBIT_VIEWS
+from fusefield.tasks.exporting.packing import DTYPES
+from fusefield.tasks.reading_options import SIDE_SEPARATORS
 from fusefield.tasks.rendering import MAX_SIDE, Crop
 from fusefield.tasks.variants import Assignment, bundled_experiments, parse_assignment
 
@@ -22,13 +24,14 @@ def build_parser() -> argparse.ArgumentParser:
         title="commands", dest="command", metavar="COMMAND", required=True
     )
     for name, summary, add_options in (
-        ("fit", "fit a field to an image, a volume, scattered samples or posed pictures", _fit),
+        ("fit", "fit a field to an image, a video, a volume, a table or posed pictures", _fit),
         ("run", "run an experiment file, which may sweep over settings", _run),
         (
             "render",
             "evaluate a saved field at any size or crop, at points, or from cameras",
             _render,
         ),
+        ("export", "write a run's weights alone, as a small .safetensors or as .onnx", _export),
         ("info", "list the levels, layers and bytes of a configuration or checkpoint", _info),
         ("doctor", "show what Fusefield finds on this machine, and check one kernel", None),
     ):
@@ -45,9 +48,8 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=Path,
         metavar="FILE",
-        help="an image, a volume (.npy or multi-page TIFF), samples (a .npz with the arrays inputs"
-        " and targets, or a .npy table), or a transforms file or its folder (default: the"
-        " bundled photograph)",
+        help="a picture, a video, a scan, an array, a table, a transforms file, or a folder of"
+        " frames, DICOM files or posed pictures (default: the bundled photograph)",
     )
     parser.add_argument(
         "--config",
@@ -65,6 +67,14 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         help="share of scattered samples or of views that is not trained on (default: 0.1 of"
         " samples, every eighth view)",
     )
+    for name, default in (("inputs", "all others"), ("targets", "the last")):
+        parser.add_argument(
+            f"--{name}",
+            metavar="COLUMNS",
+            help=f"a table's {name}, as names or numbers from 1 with commas (default: {default})",
+        )
+    parser.add_argument("--shape", metavar="WxH[xD[xT]]", help="of raw values; x changes fastest")
+    parser.add_argument("--dtype", metavar="TYPE", help="of raw values, such as uint8 or float32")
     _training(parser, "default: fit; an earlier fit there moves to a new subfolder")
 
 
@@ -106,7 +116,10 @@ def _training(parser: argparse.ArgumentParser, default_folder: str) -> None:
 
 def _render(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint, or a run's folder"
+        "checkpoint",
+        type=Path,
+        metavar="CHECKPOINT",
+        help="a checkpoint, an export, or a run's folder",
     )
     parser.add_argument(
         "--size",
@@ -125,7 +138,7 @@ def _render(parser: argparse.ArgumentParser) -> None:
         "--points",
         type=Path,
         metavar="FILE",
-        help="evaluate at the rows of a .npy file, or at the inputs of a .npz file",
+        help="evaluate at the rows of a .npy file or a table, or at the inputs of a .npz file",
     )
     views = parser.add_mutually_exclusive_group()
     views.add_argument(
@@ -142,9 +155,24 @@ def _render(parser: argparse.ArgumentParser) -> None:
         "--out",
         type=Path,
         metavar="FILE",
-        help="a .png, .tif, .exr or .npy file, or a folder for a radiance field (default: render,"
-        " in a format that suits the data)",
+        help="a .png, .tif, .exr, .npy, .nii, .nii.gz, .mp4 or .gif file, or a folder for a"
+        " radiance field (default: render, in a format that suits the data)",
     )
+    parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a checkpoint")
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", required=True, help="a .safetensors or .onnx file"
+    )
+    parser.add_argument(
+        "--dtype", choices=DTYPES, default=DTYPES[0], help="of the weights (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--data", type=Path, metavar="FILE", help="the run's data, if it has moved since"
+    )
+    _device(parser)
     parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
 
 
@@ -153,7 +181,7 @@ def _info(parser: argparse.ArgumentParser) -> None:
         "file",
         type=Path,
         metavar="FILE",
-        help="a configuration, an experiment, a checkpoint or a run's folder",
+        help="a configuration, an experiment, a checkpoint, an export or a run's folder",
     )
     for name, default in (
         ("inputs", describing.DEFAULT_INPUTS),
@@ -203,7 +231,7 @@ def _assignment(text: str) -> Assignment:
 
 
 def _size(text: str) -> tuple[int, ...]:
-    sides = re.split("[xX,\N{MULTIPLICATION SIGN}]", text)
+    sides = re.split(SIDE_SEPARATORS, text)
     return tuple(_count_up_to(MAX_SIDE)(side.strip()) for side in sides)
 
 

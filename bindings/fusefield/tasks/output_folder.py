@@ -16,6 +16,7 @@ RESOLVED = "resolved.json"
 VERSIONS = "versions.json"
 HISTORY = "metrics.jsonl"
 METRICS = "metrics.json"
+EXPORTS = "exports.json"
 CHECKPOINT = "checkpoint.safetensors"
 LOSS_CURVE = "loss.png"
 COMPARISON = "comparison.png"
@@ -25,8 +26,8 @@ OUTDATED = ".outdated-runs.json"
 PREVIOUS = "previous-fit"
 RESULT_NAMES = (
     *(CHECKPOINT, METRICS, RESOLVED, VERSIONS, HISTORY, LOSS_CURVE, COMPARISON),
-    *(f"reconstruction{suffix}" for suffix in (".png", ".tif", ".exr", ".npy")),
-    *("predictions.npz", SWEEP_TABLE, SWEEP_PLOT),
+    *(f"reconstruction{suffix}" for suffix in (".png", ".tif", ".exr", ".npy", ".nii.gz", ".mp4")),
+    *("predictions.npz", EXPORTS, SWEEP_TABLE, SWEEP_PLOT),
 )
 
 IfExists = Literal["refuse", "resume", "overwrite", "set aside"]

@@ -37,7 +37,8 @@ _STYLE: Any = {
 class SweptRun:
     name: str
     history: Sequence[Record]
-    n_parameters: int
+    exports: Sequence[tuple[int, float]]
+    """The bytes and the PSNR in float16, and in int8."""
     psnr: float
 
 
@@ -92,9 +93,12 @@ def sweep(runs: Sequence[SweptRun], path: Path) -> None:
             )
             if run in listed:
                 names[line] = _shortened(run.name)
-            by_size.plot(run.n_parameters, run.psnr, **style)
+            if run.exports:
+                by_size.plot(*zip(*run.exports, strict=True), markevery=[0], linewidth=1, **style)
+                hollow = {"markerfacecolor": "white", "markeredgecolor": style["color"]}
+                by_size.plot(*run.exports[-1], **style | hollow | {"markersize": 6})
         by_time.set(title="Quality against time", xlabel="Training time (s)", ylabel="PSNR (dB)")
-        by_size.set(title="Quality against size", xlabel="Parameters")
+        by_size.set(title="Quality against size", xlabel="Exported bytes (float16; hollow: int8)")
         by_size.margins(x=0.12)
         for axes, labels in (
             (by_time, StrMethodFormatter("{x:g}")),

@@ -10,18 +10,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fusefield.modules import Module
 from fusefield.tasks import lattice
-from fusefield.tasks.data import Array, format_size
+from fusefield.tasks.data import MAX_AXES, Array, format_size
 from fusefield.tasks.domain import Domain, Scale
 from fusefield.tasks.errors import TaskError, counted
+from fusefield.tasks.exporting.fields import domain_of
+from fusefield.tasks.exporting.files import load_model
 from fusefield.tasks.messages import tell
 from fusefield.tasks.readers import read_points
+from fusefield.tasks.readers.formats import suffix_of
 from fusefield.tasks.readers.radiance import EXR_WINDOWS
-from fusefield.tasks.saved_runs import SavedRun, load_trainer
-from fusefield.tasks.writers import PICTURE_SUFFIXES, write_raster
+from fusefield.tasks.writers import MOVIE_SUFFIXES, PICTURE_SUFFIXES, write_raster
 
 MAX_SIDE = 2**20
 _DEFAULT_SIDE = {1: 1024, 2: 512, 3: 128}
+_SAME_FORMAT = {".tiff": ".tif", ".nii": ".nii.gz"}
 
 Crop = Sequence[tuple[float | None, float | None]]
 Tile = tuple[torch.Tensor, Array | None]
@@ -31,33 +35,32 @@ Tile = tuple[torch.Tensor, Array | None]
 class SavedField:
     def __init__(self, checkpoint: Path, device: torch.device) -> None:
         self.checkpoint, self.device = checkpoint, device
-        self._trainer = load_trainer(checkpoint, device)
-        model = self._trainer.model
+        model = load_model(checkpoint, device)
+        assert isinstance(model, Module)  # radiance fields have a renderer of their own
         self.n_inputs, self.n_outputs = model.n_input_dims, model.n_output_dims
-        saved = SavedRun.from_metadata(self._trainer.metadata, checkpoint)
-        cube, outputs = (Scale.up_to((1,) * n) for n in (self.n_inputs, self.n_outputs))
-        domain = saved.domain if saved else Domain("samples", cube, outputs, "float32", ".npy")
-        assert isinstance(domain, Domain)  # a radiance field's Trainer does not load so
-        self.domain = domain
+        self.domain, self._predict = domain_of(checkpoint, model), lattice.predictor_of(model)
 
     def render(self, out: Path, size: Sequence[int] | None, crop: Crop | None) -> str:
         """Returns a description of what it wrote."""
-        if self.n_inputs not in _DEFAULT_SIDE:
+        if self.n_inputs not in _DEFAULT_SIDE and not self.domain.size:
             raise TaskError(
                 f"{self.checkpoint} has {self.n_inputs} inputs, too many for a picture or a volume;"
                 " evaluate it at --points"
             )
         low, high = self._box(crop)
-        is_picture = out.suffix.lower() in PICTURE_SUFFIXES
-        size = self._size(size, high - low, is_picture)
+        suffix = suffix_of(out)
+        n_kept = 2 if suffix in PICTURE_SUFFIXES else 3 if suffix in MOVIE_SUFFIXES else MAX_AXES
+        size = self._size(size, high - low, n_kept)
         corner, far_corner = (self._to_unit(each) for each in (low, high))
-        domain = self._domain_for(out.suffix.lower(), not crop and size == self.domain.size)
-        shape = (*size[::-1], self.n_outputs)
-        axes = list(range(self.n_inputs))
-        if self.n_inputs == 3 and is_picture and 1 in size:
-            flat = max(axis for axis in axes if size[axis] == 1)  # one slice is a picture
-            axes.append(axes.pop(flat))
-            shape = (size[axes[1]], size[axes[0]], self.n_outputs)
+        domain = self._domain_for(suffix, not crop and size == self.domain.size)
+        # One slice is a picture, and one slice of each volume a video.
+        flat = [axis for axis in reversed(range(self.n_inputs)) if size[axis] == 1]
+        flat = flat[: max(self.n_inputs - n_kept, 0)]
+        kept = [axis for axis in range(self.n_inputs) if axis not in flat]
+        axes, shape = kept + flat, (*(size[axis] for axis in reversed(kept)), self.n_outputs)
+        geometry = domain.geometry and domain.geometry.resampled(
+            low.tolist(), ((high - low) / size).tolist()
+        )
 
         def points() -> Iterator[Tile]:
             sides, back = [size[axis] for axis in axes], np.argsort(axes).tolist()
@@ -68,13 +71,12 @@ class SavedField:
 
         is_bounded = domain.size is not None or domain.dtype != self.domain.dtype
         tiles = self._values(points(), domain, lattice.clamped if is_bounded else lambda v: v)
-        write_raster(
-            out, shape, domain.dtype, tiles, domain.icc_profile, domain.header, domain.holes
-        )
+        notes = domain.icc_profile, domain.header, domain.holes, geometry
+        write_raster(out, shape, domain.dtype, tiles, *notes)
         return f"{format_size(size)} with {counted(self.n_outputs, 'channel')} of {domain.dtype}"
 
     def evaluate(self, out: Path, points_file: Path) -> str:
-        points = read_points(points_file)
+        points = read_points(points_file, self.domain.names[: self.n_inputs])
         if points.shape[1] != self.n_inputs:
             raise TaskError(
                 f"{points_file} has points of {counted(points.shape[1], 'coordinate')},"
@@ -103,7 +105,7 @@ class SavedField:
                 " the others"
             )
         for tile, pixels in points:
-            unit = limit(self._trainer.predict(tile.to(self.device))).cpu().numpy()
+            unit = limit(self._predict(tile.to(self.device))).cpu().numpy()
             if not np.isfinite(unit).all():
                 raise TaskError(f"the field in {self.checkpoint} gives values that are not finite")
             values = domain.restore(unit)
@@ -133,15 +135,13 @@ class SavedField:
             slack = 1e-6 * (high[axis] - low[axis])
             if not low[axis] - slack <= start <= end <= high[axis] + slack:
                 raise TaskError(
-                    f"--crop has {start:.10g}:{end:.10g} for {'xyz'[axis]}, but must rise within"
-                    f" {low[axis]:.10g}:{high[axis]:.10g}"
+                    f"--crop has {start:.10g}:{end:.10g} for {self.domain.axes[axis].lower()}, but"
+                    f" must rise within {low[axis]:.10g}:{high[axis]:.10g}"
                 )
             low[axis], high[axis] = start, end
         return low, high
 
-    def _size(
-        self, given: Sequence[int] | None, extent: Array, is_picture: bool
-    ) -> tuple[int, ...]:
+    def _size(self, given: Sequence[int] | None, extent: Array, n_kept: int) -> tuple[int, ...]:
         if given and len(given) == self.n_inputs:
             return tuple(given)
         if given and len(given) != 1:
@@ -152,10 +152,13 @@ class SavedField:
         if self.domain.size is None:  # scattered inputs need not share a unit
             extent = extent / np.maximum(self._whole_extent(), np.finfo(np.float64).tiny)
             given = given or [_DEFAULT_SIDE[self.n_inputs]]
-        elif is_picture and self.n_inputs == 3 and extent.min() <= 1:
-            extent[2 - extent[::-1].argmin()] = 0  # an enlarged slice stays one slice
-        zoom = given[0] / extent.max() if given and extent.any() else 1
-        return tuple(max(1, round(length * zoom)) for length in extent)
+        else:  # an enlarged slice stays one slice
+            thin = sorted(np.flatnonzero(extent <= 1), key=lambda axis: (extent[axis], -axis))
+            extent[thin[: max(self.n_inputs - n_kept, 0)]] = 0
+        in_space = extent[: len(self.domain.axes.removesuffix("T"))]
+        zoom = given[0] / in_space.max() if given and in_space.any() else 1
+        lengths = [*(in_space * zoom), *extent[len(in_space) :]]
+        return tuple(max(1, round(length)) for length in lengths)
 
     def _whole_extent(self) -> Array:
         return np.subtract(self.domain.coordinates.high, self.domain.coordinates.low)
@@ -167,14 +170,15 @@ class SavedField:
 
     def _domain_for(self, suffix: str, is_like_the_data: bool) -> Domain:
         domain = self.domain
-        header = domain.header if suffix.replace(".tiff", ".tif") == domain.suffix else {}
+        header = domain.header if _SAME_FORMAT.get(suffix, suffix) == domain.suffix else {}
         if not is_like_the_data:  # the data's windows count its own pixels
             header = {name: value for name, value in header.items() if name not in EXR_WINDOWS}
         domain = replace(domain, header=header)
-        # PNG has only levels, so it shows other values from the lowest to the highest.
-        if suffix == ".png" and domain.dtype not in ("uint8", "uint16"):
+        # PNG and videos have only levels, so they show other values from the lowest to the highest.
+        levels = ("uint8",) if suffix in MOVIE_SUFFIXES else ("uint8", "uint16")
+        if suffix in (".png", *MOVIE_SUFFIXES) and domain.dtype not in levels:
             return replace(domain, values=Scale.up_to((255,) * self.n_outputs), dtype="uint8")
-        needs_nan = domain.holes and suffix in (".npy", ".exr")
+        needs_nan = domain.holes and suffix in (".npy", ".exr", ".nii", ".nii.gz")
         return domain.in_floats() if needs_nan and np.dtype(domain.dtype).kind != "f" else domain
 
 

@@ -23,16 +23,15 @@ from fusefield.modules import Module
 from fusefield.tasks import output_folder as files
 from fusefield.tasks.capture_target import CaptureTarget, new_trainer
 from fusefield.tasks.captures.reading import Capture
-from fusefield.tasks.data import Data, Raster
+from fusefield.tasks.data import Data
 from fusefield.tasks.devices import cpu_threads_for
-from fusefield.tasks.domain import Domain
 from fusefield.tasks.experiment import Choices, checksum, naming, resolve
 from fusefield.tasks.kinds import MODEL_SECTIONS, Reader
 from fusefield.tasks.messages import tell
 from fusefield.tasks.plans import Metrics, Plan
 from fusefield.tasks.saved_runs import SavedRun, load_trainer, restore_trainer
 from fusefield.tasks.stopping import StopRequest, catching_signals
-from fusefield.tasks.targets import RasterTarget, SampleTarget, Target, psnr
+from fusefield.tasks.targets import Target, new_target, psnr
 from fusefield.tasks.team import Team
 from fusefield.tasks.training import Progress, Record, train
 from fusefield.tasks.writers import write_text
@@ -253,12 +252,7 @@ def _prepare(
         if plan.saved:
             restore_trainer(trainer, checkpoint)
         return trainer, CaptureTarget(data, trainer.model, team)
-    domain = Domain.of(data, experiment.reading["values"])
-    target = (
-        RasterTarget(data, domain, team.device)
-        if isinstance(data, Raster)
-        else SampleTarget(data, domain, team.device, experiment.reading["held_out"])
-    )
+    target = new_target(data, experiment.reading, team.device)
     if plan.saved:
         return load_trainer(checkpoint, team.device, team.group), target
     encoding, network, loss, optimizer = (experiment.sections[name] for name in MODEL_SECTIONS)

@@ -72,7 +72,7 @@ class SavedRun:
 
     @staticmethod
     def find(path: Path) -> SavedRun | None:
-        with _reading(path):
+        with reading(path):
             return SavedRun.from_metadata(read_metadata(path), path)
 
     @staticmethod
@@ -93,14 +93,18 @@ class SavedRun:
             try:
                 data = read(path, kind, **options)
             except AmbiguousShapeError:
-                data = read(path, domain.kind)
+                data = read(path, domain.kind, **options)
+            if kind is None and (domain.kind, data.kind) == ("image", "video"):
+                data = read(path, "image", **options)  # of an animation, the first frame
             if not isinstance(data, Raster) or domain.holes:
                 return data
             if not data.holes and data.suffix == domain.suffix:
                 return data
             # The weights belong to the range that the run began with, and so to the same values.
             header = data.header if data.suffix == domain.suffix else {}
-            before = replace(data, suffix=domain.suffix, header=header, marks=Marks())
+            before = replace(
+                data, suffix=domain.suffix, header=header, marks=Marks(), geometry=domain.geometry
+            )
             if checksum(before) != self.checksum:
                 return data
             if data.holes:
@@ -129,7 +133,7 @@ class SavedRun:
 
 def checkpoint_at(path: Path) -> Path:
     """A run's folder stands for its checkpoint."""
-    with _reading(path):
+    with reading(path):
         if not path.is_dir():
             return path
         checkpoint = path / output_folder.CHECKPOINT
@@ -139,22 +143,22 @@ def checkpoint_at(path: Path) -> Path:
 
 
 def header_of(path: Path) -> Header:
-    with _reading(path):
+    with reading(path):
         return read_header(path)
 
 
 def load_trainer(path: Path, device: torch.device, process_group: Any = None) -> Trainer:
-    with _reading(path):
+    with reading(path):
         return Trainer.load(path, device, process_group)
 
 
 def restore_trainer(trainer: Trainer, path: Path) -> None:
-    with _reading(path):
+    with reading(path):
         trainer.restore(path)
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

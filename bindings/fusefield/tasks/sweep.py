@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from fusefield.tasks import output_folder as files
 from fusefield.tasks import run
 from fusefield.tasks.errors import TaskError
 from fusefield.tasks.experiment import Choices
+from fusefield.tasks.exporting.command import SWEPT_DTYPES, measure_exports, measured_exports
 from fusefield.tasks.kinds import Reader
 from fusefield.tasks.messages import tell
 from fusefield.tasks.outdated_runs import mark_outdated, outdated_in
@@ -37,7 +39,7 @@ def run_sweep(
     with ExitStack() as stack:
         team.by_leader(lambda: stack.enter_context(files.claiming(folder)))
         stop = stack.enter_context(catching_signals(announce=team.leads))
-        results = team.by_leader(lambda: [p.finished_metrics() or _NOT_RUN for p in plans])
+        results = team.by_leader(lambda: list(map(_earlier_result, plans)))
         summary = _Summary(plans, results, folder, if_exists)
         try:
             for index, plan in enumerate(plans):
@@ -51,6 +53,9 @@ def run_sweep(
                 if signal_number := team.largest(stop.signal_number):
                     stop.signal_number = signal_number
                     break
+                if result.metrics["status"] == "finished":
+                    arguments = plan.folder, result.metrics["psnr"], read, team.device
+                    results[index] |= team.by_leader(partial(measure_exports, *arguments))
         except Exception:
             if summary.has_begun:
                 with suppress(TaskError):  # the first error says more
@@ -58,6 +63,11 @@ def run_sweep(
             raise
         table = team.by_leader(summary.finish)
     return Outcome(table, [metrics["status"] for metrics in results], stop.signal_number)
+
+
+def _earlier_result(plan: Plan) -> Metrics:
+    metrics = plan.finished_metrics()
+    return metrics | measured_exports(plan.folder) if metrics else _NOT_RUN
 
 
 def _plan(
@@ -119,8 +129,12 @@ class _Summary:
 def _plot(plans: Sequence[Plan], results: Sequence[Metrics], folder: Path) -> None:
     from fusefield.tasks import plots  # matplotlib takes a second to import
 
+    def exports(metrics: Metrics) -> list[tuple[int, float]]:
+        found = [dtype for dtype in SWEPT_DTYPES if f"{dtype}_bytes" in metrics]
+        return [(metrics[f"{dtype}_bytes"], metrics[f"{dtype}_psnr"]) for dtype in found]
+
     runs = [
-        plots.SweptRun(plan.variant.name, run.read_history(plan.folder), m["parameters"], m["psnr"])
+        plots.SweptRun(plan.variant.name, run.read_history(plan.folder), exports(m), m["psnr"])
         for plan, m in zip(plans, results, strict=True)
         if m["status"] in ("finished", "interrupted")
     ]

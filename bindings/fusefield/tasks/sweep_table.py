@@ -18,6 +18,10 @@ _COLUMNS = {
     "steps": ",",
     "seconds": ".3f",
     "parameters": ",",
+    "float16_bytes": ",",
+    "float16_psnr": ".2f",
+    "int8_bytes": ",",
+    "int8_psnr": ".2f",
 }
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,6 +37,7 @@ PROBE_POINTS = 2**13
 _VALUES_PER_DRAW = {"cuda": 5 * 2**22, "cpu": 5 * 2**17}
 _MAX_STEPS_PER_DRAW = 256
 _MAX_CPU_COPY_BYTES = 2**28
+_MAX_GRID_SAMPLE_AXES = 3
 # A loss is divided by its pdf, so this switches it off. Infinity would make some losses NaN.
 _PDF_OF_A_HOLE = 2.0**100
 # Half the least weight that a cell has in the interpolation at a point within it.
@@ -83,8 +86,8 @@ class Target(ABC):
     def draw(self, n: int, generator: torch.Generator) -> Batch: ...
 
     @abstractmethod
-    def evaluate(self, predict: Predictor, path: Path) -> Scores:
-        """Writes the field's version of the data, and scores it. NaN if that is not finite."""
+    def evaluate(self, predict: Predictor, path: Path | None) -> Scores:
+        """Scores the field's version of the data, NaN if that is not finite, and may write it."""
 
     def _as_step(self, points: Tensor, values: Tensor) -> Step:
         if not self._has_partial_holes:
@@ -132,6 +135,8 @@ class RasterTarget(Target):
         if self._copy is None:
             return torch.from_numpy(self._interpolate(points.cpu().numpy())).to(self.device)
         n, n_dims = points.shape
+        if n_dims > _MAX_GRID_SAMPLE_AXES:
+            return self._averaged(self._blend(self._copy, points))
         grid, planes = torch.add(self._minus_one, points, alpha=2), self._copy.movedim(-1, 0)[None]
         lookup = functools.partial(grid_sample, padding_mode="border", align_corners=False)
         if points.is_cuda:  # with a picture for each point, the values need no transposing
@@ -144,21 +149,29 @@ class RasterTarget(Target):
         """The centres and values of cells that are counted with x fastest."""
         return lattice.centres(cells, self.raster.size).float(), self._values_of(cells, ())
 
-    def evaluate(self, predict: Predictor, path: Path) -> Scores:
+    def evaluate(self, predict: Predictor, path: Path | None) -> Scores:
         """The error is taken before rounding to the data's type."""
         errors = Errors(self.domain)
 
-        def tiles() -> Iterator[Array]:
+        def scored() -> Iterator[Batch]:
             size = self.raster.size
             for rows in lattice.tiles(size, self.device, "Evaluating"):
                 fit = self.limited(predict(lattice.row_centres(rows, size).float()))
                 reference = self._values_of(rows, size[:1])
                 errors.add(fit, reference)
+                yield fit, reference
+
+        def tiles() -> Iterator[Array]:
+            for fit, reference in scored():
                 tile = domain.restore(fit.nan_to_num().cpu().numpy())
                 yield np.ma.array(tile, mask=reference.isnan().cpu().numpy()) if holes else tile
 
         domain, holes, shape = self.domain, self.domain.holes, self.raster.values.shape
-        write_raster(path, shape, domain.dtype, tiles(), domain.icc_profile, domain.header, holes)
+        notes = domain.icc_profile, domain.header, holes, domain.geometry
+        if path:
+            write_raster(path, shape, domain.dtype, tiles(), *notes)
+        else:
+            collections.deque(scored(), maxlen=0)
         return errors.scores()
 
     def _values_of(self, items: Tensor, item_shape: tuple[int, ...]) -> Tensor:
@@ -191,6 +204,25 @@ class RasterTarget(Target):
             return sums
         values, weights = sums.tensor_split([self.raster.n_outputs], dim=1)
         return values / weights.masked_fill(weights < _MIN_KNOWN_WEIGHT, math.nan)
+
+    def _blend(self, copy: Tensor, points: Tensor) -> Tensor:
+        """Weighted sums of the copy's rows, as `grid_sample` gives them for fewer axes."""
+        rows, stride, sides = copy.view(-1, copy.shape[-1]), 1, []
+        for length, along in zip(self.raster.size, points.T, strict=True):
+            position = (along * length - 0.5).clamp(0, length - 1)
+            below, share = position.long(), position.frac()
+            above = (below + 1).clamp(max=length - 1)
+            sides.append([(below * stride, 1 - share), (above * stride, share)])
+            stride *= length
+        sums = rows.new_zeros(len(points), rows.shape[1])
+        for corner in itertools.product(*sides):
+            offsets, weights = zip(*corner, strict=True)
+            cells, weight = (
+                functools.reduce(torch.add, offsets),
+                functools.reduce(torch.mul, weights),
+            )
+            sums.addcmul_(rows.index_select(0, cells), weight[:, None])
+        return sums
 
     def _interpolate(self, points: Array) -> Array:
         """From the values as the file stores them, which takes no memory, but longer."""
@@ -250,7 +282,7 @@ class SampleTarget(Target):
         rows = torch.randint(len(points), (n,), generator=generator, device=self.device)
         return points.index_select(0, rows), values.index_select(0, rows)
 
-    def evaluate(self, predict: Predictor, path: Path) -> Scores:
+    def evaluate(self, predict: Predictor, path: Path | None) -> Scores:
         predictions = np.empty(self.samples.targets.shape, self.domain.dtype)
 
         def score(rows: Array, points: Tensor, values: Tensor) -> Scores:
@@ -264,6 +296,15 @@ class SampleTarget(Target):
 
         training = score(self._training_rows, *self.training)
         scores = score(self._held_out_rows, *self.held_out) if self.held_out else training
+        if path:
+            self._write(predictions, path)
+        return {
+            **scores,
+            **{f"training_{name}": value for name, value in training.items()},
+            "held_out_samples": len(self._held_out_rows),
+        }
+
+    def _write(self, predictions: Array, path: Path) -> None:
         predictions[np.isnan(self.samples.targets)] = np.nan
         is_held_out = np.zeros(len(predictions), bool)
         is_held_out[self._held_out_rows] = True
@@ -271,16 +312,19 @@ class SampleTarget(Target):
             np.savez(
                 file, inputs=self.samples.inputs, predictions=predictions, held_out=is_held_out
             )
-        return {
-            **scores,
-            **{f"training_{name}": value for name, value in training.items()},
-            "held_out_samples": len(self._held_out_rows),
-        }
 
     def _rows(self, rows: Array) -> Batch:
         points = self.domain.coordinates.normalise(self.samples.inputs[rows])
         values = self.domain.values.normalise(self.samples.targets[rows])
         return torch.from_numpy(points).to(self.device), torch.from_numpy(values).to(self.device)
+
+
+def new_target(data: Data, reading: Mapping[str, Any], device: torch.device) -> Target:
+    """`reading` is the run's data section."""
+    domain = Domain.of(data, reading["values"])
+    if isinstance(data, Raster):
+        return RasterTarget(data, domain, device)
+    return SampleTarget(data, domain, device, reading["held_out"])
 
 
 class Errors:

@@ -21,12 +21,17 @@ from fusefield.errors import ConfigError
 from fusefield.resources import DATA_DIR
 from fusefield.tasks.inert_text import visible
 from fusefield.tasks.output_folder import RESULT_NAMES
+from fusefield.tasks.readers import formats
 
 EXPERIMENTS_DIR = DATA_DIR / "experiments"
 MAX_VARIANTS = 10_000
 _MAX_FOLDER_NAME = 100
 _MAX_FOLDER_BYTES = 250  # file systems allow 255, and a number may follow
-_DATA_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".exr", ".hdr", ".npy", ".npz")
+_DATA_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".webp", ".gif", ".tif", ".tiff", ".exr", ".npy", ".npz", ".dcm"),
+    *(*formats.NIFTI_SUFFIXES, *formats.ITK_SUFFIXES, *formats.VIDEO_SUFFIXES),
+    *(".csv", ".tsv", ".xyz", ".raw"),
+)
 
 Config = dict[str, Any]
 Assignment = tuple[str, Any]
@@ -64,7 +69,7 @@ def locate(path: Path) -> Path:
             f"{path} is neither a file nor a bundled experiment"
             f" ({', '.join(bundled_experiments())})"
         )
-    if path.suffix.lower() in _DATA_SUFFIXES:
+    if formats.suffix_of(path) in _DATA_SUFFIXES:
         raise ConfigError(f"{path} is data, not a configuration; fit it with fusefield fit")
     return path
 

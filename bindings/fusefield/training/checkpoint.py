@@ -21,7 +21,7 @@ from fusefield.specs.loss import parse_loss
 from fusefield.specs.model import ModelSpec, parse_encoding_model, parse_network_model
 from fusefield.specs.optimizer import parse_optimizer
 from fusefield.specs.text import spec_to_text
-from fusefield.training.checkpoint_file import Reader, reading
+from fusefield.training.checkpoint_file import EXPORT_FORMAT, Reader, reading
 
 FORMAT = 1
 PARAMS = "params"
@@ -100,7 +100,7 @@ class Header:
 def read_header(path: str | os.PathLike[str]) -> Header:
     """Checks all but the tensors' values, which it does not read."""
     with reading(path) as file:
-        return header_of(file)
+        return parse_header(file.description) if file.format == EXPORT_FORMAT else header_of(file)
 
 
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -113,17 +113,28 @@ def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def header_of(file: Reader) -> Header:
     """After this, what the configuration allocates is no larger than what the file holds."""
+    file.require_training_state()
     if file.format != FORMAT:
         raise CheckpointError(
             "it is from a Trainer whose loss is a function, and holds no code: construct the model"
             " and that Trainer, and call restore"
         )
-    values = file.description
+    header = parse_header(file.description)
+    spec = header.spec
+    parse_loss(header.loss).check_width(spec.n_outputs)
+    params = torch.empty(spec.n_params, dtype=torch.float32, device="meta")
+    rule = optimizers.create(parse_optimizer(header.optimizer), len(params), spec.matrices, params)
+    wide = torch.float64 if header.params_dtype is torch.float64 else torch.float32
+    file.expect(tensors_of(params.new_empty(params.shape, dtype=wide), rule))
+    return header
+
+
+def parse_header(values: Mapping[str, Any]) -> Header:
     run = Section(values, "description")
     model, stored = run.child("model"), typed(values, "model", dict)
     kind = model.choice("kind", None, _KINDS)
     has_dtype = stored.get("dtype") is not None
-    header = Header(
+    return Header(
         kind=kind,
         spec=_parse_model(kind, stored),
         seed=typed(stored, "seed", int),
@@ -137,13 +148,6 @@ def header_of(file: Reader) -> Header:
         learning_rate=typed(values, "learning_rate", float),
         metadata=typed(values, "metadata", dict),
     )
-    spec = header.spec
-    parse_loss(header.loss).check_width(spec.n_outputs)
-    params = torch.empty(spec.n_params, dtype=torch.float32, device="meta")
-    rule = optimizers.create(parse_optimizer(header.optimizer), len(params), spec.matrices, params)
-    wide = torch.float64 if header.params_dtype is torch.float64 else torch.float32
-    file.expect(tensors_of(params.new_empty(params.shape, dtype=wide), rule))
-    return header
 
 
 def kind_of(model: Module) -> str:

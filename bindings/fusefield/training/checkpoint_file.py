@@ -26,7 +26,8 @@ from torch import Tensor
 from fusefield.base.atomic_file import replacing
 from fusefield.errors import CheckpointError, ConfigError
 
-NEWEST_FORMAT = 2
+NEWEST_FORMAT = 3
+EXPORT_FORMAT = 3
 MAX_DESCRIPTION_BYTES = 2**23
 _MAX_HEADER_BYTES = 2**25  # escapes can double the description, and the tensors' list follows
 _FORMAT, _DESCRIPTION, _CHECKSUM = "fusefield_format", "description", "description_sha256"
@@ -85,6 +86,13 @@ class Reader:
             self.checksums = dict(self.description[_TENSOR_CHECKSUMS])
         except (ValueError, TypeError, KeyError, RecursionError):
             raise CheckpointError("its description is not that of a checkpoint") from None
+
+    def require_training_state(self) -> None:
+        if self.format == EXPORT_FORMAT:
+            raise CheckpointError(
+                "it is an export, which holds only weights and cannot be trained on: load it with"
+                " fusefield.exports.load_field"
+            )
 
     def expect(self, expected: Mapping[str, Tensor]) -> None:
         """Raises unless the file has tensors of just these names, types and shapes."""

@@ -123,7 +123,8 @@ class Transforms:
 
 
 def is_capture(path: Path) -> bool:
-    return path.suffix.lower() == ".json" or path.is_dir()
+    """Any other folder may hold frames or a DICOM series."""
+    return any(path.glob("transforms*.json")) if path.is_dir() else path.suffix.lower() == ".json"
 
 
 def read_transforms(path: Path) -> Transforms:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, BinaryIO
@@ -10,7 +11,8 @@ import numpy as np
 
 from fusefield.tasks.data import MAX_IMAGE_CHANNELS, Array, Data, Raster, Samples
 from fusefield.tasks.errors import TaskError
-from fusefield.tasks.readers import limits
+from fusefield.tasks.readers import columns, formats, limits
+from fusefield.tasks.readers.columns import TableOptions
 
 MAX_CHANNELS = 64
 _MAX_USUAL_BANDS = 16
@@ -20,15 +22,42 @@ class AmbiguousShapeError(TaskError):
     """An array may be more than one kind of data, and none was named."""
 
 
-def read_array(file: BinaryIO, path: Path, kind: str | None) -> Data:
-    array = _read_npy(file, path)
-    if kind == "samples":
-        return _as_samples(array)
-    values, shape = as_numbers(array, "array"), array.shape
-    if values.ndim not in (2, 3, 4):
+def read_array(file: BinaryIO, path: Path, kind: str | None, table: TableOptions | None) -> Data:
+    return _interpreted(_read_npy(file, path), path, kind, table)
+
+
+def read_archive(file: BinaryIO, path: Path, kind: str | None, table: TableOptions | None) -> Data:
+    """Samples, or the only array."""
+    names = _arrays_in(file)
+    if len(names) == 1 and names[0] not in ("inputs", "targets"):
+        return _interpreted(_read_members(file, names)[0], path, kind, table)
+    if table:
+        raise ValueError("its arrays inputs and targets leave no columns to choose")
+    inputs, targets = _read_tables(file, ("inputs", "targets"))
+    if len(inputs) != len(targets):
         raise ValueError(
-            f"its array has the shape {shape}, but must be (height, width) or"
-            " (depth, height, width), and may have a last axis of channels"
+            f"its inputs have the shape {inputs.shape} and its targets {targets.shape},"
+            " but both must have one row for each sample"
+        )
+    return Samples(inputs, targets)
+
+
+def check_channels(shape: Sequence[int], n_channels: int) -> None:
+    if n_channels > MAX_CHANNELS:
+        raise ValueError(
+            f"its array has the shape {shape}, whose last axis counts channels, of which there"
+            f" may be {MAX_CHANNELS} at most"
+        )
+
+
+def _interpreted(array: Array, path: Path, kind: str | None, table: TableOptions | None) -> Data:
+    if kind == "samples" or (table and kind is None):
+        return _as_samples(array, table)
+    values, shape = as_numbers(array, "array"), array.shape
+    if values.ndim not in (2, 3, 4, 5):
+        raise ValueError(
+            f"its array has the shape {shape}, but must be (height, width), (depth, height, width)"
+            " or (time, depth, height, width), and may have a last axis of channels"
         )
     if kind is None and (readings := _readings(shape)):
         raise AmbiguousShapeError(
@@ -39,29 +68,18 @@ def read_array(file: BinaryIO, path: Path, kind: str | None) -> Data:
         return Raster(np.moveaxis(values, 0, -1), ".npy", header={"channels_first": True})
     if values.ndim == 3 and kind is None:
         kind = "image" if shape[-1] <= MAX_IMAGE_CHANNELS else "volume"
-    if values.ndim == 2 or (values.ndim == 3 and kind == "volume"):
+    if values.ndim == 4 and kind is None and shape[-1] > MAX_CHANNELS:
+        kind = "series"
+    if values.ndim == {"volume": 3, "video": 3, "series": 4}.get(kind or "") or values.ndim == 2:
         values = values[..., None]
-    if values.shape[-1] > MAX_CHANNELS:
-        raise ValueError(
-            f"its array has the shape {shape}, whose last axis counts channels, of which there"
-            f" may be {MAX_CHANNELS} at most"
-        )
+    check_channels(shape, values.shape[-1])
     return Raster(values, ".npy")
-
-
-def read_samples(file: BinaryIO) -> Samples:
-    inputs, targets = _read_tables(file, ("inputs", "targets"))
-    if len(inputs) != len(targets):
-        raise ValueError(
-            f"its inputs have the shape {inputs.shape} and its targets {targets.shape},"
-            " but both must have one row for each sample"
-        )
-    return Samples(inputs, targets)
 
 
 def read_points(file: BinaryIO, path: Path, zipped: bool) -> Array:
     if zipped:
-        return _read_tables(file, ("inputs",))[0]
+        names = _arrays_in(file)
+        return _read_tables(file, names if len(names) == 1 else ("inputs",))[0]
     return _as_table(_read_npy(file, path), "array")
 
 
@@ -87,8 +105,9 @@ def _readings(shape: tuple[int, ...]) -> str | None:
     if len(shape) == 3 and has_many_channels and last <= _MAX_USUAL_BANDS:
         is_thin = min(shape[:2]) > 4 * last
         return f"--kind image for {last} channels, or --kind volume" if is_thin else None
-    if len(shape) == 4 and has_many_channels and min(shape[:2]) <= MAX_IMAGE_CHANNELS:
-        return f"--kind volume if it has {last} channels, or else save it with its channels last"
+    is_odd = last > _MAX_USUAL_BANDS or min(shape[:2]) <= MAX_IMAGE_CHANNELS
+    if len(shape) == 4 and has_many_channels and is_odd:
+        return f"--kind volume if it has {last} channels, or --kind series for {first} volumes"
     return None
 
 
@@ -101,21 +120,25 @@ def _may_have_channels_first(shape: tuple[int, ...]) -> bool:
     return shape[0] <= MAX_IMAGE_CHANNELS < shape[-1]
 
 
-def _as_samples(array: Array) -> Samples:
+def _as_samples(array: Array, options: TableOptions | None) -> Samples:
     if array.ndim != 2 or array.shape[1] < 2 or _is_like_a_table(*array.shape[::-1]):
         raise ValueError(
             f"its array has the shape {array.shape}, but samples must have a row each, with the"
             " inputs and then the target in its columns"
         )
     table = _as_table(array, "array")
-    return Samples(table[:, :-1], table[:, -1:])
+    if options is None:
+        return Samples(table[:, :-1], table[:, -1:])
+    inputs, targets = columns.choose(options, [""] * table.shape[1], range(table.shape[1]))
+    names = [f"column {i + 1}" for i in inputs + targets]
+    return Samples(table[:, inputs], table[:, targets], names)
 
 
 def _declared(file: IO[bytes], length: int) -> tuple[tuple[int, ...], int]:
     """The shape and the bytes of a value, from the header of a .npy file of that length."""
-    formats = np.lib.format
-    is_first_version = formats.read_magic(file) == (1, 0)
-    read = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
+    npy = np.lib.format
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     shape, _, dtype = read(file)
     if dtype.hasobject:
         raise ValueError(
@@ -136,19 +159,34 @@ def _read_npy(file: BinaryIO, path: Path) -> Array:
     return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
 
 
+def _arrays_in(file: BinaryIO) -> list[str]:
+    with zipfile.ZipFile(file) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    file.seek(0)
+    if not names:
+        raise formats.unsupported(file.read(formats.START_BYTES))
+    return names
+
+
 def _read_tables(file: BinaryIO, names: Sequence[str]) -> list[Array]:
+    return list(map(_as_table, _read_members(file, names), names))
+
+
+def _read_members(file: BinaryIO, names: Sequence[str]) -> list[Array]:
     with np.load(file, allow_pickle=False) as archive:
         if not set(names) <= set(archive.files):
             raise ValueError(
-                f"it must hold the arrays {' and '.join(names)},"
+                f"it must hold one array, or the arrays {' and '.join(names)},"
                 f" but holds {', '.join(archive.files[:10]) or 'none'}"
             )
         for member in archive.zip.infolist():
             if member.filename.removesuffix(".npy") in names:
                 with archive.zip.open(member) as stream:
                     shape, itemsize = _declared(stream, member.file_size)
-                limits.check_array(file, shape[:1], math.prod(shape[1:]), itemsize)
-        return [_as_table(archive[name], name) for name in names]
+                size = shape[: max(len(shape) - 1, 1)]
+                n_channels = math.prod(shape[len(size) :])
+                limits.check_array(limits.length_of(file), size, n_channels, itemsize)
+        return [archive[name] for name in names]
 
 
 def _as_table(array: Array, name: str) -> Array:

@@ -25,7 +25,7 @@ _DEEP_HEADERS = {
 _AVIF_TWELVE_BITS = 0x20
 
 
-def read_deep(image: Image, file: BinaryIO) -> Array | None:
+def read_deep(image: Image, file: BinaryIO, is_animated: bool) -> Array | None:
     """None if Pillow keeps all bits."""
     if image.format not in _DEEP_HEADERS or image.mode.startswith("I"):
         return None
@@ -41,12 +41,13 @@ def read_deep(image: Image, file: BinaryIO) -> Array | None:
     contents, flags = file.read(), found[1][0]
     if image.format == "DDS":
         return np.asarray(imagecodecs.dds_decode(contents))
+    values: Array
     if image.format == "AVIF":
-        values = imagecodecs.avif_decode(contents, index=0)
+        values = imagecodecs.avif_decode(contents, index=None if is_animated else 0)
         bits = 12 if flags & _AVIF_TWELVE_BITS else 10
     else:
         values, bits = imagecodecs.jpeg2k_decode(contents), flags % 128 + 1
-    values = np.atleast_3d(values)
+    values = np.asarray(values).reshape(*values.shape[: 2 + is_animated], -1)
     if colours.has_levels(values):
         values = colours.stretched(values, bits)
     if image.mode == "CMYK":

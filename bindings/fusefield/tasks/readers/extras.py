@@ -18,6 +18,22 @@ def import_openexr() -> Any:
     return _import("OpenEXR", "exr", "EXR files")
 
 
+def import_av() -> Any:
+    return _import("av", "video", "video files")
+
+
+def import_pydicom() -> Any:
+    return _import("pydicom", "dicom", "DICOM files")
+
+
+def import_simpleitk() -> Any:
+    return _import("SimpleITK", "itk", "MetaImage and NRRD files")
+
+
+def import_onnxscript() -> Any:
+    return _import("onnxscript", "onnx", "ONNX files")
+
+
 @contextmanager
 def explaining_missing_codecs() -> Iterator[None]:
     """tifffile finds out only while it decodes that it cannot do without imagecodecs."""

@@ -44,18 +44,23 @@ def survey(file: BinaryIO) -> Survey:
         raise ValueError(f"it is damaged: PNG has no colour type {colour_type} of {depth} bits")
     if "IDAT" not in chunks:
         raise EOFError("it has no pixel data")
+    is_plain_grey = colour_type == _GREY and (depth in (1, 8) or "tRNS" not in chunks)
+    is_deep_animation = depth == 16 and "acTL" in chunks
     return Survey(
         {name: chunks[name].hex() for name in _COLOUR_CHUNKS if name in chunks},
-        depth in (1, 8) or "tRNS" not in chunks if colour_type == _GREY else depth <= 8,
+        (is_plain_grey or (colour_type != _GREY and depth <= 8)) and not is_deep_animation,
     )
 
 
-def decode(file: BinaryIO) -> Array:
+def decode(file: BinaryIO, is_animated: bool) -> Array:
     imagecodecs = import_codecs("PNG files with 16-bit colour, or with a transparent grey,")
     file.seek(0)
     logger = logging.getLogger("imagecodecs")
     was_disabled, logger.disabled = logger.disabled, True  # it warns of every interlaced file
     try:
+        if is_animated:
+            frames = imagecodecs.apng_decode(file.read())
+            return np.reshape(frames, (*frames.shape[:3], -1))
         return np.atleast_3d(imagecodecs.png_decode(file.read()))
     finally:
         logger.disabled = was_disabled

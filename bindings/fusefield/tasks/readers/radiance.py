@@ -60,7 +60,7 @@ def read_rgbe(file: BinaryIO) -> Raster:
         raise ValueError(f"its pixels are in the order {order}; save it in the usual -Y +X")
     width, height = map(int, layout.group(4, 2))
     limits.check_picture(width, height)
-    limits.check_array(file, (width, height), n_channels=3, itemsize=4)
+    limits.check_array(limits.length_of(file), (width, height), n_channels=3, itemsize=4)
     return Raster(import_codecs("HDR files").rgbe_decode(contents), ".tif", is_radiance=True)
 
 
@@ -73,9 +73,11 @@ def _check_exr(file: BinaryIO, headers: Any) -> None:
         (left, top), (right, bottom) = np.array(header["dataWindow"]).tolist()
         width, height = right - left + 1, bottom - top + 1
         limits.check_picture(width, height)
-        limits.check_array(file, (width, height), len(header["channels"]), itemsize=2)
+        limits.check_array(
+            limits.length_of(file), (width, height), len(header["channels"]), itemsize=2
+        )
         n_values += width * height * len(header["channels"])
-    limits.check_array(file, (n_values // 4,), n_channels=4, itemsize=2)
+    limits.check_array(limits.length_of(file), (n_values // 4,), n_channels=4, itemsize=2)
 
 
 def _at_every_pixel(channel: Any) -> Array:

@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from fusefield.tasks.data import Array, Marks, Raster
-from fusefield.tasks.readers import limits, pictures, tiff_colours, tiff_holes
+from fusefield.tasks.geometry import Geometry
+from fusefield.tasks.readers import limits, pictures, tiff_colours, tiff_geometry, tiff_holes
 from fusefield.tasks.readers.extras import explaining_missing_codecs
 from fusefield.tasks.readers.tiff_colours import GREY, LAB, NOT_ALPHA, WHITE_IS_ZERO
 
@@ -33,19 +34,24 @@ def read_tiff(file: BinaryIO, path: Path, kind: str | None) -> Raster:
         page = parts[0].keyframe
         layouts = [_layout(part) for part in parts]
         n_slices, (_, height, width, n_channels) = sum(each[0] for each in layouts), layouts[0]
+        depths = _stack_lengths(parts[0])
+        stack = (-1, depths[-1]) if len(depths) > 1 else (-1,)
         if n_slices > 1 and kind == "image":
-            pictures.warn_about_frames(path, n_slices)
+            warnings.warn(f"{path} has {n_slices} pages, and only the first is read", stacklevel=1)
         is_image = kind == "image" or (n_slices == 1 and not kind)
         limits.check_picture(width, height)
         for each in (part.keyframe for part in parts):
             limits.check_picture(each.tilewidth, each.tilelength * each.tiledepth)
         itemsize = max(part.dtype.itemsize for part in parts)
-        limits.check_array(file, (width, height, n_slices), n_channels, itemsize)
+        limits.check_array(limits.length_of(file), (width, height, n_slices), n_channels, itemsize)
 
         orientation = page.tags.valueof(pictures.ORIENTATION_TAG)
 
+        def shaped(slices: Array) -> Array:
+            return slices[0] if is_image else slices.reshape(*stack, *slices.shape[1:])
+
         def arranged(slices: Array) -> Array:
-            return pictures.upright(slices[0] if is_image else slices, orientation)
+            return pictures.upright(shaped(slices), orientation)
 
         no_data = tiff_holes.no_data_of(page, path)
         values = None
@@ -63,17 +69,19 @@ def read_tiff(file: BinaryIO, path: Path, kind: str | None) -> Raster:
         marks = Marks(
             _shown_no_data(page, no_data, is_image), np.any(hidden, 0) if hidden else None
         )
-        return _raster(values, page, marks)
+        return _raster(values, page, marks, tiff_geometry.geometry_of(tiff, parts[0], values.ndim))
 
 
-def _raster(values: Array, page: Any, marks: Marks) -> Raster:
+def _raster(values: Array, page: Any, marks: Marks, geometry: Geometry | None) -> Raster:
     header, profile = tiff_colours.header_of(page, values), tiff_colours.profile_of(page)
-    raster = Raster(values, ".tif", profile, header=header, marks=marks)
+    if geometry and (page.parent.is_ome or page.parent.is_imagej):
+        header["ome" if page.parent.is_ome else "imagej"] = True
+    raster = Raster(values, ".tif", profile, header=header, marks=marks, geometry=geometry)
     # PNG would take the last of two or four channels for alpha.
     has_false_alpha = values.shape[-1] % 2 == 0 and header.get("extrasamples", [])[-1:] == [
         NOT_ALPHA
     ]
-    if raster.holes or has_false_alpha or pictures.suffix_for(values) == ".tif":
+    if raster.holes or geometry or has_false_alpha or pictures.suffix_for(values) == ".tif":
         return raster
     return Raster(values, ".png", profile)
 
@@ -139,12 +147,17 @@ def _axis_groups(part: Part) -> tuple[list[int], ...]:
         [i for i, name in enumerate(part.axes) if name in names] for names in ("Y", "X", "CS")
     )
     stacked = [i for i in range(len(part.shape)) if i not in rows + columns + channels]
-    if not (rows and columns) or sum(part.shape[i] > 1 for i in stacked) > 1:
+    if not (rows and columns) or sum(part.shape[i] > 1 for i in stacked) > 2:
         raise ValueError(
-            f"it has the axes {part.axes} of lengths {part.shape}, but must be an image or one"
-            " stack of images"
+            f"it has the axes {part.axes} of lengths {part.shape}, but may have only two beside"
+            " its rows, columns and channels"
         )
+    stacked.sort(key=lambda i: part.axes[i] != "T")
     return stacked, rows, columns, channels
+
+
+def _stack_lengths(part: Part) -> list[int]:
+    return [part.shape[i] for i in _axis_groups(part)[0] if part.shape[i] > 1]
 
 
 def _layout(part: Part) -> tuple[int, ...]:

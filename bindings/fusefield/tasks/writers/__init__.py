@@ -14,16 +14,22 @@ import numpy as np
 from fusefield.base.atomic_file import replacing
 from fusefield.tasks.data import MAX_IMAGE_CHANNELS, Array, Header
 from fusefield.tasks.errors import TaskError
+from fusefield.tasks.geometry import Geometry
 from fusefield.tasks.hole_map import HoleMap
 from fusefield.tasks.readers.extras import import_openexr
+from fusefield.tasks.readers.formats import suffix_of
 from fusefield.tasks.readers.radiance import EXR_CHANNELS, EXR_WINDOWS
 from fusefield.tasks.readers.tiff_holes import NO_DATA_TAG
+from fusefield.tasks.writers.movies import write_gif, write_mp4
+from fusefield.tasks.writers.nifti import write_nifti
+from fusefield.tasks.writers.planes import gathered_planes, write_planes
+from fusefield.tasks.writers.stacks import MAX_TIFF_BYTES, OME_TYPES, write_stack
 
 PICTURE_SUFFIXES = (".png", ".exr")
-SUFFIXES = (*PICTURE_SUFFIXES, ".tif", ".tiff", ".npy")
+MOVIE_SUFFIXES = (".mp4", ".gif")
+SUFFIXES = (*PICTURE_SUFFIXES, ".tif", ".tiff", ".npy", ".nii", ".nii.gz", *MOVIE_SUFFIXES)
 _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 _PNG_FILTER_SUB = 1
-_MAX_TIFF_BYTES = 2**32 - 2**25  # with room for the tags
 
 
 @contextmanager
@@ -49,13 +55,14 @@ def write_raster(
     icc_profile: bytes | None = None,
     header: Header | None = None,
     holes: HoleMap | None = None,
+    geometry: Geometry | None = None,
 ) -> None:
     """`shape` ends in the channels. `tiles` are (pixels, channels), in order and of whole rows.
 
     With `holes` the tiles are masked arrays. What they mask becomes transparent in PNG, is
     marked as it was in the data in TIFF, and is NaN elsewhere.
     """
-    suffix, header = path.suffix.lower(), header or {}
+    suffix, header = suffix_of(path), header or {}
     if suffix not in SUFFIXES:
         raise TaskError(f"cannot write {path}: its name must end in {', '.join(SUFFIXES)}")
     if suffix in PICTURE_SUFFIXES and (len(shape) != 3 or shape[-1] > MAX_IMAGE_CHANNELS):
@@ -63,20 +70,35 @@ def write_raster(
             f"cannot write {path}: {suffix} holds one picture of up to {MAX_IMAGE_CHANNELS}"
             f" channels, not an array of shape {shape}; use .npy or .tif"
         )
-    if suffix.startswith(".tif") and len(shape) < 3:
+    if suffix in MOVIE_SUFFIXES and (len(shape) != 4 or shape[-1] > MAX_IMAGE_CHANNELS):
+        raise TaskError(
+            f"cannot write {path}: {suffix} holds frames of up to {MAX_IMAGE_CHANNELS} channels,"
+            f" not an array of shape {shape}; use .npy or .tif"
+        )
+    if suffix != ".npy" and len(shape) < 3:
         raise TaskError(f"cannot write {path}: an array of shape {shape} needs a .npy file")
+    geometry = geometry or Geometry("XYZT"[: len(shape) - 1])
+    # Neither ImageJ nor OME can mark holes other than by NaN.
+    is_marked = holes and (holes.no_data or holes.has_mask)
+    is_stack = (geometry.affine or header.get("imagej") or header.get("ome")) and not is_marked
     with writing(path) as draft:
         if suffix == ".png":
             if holes:
                 shape, tiles = (*shape[:-1], shape[-1] + shape[-1] % 2), _transparent(tiles)
             with draft.open("wb") as file:
                 _write_png(file, shape, dtype, tiles, icc_profile, header)
-        elif suffix.startswith(".tif"):
-            _write_tiff(draft, shape, dtype, tiles, icc_profile, header, holes)
+        elif suffix in MOVIE_SUFFIXES:
+            (write_mp4 if suffix == ".mp4" else write_gif)(draft, shape, tiles, geometry.seconds)
+        elif suffix.startswith(".tif") and not (is_stack and dtype in OME_TYPES):
+            _write_tiff(draft, shape, dtype, tiles, icc_profile, header, holes, geometry.axes)
         else:
             tiles = (np.ma.filled(tile, np.nan) for tile in tiles)
             if suffix == ".exr":
                 _write_exr(draft, shape, tiles, header)
+            elif suffix.startswith(".tif"):
+                write_stack(draft, shape, dtype, tiles, icc_profile, header, geometry)
+            elif suffix.startswith(".nii"):
+                write_nifti(draft, shape, dtype, tiles, header, geometry, suffix == ".nii.gz")
             else:
                 _write_npy(draft, shape, dtype, tiles, header)
 
@@ -91,20 +113,9 @@ def _write_npy(
         layout = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": stored}
         np.lib.format.write_array_header_1_0(file, layout)
         if channels_first:
-            _write_planes(file, math.prod(sides), tiles)
+            write_planes(file, math.prod(sides), tiles)
         else:
             file.writelines(tile.tobytes() for tile in tiles)
-
-
-def _write_planes(file: BinaryIO, n_pixels: int, tiles: Iterable[Array]) -> None:
-    """One whole channel after another."""
-    start = file.tell()
-    for tile in tiles:
-        for channel, values in enumerate(tile.T):
-            file.seek(start + channel * n_pixels * tile.itemsize)
-            file.write(values.tobytes())
-        start += len(tile) * tile.itemsize
-    file.flush()
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -119,12 +130,13 @@ def _write_tiff(
     icc_profile: bytes | None,
     header: Header,
     holes: HoleMap | None,
+    coordinates: str,
 ) -> None:
     import tifffile
 
     *sides, n_channels = shape
     no_data, has_mask = (holes.no_data, holes.has_mask) if holes else (None, False)
-    axes = ("ZYXS" if n_channels > 1 else "ZYX")[-len(_squeezed(shape)) :]
+    axes = coordinates[::-1] + "S" * (n_channels > 1)
     place = tifffile.imwrite(
         path,
         shape=_squeezed(shape),
@@ -135,7 +147,7 @@ def _write_tiff(
         metadata=None if has_mask else {"axes": axes},  # which would have to list the masks too
         iccprofile=icc_profile,
         extratags=[(NO_DATA_TAG, "s", 0, no_data, False)] if no_data else None,
-        bigtiff=math.prod(shape) * (np.dtype(dtype).itemsize + has_mask / 8) > _MAX_TIFF_BYTES,
+        bigtiff=math.prod(shape) * (np.dtype(dtype).itemsize + has_mask / 8) > MAX_TIFF_BYTES,
         returnoffset=True,
     )
     assert place is not None
@@ -170,10 +182,8 @@ def _marked(tile: Array, no_data: str | None) -> Array:
 def _write_exr(path: Path, shape: tuple[int, ...], tiles: Iterable[Array], header: Header) -> None:
     openexr = import_openexr()
     height, width, n_channels = shape
-    # The library takes whole channels, so they are gathered in a file that the system can page.
-    with tempfile.TemporaryFile(dir=path.parent) as scratch:
-        _write_planes(scratch, height * width, (tile.astype(np.float32) for tile in tiles))
-        planes = np.memmap(scratch, np.float32, "r+", shape=(n_channels, height, width))
+    floats, size = (tile.astype(np.float32) for tile in tiles), (n_channels, height, width)
+    with gathered_planes(path, size, n_channels, np.dtype(np.float32), floats) as planes:
         names = header.get("channels", EXR_CHANNELS[n_channels])
         attributes = {"compression": openexr.ZIP_COMPRESSION, "type": openexr.scanlineimage}
         for name, value in header.items():

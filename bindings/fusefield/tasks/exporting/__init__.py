@@ -1,0 +1,1 @@
+"""The weights of a run alone, in few bytes, for use elsewhere."""
