@@ -158,7 +158,7 @@ def test_only_the_space_between_cameras_that_face_each_other_is_cleared():
 
 
 def test_the_floor_and_walls_around_a_sparse_ring_of_cameras_are_not_cleared():
-    poses = torch.stack([torch.tensor(pose_of(view))[:3] for view in range(0, 2400, 100)])
+    poses = torch.stack([torch.tensor(pose_of(view))[:3] for view in range(24)])
     poses[:, 2, 3] = 0
     poses[:, :, 2] = normalize(poses[:, :, 3])
     lenses = (
