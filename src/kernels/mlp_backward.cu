@@ -13,6 +13,10 @@ namespace fusefield {
 // Where the loss's derivative by the network's inputs goes.
 struct NoTail {
   static constexpr int n_columns = 0;
+
+  // NVRTC 12.1 looks this up even in a discarded branch, if that is within a generic lambda.
+  template <typename... Unused>
+  DEVICE static void store(const Unused&...) {}
 };
 
 // A plane for each of the first `Columns` columns, for the encoding's kernels.

@@ -32,6 +32,7 @@ def all_families(limits):
     small = parse_network_model(3, 3, GRID, mlp(64, 2))
     smooth = parse_network_model(3, 1, GRID, mlp(32, 1, "Softplus", bias=True))
     deep = parse_network_model(3, 3, {"otype": "Identity"}, mlp(128, 9, "Softplus"))
+    bare = parse_network_model(3, 3, {"otype": "Identity"}, mlp(16, 1))
     encoding, tiny = parse_encoding_model(21, EVERYTHING), parse_encoding_model(2, grid())
     narrow = torch.bfloat16 if limits.arch in (80, 90, 120) else torch.float16
     return [
@@ -41,6 +42,7 @@ def all_families(limits):
         *passes.backward(work(tiny, capacity=1024), torch.float16, (False, True))[1:],
         *passes.forward(work(deep, narrow), torch.float32),
         *passes.backward(work(deep, narrow), torch.float16, (True, True)),
+        *passes.backward(work(bare), torch.float16, (False, True)),
         *passes.forward(work(encoding, torch.float32), torch.float32),
         *passes.backward(work(encoding, torch.float32), torch.float32, (True, True)),
     ]
