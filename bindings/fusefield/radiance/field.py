@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -241,7 +240,7 @@ class RadianceField(nn.Module):
         """
         if self.scene.aabb_scale == 1:
             return points + 0.5, None
-        share = 0.5 / torch.linalg.vector_norm(points, math.inf, dim=1).clamp(min=0.5)
+        share = 0.5 / points.abs().amax(1).clamp(min=0.5)
         return points * share.addcmul(share, share, value=-0.5)[:, None] + 0.5, share
 
     def _into_cube(self, origins: Tensor) -> Tensor:
