@@ -337,7 +337,7 @@ def test_whole_modules_that_tiny_cuda_nn_pickled(tmp_path, extension):
 )
 def test_a_cpu_input_follows_the_module_with_a_warning(device, monkeypatch):
     if device == "meta":  # stands in for a GPU, but cannot compute
-        monkeypatch.setattr(fusefield.modules.Module, "forward", lambda module, x: x)
+        monkeypatch.setattr(fusefield.modules.Module, "forward", lambda module, x, count: x)
     module = tcnn.Network(3, 5, MLP).to(device)
     with pytest.warns(UserWarning, match=f"the input is on the CPU.*{device}"):
         assert module(X).device.type == device
