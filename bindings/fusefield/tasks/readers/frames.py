@@ -23,7 +23,8 @@ def pictures_among(files: Iterable[Path]) -> list[Path]:
 
 def in_order(pictures: Sequence[Path]) -> list[Path]:
     """By the numbers in their names, so that frame 10 follows frame 9."""
-    patterns = {re.sub(r"\d+", "0", path.name.lower()): path.name for path in pictures}
+    names = sorted((path.name for path in pictures), reverse=True)  # so each pattern has its first
+    patterns = {re.sub(r"\d+", "0", name.lower()): name for name in names}
     if len(patterns) > 1:
         first, second, *_ = sorted(patterns.values())
         raise ValueError(

@@ -68,6 +68,9 @@ def rescaled(stored: Array, slope: float, intercept: float) -> Array:
 def _stored(proxy: Any) -> Array:
     try:
         if not proxy.file_like.lower().endswith((".gz", ".mgz")):
+            end = proxy.offset + math.prod(proxy.shape) * proxy.dtype.itemsize
+            if missing := max(end - Path(proxy.file_like).stat().st_size, 0):
+                raise EOFError(f"{missing:,} bytes are missing")  # Windows would blame its memory
             return np.asarray(proxy.get_unscaled())
         with gzip.open(proxy.file_like) as stream:
             proxy.file_like = stream
