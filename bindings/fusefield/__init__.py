@@ -7,6 +7,7 @@ from fusefield.modules import Encoding, Network, NetworkWithInputEncoding
 from fusefield.optimizer import Optimizer
 from fusefield.quantization import QuantizedModel, quantize
 from fusefield.snapshots.files import load_snapshot, save_snapshot
+from fusefield.surfaces.extraction import extract_mesh
 from fusefield.trainer import Trainer
 from fusefield.user_kernel import compile_kernel
 
@@ -23,6 +24,7 @@ __all__ = [
     "StalledError",
     "Trainer",
     "compile_kernel",
+    "extract_mesh",
     "load_config",
     "load_snapshot",
     "quantize",

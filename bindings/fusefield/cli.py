@@ -20,9 +20,11 @@ from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.experiment import PHOTOGRAPH, caching_reader
 from fusefield.tasks.exporting.command import export
 from fusefield.tasks.kinds import MODEL_SECTIONS, kind_to_read
+from fusefield.tasks.mesh_rendering import write_density_surface, write_isosurface
 from fusefield.tasks.messages import print_result, tell
 from fusefield.tasks.options import build_parser
-from fusefield.tasks.plans import plan_alone
+from fusefield.tasks.plans import Metrics, plan_alone
+from fusefield.tasks.readers.formats import MESH_SUFFIXES
 from fusefield.tasks.saved_runs import SavedRun, checkpoint_at
 from fusefield.tasks.sweep import run_sweep
 from fusefield.tasks.team import Team, joining
@@ -133,9 +135,24 @@ def _run_one(variant: Variant, folder: Path, if_exists: output_folder.IfExists, 
             which = "training" if plan.experiment.reading.get("held_out") == 0 else "held-out"
             scored = counted(len(views), f"{which} view")
             print(f"That is on {scored}, with an SSIM of {metrics['ssim']:.3f}")
+        if "max_distance" in metrics:
+            print(_about_the_mesh(metrics))
+        elif "triangles" in metrics:
+            print("The field has no surface yet, so its mesh is empty")
         names = sorted(path.name for path in output_folder.results_in(folder))
         print_result(f"Wrote {folder}: {', '.join(names)}")
     return _interrupted(signal_number, team) if metrics["status"] == "interrupted" else 0
+
+
+def _about_the_mesh(metrics: Metrics) -> str:
+    state = "closed" if metrics["closed"] else "open"
+    overlap = "" if metrics["iou"] is None else f"; intersection over union {metrics['iou']:.4f}"
+    return (
+        f"The mesh has {counted(metrics['triangles'], 'triangle')} in"
+        f" {counted(metrics['pieces'], 'piece')}, and is {state}"
+        f"\nIt is off the input by {metrics['mean_distance']:.3%} of its size on average, and by"
+        f" {metrics['max_distance']:.2%} at most{overlap}"
+    )
 
 
 def _render(arguments: Namespace) -> int:
@@ -144,23 +161,44 @@ def _render(arguments: Namespace) -> int:
     checkpoint = checkpoint_at(arguments.checkpoint)
     saved = SavedRun.find(checkpoint)
     if saved and isinstance(saved.domain, Orbit):
-        if arguments.points or arguments.crop:
-            raise TaskError("a radiance field takes --cameras or --orbit, not --points or --crop")
-        cameras = choose_cameras(saved.domain, arguments.cameras, arguments.orbit, arguments.size)
-        folder, device = arguments.out or Path("render"), choose_device(arguments.device)
-        written = render_views(checkpoint, saved, cameras, device, folder, arguments.overwrite)
-        print(f"Wrote {folder}: {written}")
-        return 0
+        return _render_radiance(arguments, checkpoint, saved, saved.domain)
     if arguments.cameras or arguments.orbit:
         raise TaskError(f"--cameras and --orbit need a radiance field, which {checkpoint} is not")
     field = rendering.SavedField(checkpoint, choose_device(arguments.device))
     out = arguments.out or Path(f"render{'.npy' if arguments.points else field.domain.suffix}")
     rendering.check_free(out, arguments.overwrite, [checkpoint, *filter(None, [arguments.points])])
-    if arguments.points:
-        print(f"Wrote {out}: {field.evaluate(out, arguments.points)}")
+    if _wants_mesh(arguments, out):
+        written = write_isosurface(field, out, arguments.size, arguments.crop, arguments.level)
+    elif arguments.points:
+        written = field.evaluate(out, arguments.points)
     else:
-        print(f"Wrote {out}: {field.render(out, arguments.size, arguments.crop)}")
+        written = field.render(out, arguments.size, arguments.crop)
+    print(f"Wrote {out}: {written}")
     return 0
+
+
+def _render_radiance(arguments: Namespace, checkpoint: Path, saved: SavedRun, orbit: Orbit) -> int:
+    out, device = arguments.out or Path("render"), choose_device(arguments.device)
+    if _wants_mesh(arguments, out):
+        rendering.check_free(out, arguments.overwrite, [checkpoint])
+        choices = arguments.size, arguments.crop, arguments.level
+        written = write_density_surface(checkpoint, device, out, *choices)
+    elif arguments.points or arguments.crop:
+        raise TaskError("a radiance field takes --cameras or --orbit, not --points or --crop")
+    else:
+        cameras = choose_cameras(orbit, arguments.cameras, arguments.orbit, arguments.size)
+        written = render_views(checkpoint, saved, cameras, device, out, arguments.overwrite)
+    print(f"Wrote {out}: {written}")
+    return 0
+
+
+def _wants_mesh(arguments: Namespace, out: Path) -> bool:
+    is_mesh = out.suffix.lower() in MESH_SUFFIXES
+    if is_mesh and (arguments.cameras or arguments.orbit or arguments.points):
+        raise TaskError(f"{out} is a mesh, which takes no --cameras, --orbit or --points")
+    if arguments.level is not None and not is_mesh:
+        raise TaskError("--level is for a mesh, as in --out mesh.ply")
+    return is_mesh
 
 
 def _export(arguments: Namespace) -> int:

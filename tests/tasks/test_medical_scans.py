@@ -18,6 +18,7 @@ from fusefield.cli import main
 from fusefield.tasks import targets
 from fusefield.tasks.data import Raster
 from fusefield.tasks.errors import TaskError
+from fusefield.tasks.new_target import new_target
 from fusefield.tasks.readers import Options, limits, read_data
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -279,7 +280,7 @@ def test_four_axes_are_interpolated_alike_with_and_without_a_copy(has_holes, mon
 
     def sampled():
         raster = Raster(values, ".npy")
-        return targets.new_target(raster, {"values": "range"}, torch.device("cpu")).sample(points)
+        return new_target(raster, {"values": "range"}, torch.device("cpu")).sample(points)
 
     from_copy = sampled()
     monkeypatch.setattr(targets, "_MAX_CPU_COPY_BYTES", 0)

@@ -17,6 +17,7 @@ from fusefield.radiance.clearance import cells_between
 from fusefield.radiance.frames import render_in_one_kernel
 from fusefield.radiance.scene import parse_scene
 from fusefield.radiance.views import over
+from fusefield.reference.rays import is_occupied
 
 N_FEATURES = 16
 _MAX_LOG_DENSITY = 15
@@ -149,6 +150,15 @@ class RadianceField(nn.Module):
         if self.scene.aabb_scale > 1:
             total = total + self.nearness_loss * sums[:, 3].sum()
         return total / n_whole
+
+    def density(self, points: Tensor) -> Tensor:
+        """At `points` (n, 3), per unit of the poses. It is zero where rays skip empty space."""
+        points = self._into_cube(points)
+        contracted, share = self._contracted(points)
+        densities = _density(self.geometry(contracted)) * (1 if share is None else share.square())
+        return (
+            densities * is_occupied(points, self.grid.binaries, self.grid.aabbs) / self.scene.side
+        )
 
     def as_seen(self, rgba: Tensor) -> Tensor:
         """The colours that the field should give for `rgba`: over the backdrop, or black."""

@@ -175,7 +175,43 @@ class Samples:
         )
 
 
-Data = Raster | Samples
+@dataclass(frozen=True)
+class Surface:
+    """Vertices in float64, with either triangles or a normal each."""
+
+    vertices: Array
+    is_z_up: bool
+    """By the habit of its format. Otherwise y is."""
+    faces: Array | None = None
+    normals: Array | None = None
+    kind = "surface"
+    n_inputs = 3
+    n_outputs = 1
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        named = {"vertices": self.vertices, "faces": self.faces, "normals": self.normals}
+        return {name: array for name, array in named.items() if array is not None}
+
+    @functools.cached_property
+    def box(self) -> Array:
+        """The lowest and the highest corner. A vertex of no face does not count."""
+        used = self.vertices if self.faces is None else self.vertices[np.unique(self.faces)]
+        return np.array([used.min(axis=0), used.max(axis=0)])
+
+    @property
+    def size(self) -> float:
+        """The longest side of that."""
+        return float((self.box[1] - self.box[0]).max())
+
+    def __str__(self) -> str:
+        if self.faces is None:
+            return f"{counted(len(self.vertices), 'point')} with normals"
+        return f"a mesh of {counted(len(self.faces), 'triangle')}"
+
+
+Values = Raster | Samples
+Data = Values | Surface
 
 
 def format_size(size: tuple[int, ...]) -> str:

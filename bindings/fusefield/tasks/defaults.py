@@ -11,7 +11,7 @@ from fusefield.resources import DATA_DIR
 from fusefield.specs.encoding_parser import OTYPES
 from fusefield.specs.grid import GRID_TYPES, MAX_RESOLUTION, Grid, parse_grid
 from fusefield.specs.sharing import Inputs, share_inputs
-from fusefield.tasks.data import Data, Raster, Samples
+from fusefield.tasks.data import Raster, Samples, Values
 from fusefield.tasks.variants import Config
 
 _MAX_INPUTS_FOR_A_GRID = 3
@@ -20,7 +20,7 @@ _MIN_LEVELS, _MAX_LEVELS = 8, 16
 _MAX_LOG2_TABLE = 20  # beyond it, Adam takes most of a CPU's step
 
 
-def default_sections(data: Data) -> Config:
+def default_sections(data: Values) -> Config:
     """The grid has no scale yet, so that a setting may still give it either kind."""
     config = bundled_sections(data)
     config["loss"] = {"otype": "L2"}  # radiance is on a log scale, where this is relative already
@@ -42,7 +42,25 @@ def default_sections(data: Data) -> Config:
     return config
 
 
-def bundled_sections(data: Data) -> Config:
+def surface_sections(resolution: int) -> Config:
+    """For a mesh of that many cells a side. Its grid has no scale yet either."""
+    config = load_config(DATA_DIR / "config_surface.json")
+    grid = config["encoding"]
+    del grid["max_resolution"]
+    grid.pop("per_level_scale", None)
+    # A surface touches about the square of a level's resolution.
+    grid["log2_hashmap_size"] = min((4 * resolution**2 - 1).bit_length(), _MAX_LOG2_TABLE)
+    return config
+
+
+def set_surface_levels(encoding: Config, resolution: int) -> None:
+    """As `set_finest_levels`."""
+    for config, grid in unscaled_grids(encoding, 3):
+        finest = 2 * resolution if len(grid.levels) > 1 else 0
+        config["max_resolution"] = max(finest, grid.base_resolution)
+
+
+def bundled_sections(data: Values) -> Config:
     """The bundled configuration for this kind of data."""
     if data.kind == "image":
         return load_config(DATA_DIR / "config_hash.json")
@@ -55,7 +73,7 @@ def bundled_sections(data: Data) -> Config:
     return config
 
 
-def set_finest_levels(encoding: Config, data: Data) -> None:
+def set_finest_levels(encoding: Config, data: Values) -> None:
     """Adds `max_resolution` to each grid that has neither that nor `per_level_scale`."""
     for config, grid in unscaled_grids(encoding, data.n_inputs):
         finest = _finest_resolution(grid, data) if len(grid.levels) > 1 else 0
@@ -79,7 +97,7 @@ def unscaled_grids(encoding: Config, n_inputs: int) -> list[tuple[Config, Grid]]
     return list(within(encoding, Section(encoding, "encoding"), tuple(range(n_inputs))))
 
 
-def _finest_resolution(grid: Grid, data: Data) -> int:
+def _finest_resolution(grid: Grid, data: Values) -> int:
     lows, highs = grid.bounds or ([0] * len(grid.inputs), [1] * len(grid.inputs))
     sides = [high - low for low, high in zip(lows, highs, strict=True)]
     if not isinstance(data, Raster):

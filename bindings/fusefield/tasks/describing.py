@@ -7,7 +7,7 @@ from fusefield.specs.model import ModelSpec
 from fusefield.tasks import capture_defaults
 from fusefield.tasks.captures.orbit import Orbit
 from fusefield.tasks.captures.reading import Capture
-from fusefield.tasks.data import format_size
+from fusefield.tasks.data import Surface, format_size
 from fusefield.tasks.defaults import bundled_sections, unscaled_grids
 from fusefield.tasks.domain import Domain
 from fusefield.tasks.errors import TaskError, counted
@@ -50,8 +50,8 @@ def describe(
                 parts.append("\n".join([*title, _describe_radiance_field(experiment.sections)]))
                 continue
             config, widths = experiment.sections, (data.n_inputs, data.n_outputs)
-            if n_inputs not in (None, data.n_inputs):  # the data says nothing of such a model
-                config = variant.config(bundled_sections(data))
+            if n_inputs not in (None, data.n_inputs) and not isinstance(data, Surface):
+                config = variant.config(bundled_sections(data))  # the data says nothing of it
         else:
             widths = DEFAULT_INPUTS, DEFAULT_OUTPUTS
         widths = n_inputs or widths[0], n_outputs or widths[1]

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fusefield.tasks.data import Array, Data, Header, Raster, slab_slices
+from fusefield.tasks.data import Array, Header, Raster, Surface, Values, slab_slices
 from fusefield.tasks.errors import TaskError
 from fusefield.tasks.geometry import Geometry
 from fusefield.tasks.hole_map import HoleMap
@@ -23,6 +23,9 @@ from fusefield.tasks.readers.colours import has_levels
 VALUE_SCALES = ("levels", "range", "log")
 _UNIT = "unit cube"
 _SAMPLES_FOR_KNEE = 2**16
+_CUBE_AROUND_A_SURFACE = 1.125
+# With distances in tenths of that cube, a relative loss turns absolute a thousandth of it away.
+_UNIT_DISTANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ class Domain:
     """Of a table's columns: the inputs, and then the targets."""
 
     @staticmethod
-    def of(data: Data, value_scale: str) -> Domain:
+    def of(data: Values, value_scale: str) -> Domain:
         values = _value_scale(data, value_scale)
         if isinstance(data, Raster):
             return Domain(
@@ -112,6 +115,14 @@ class Domain:
         return Domain(
             data.kind, Scale.spanning(inputs), values, dtype, ".npy", names=tuple(data.names)
         )
+
+    @staticmethod
+    def around(surface: Surface) -> Domain:
+        """A cube, so that distances are the same along all axes."""
+        centre, side = surface.box.mean(axis=0), _CUBE_AROUND_A_SURFACE * surface.size
+        low, high = (tuple((centre + sign * side / 2).tolist()) for sign in (-1, 1))
+        distances = Scale.up_to((_UNIT_DISTANCE * side,))
+        return Domain(surface.kind, Scale(low, high), distances, "float32", ".ply")
 
     @staticmethod
     def unit(n_inputs: int, n_outputs: int) -> Domain:
@@ -164,14 +175,14 @@ class Domain:
         )
 
 
-def default_value_scale(data: Data) -> str:
+def default_value_scale(data: Values) -> str:
     if isinstance(data, Raster) and data.is_radiance:
         return "log"
     is_picture = isinstance(data, Raster) and data.shows_light and has_levels(data.values)
     return "levels" if is_picture else "range"
 
 
-def _value_scale(data: Data, name: str) -> Scale:
+def _value_scale(data: Values, name: str) -> Scale:
     values = data.values if isinstance(data, Raster) else data.targets
     n_channels = values.shape[-1]
     if name == "levels":
@@ -187,7 +198,7 @@ def _value_scale(data: Data, name: str) -> Scale:
     return replace(scale, knee=_knee(data, values)) if name == "log" else scale
 
 
-def _knee(data: Data, values: Array) -> float:
+def _knee(data: Values, values: Array) -> float:
     """A typical magnitude: the scale is linear below it and logarithmic above."""
     random = np.random.default_rng(0)
     if data.holes:

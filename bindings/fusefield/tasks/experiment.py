@@ -114,7 +114,7 @@ def resolve(
     with naming(variant):
         data, path, reading = _read(variant.config().get("data", {}), read, device_type, choices)
         kind, follows_data = KINDS[data.kind], choices.model_follows_data
-        config = variant.config(kind.default_sections(data, follows_data))
+        config = variant.config(kind.default_sections(data, reading, follows_data))
         config = {key: config[key] for key in config if key not in kind.ignored_sections}
         top = Section({key: config[key] for key in config if key != "data"}, "config")
         top.child("data")  # read above, but a misspelling of it should be told its name
@@ -123,7 +123,7 @@ def resolve(
         seed = top.integer("seed", 1337, 0, 2**32 - 1)
         # A misspelt section would otherwise give way to the defaults unnoticed.
         top.warn_about_unknown_keys()
-        kind.complete(sections, data, follows_data)
+        kind.complete(sections, data, reading, follows_data)
         experiment = Experiment(
             path=path,
             kind=data.kind,

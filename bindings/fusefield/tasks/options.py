@@ -4,6 +4,7 @@ import argparse
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from fusefield.errors import ConfigError
@@ -24,11 +25,15 @@ def build_parser() -> argparse.ArgumentParser:
         title="commands", dest="command", metavar="COMMAND", required=True
     )
     for name, summary, add_options in (
-        ("fit", "fit a field to an image, a video, a volume, a table or posed pictures", _fit),
+        (
+            "fit",
+            "fit a field to an image, a video, a volume, a table, a mesh or posed pictures",
+            _fit,
+        ),
         ("run", "run an experiment file, which may sweep over settings", _run),
         (
             "render",
-            "evaluate a saved field at any size or crop, at points, or from cameras",
+            "evaluate a saved field at any size or crop, at points, from cameras, or as a mesh",
             _render,
         ),
         ("export", "write a run's weights alone, as a small .safetensors or as .onnx", _export),
@@ -48,8 +53,8 @@ def _fit(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=Path,
         metavar="FILE",
-        help="a picture, a video, a scan, an array, a table, a transforms file, or a folder of"
-        " frames, DICOM files or posed pictures (default: the bundled photograph)",
+        help="a picture, a video, a scan, an array, a table, a mesh, a transforms file, or a"
+        " folder of frames, DICOM files or posed pictures (default: the bundled photograph)",
     )
     parser.add_argument(
         "--config",
@@ -95,7 +100,8 @@ def _training(parser: argparse.ArgumentParser, default_folder: str) -> None:
         type=_count_up_to(experiment.MAX_STEPS),
         metavar="N",
         help=f"training steps (default: {kinds.DEFAULT_STEPS}, or"
-        f" {kinds.RASTER_STEPS_ON_A_CPU} for an image or a volume on the CPU; for a capture"
+        f" {kinds.RASTER_STEPS_ON_A_CPU} for an image or a volume on the CPU; for a mesh"
+        f" {kinds.SURFACE_STEPS['cuda']}, or {kinds.SURFACE_STEPS['cpu']} on the CPU; for a capture"
         f" {kinds.CAPTURE_STEPS['cuda']}, or {kinds.CAPTURE_STEPS['cpu']} on the CPU)",
     )
     parser.add_argument(
@@ -140,6 +146,12 @@ def _render(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="evaluate at the rows of a .npy file or a table, or at the inputs of a .npz file",
     )
+    parser.add_argument(
+        "--level",
+        type=_finite,
+        metavar="VALUE",
+        help="for a mesh: the field's value on it (default: 0 for distances, or one that suits)",
+    )
     views = parser.add_mutually_exclusive_group()
     views.add_argument(
         "--cameras", type=Path, metavar="FILE", help="for a radiance field: a transforms file"
@@ -155,8 +167,9 @@ def _render(parser: argparse.ArgumentParser) -> None:
         "--out",
         type=Path,
         metavar="FILE",
-        help="a .png, .tif, .exr, .npy, .nii, .nii.gz, .mp4 or .gif file, or a folder for a"
-        " radiance field (default: render, in a format that suits the data)",
+        help="a .png, .tif, .exr, .npy, .nii, .nii.gz, .mp4 or .gif file, a .ply, .obj, .stl or"
+        " .glb mesh, or a folder for a radiance field's views (default: render, in a format"
+        " that suits the data)",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
 
@@ -221,6 +234,13 @@ def _count_up_to(maximum: int) -> Callable[[str], int]:
         return int(text)
 
     return count
+
+
+def _finite(text: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    raise argparse.ArgumentTypeError(f"{text!r} is not a finite number")
 
 
 def _assignment(text: str) -> Assignment:

@@ -27,7 +27,7 @@ PREVIOUS = "previous-fit"
 RESULT_NAMES = (
     *(CHECKPOINT, METRICS, RESOLVED, VERSIONS, HISTORY, LOSS_CURVE, COMPARISON),
     *(f"reconstruction{suffix}" for suffix in (".png", ".tif", ".exr", ".npy", ".nii.gz", ".mp4")),
-    *("predictions.npz", EXPORTS, SWEEP_TABLE, SWEEP_PLOT),
+    *("reconstruction.ply", "predictions.npz", EXPORTS, SWEEP_TABLE, SWEEP_PLOT),
 )
 
 IfExists = Literal["refuse", "resume", "overwrite", "set aside"]

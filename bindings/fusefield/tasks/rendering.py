@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from fusefield.modules import Module
 from fusefield.tasks import lattice
@@ -37,6 +38,7 @@ class SavedField:
         self.checkpoint, self.device = checkpoint, device
         model = load_model(checkpoint, device)
         assert isinstance(model, Module)  # radiance fields have a renderer of their own
+        self.model = model
         self.n_inputs, self.n_outputs = model.n_input_dims, model.n_output_dims
         self.domain, self._predict = domain_of(checkpoint, model), lattice.predictor_of(model)
 
@@ -47,7 +49,8 @@ class SavedField:
                 f"{self.checkpoint} has {self.n_inputs} inputs, too many for a picture or a volume;"
                 " evaluate it at --points"
             )
-        low, high = self._box(crop)
+        whole = self.domain.coordinates
+        low, high = cropped(crop, whole.low, whole.high, self.domain.axes)
         suffix = suffix_of(out)
         n_kept = 2 if suffix in PICTURE_SUFFIXES else 3 if suffix in MOVIE_SUFFIXES else MAX_AXES
         size = self._size(size, high - low, n_kept)
@@ -115,32 +118,6 @@ class SavedField:
                 )
             yield values
 
-    def _box(self, crop: Crop | None) -> tuple[Array, Array]:
-        """In the data's own coordinates."""
-        whole = self.domain.coordinates
-        low, high = np.array(whole.low), np.array(whole.high)
-        if crop is None:
-            return low, high
-        if len(crop) != self.n_inputs:
-            raise TaskError(
-                f"--crop has {counted(len(crop), 'range')}, but the field has"
-                f" {counted(self.n_inputs, 'input')}"
-            )
-        for axis, (start, end) in enumerate(crop):
-            start, end = (
-                (low[axis] if start is None else start),
-                (high[axis] if end is None else end),
-            )
-            # A stored bound may be the float32 nearest to the number that the user knows.
-            slack = 1e-6 * (high[axis] - low[axis])
-            if not low[axis] - slack <= start <= end <= high[axis] + slack:
-                raise TaskError(
-                    f"--crop has {start:.10g}:{end:.10g} for {self.domain.axes[axis].lower()}, but"
-                    f" must rise within {low[axis]:.10g}:{high[axis]:.10g}"
-                )
-            low[axis], high[axis] = start, end
-        return low, high
-
     def _size(self, given: Sequence[int] | None, extent: Array, n_kept: int) -> tuple[int, ...]:
         if given and len(given) == self.n_inputs:
             return tuple(given)
@@ -180,6 +157,31 @@ class SavedField:
             return replace(domain, values=Scale.up_to((255,) * self.n_outputs), dtype="uint8")
         needs_nan = domain.holes and suffix in (".npy", ".exr", ".nii", ".nii.gz")
         return domain.in_floats() if needs_nan and np.dtype(domain.dtype).kind != "f" else domain
+
+
+def cropped(
+    crop: Crop | None, lowest: ArrayLike, highest: ArrayLike, axes: str
+) -> tuple[Array, Array]:
+    """A box within those corners, in the data's own coordinates."""
+    low, high = np.array(lowest), np.array(highest)
+    if crop is None:
+        return low, high
+    if len(crop) != len(low):
+        raise TaskError(
+            f"--crop has {counted(len(crop), 'range')}, but the field has"
+            f" {counted(len(low), 'input')}"
+        )
+    for axis, (start, end) in enumerate(crop):
+        start, end = low[axis] if start is None else start, high[axis] if end is None else end
+        # A stored bound may be the float32 nearest to the number that the user knows.
+        slack = 1e-6 * (high[axis] - low[axis])
+        if not low[axis] - slack <= start <= end <= high[axis] + slack:
+            raise TaskError(
+                f"--crop has {start:.10g}:{end:.10g} for {axes[axis].lower()}, but"
+                f" must rise within {low[axis]:.10g}:{high[axis]:.10g}"
+            )
+        low[axis], high[axis] = start, end
+    return low, high
 
 
 def check_free(out: Path, overwrite: bool, inputs: Sequence[Path]) -> None:

@@ -28,10 +28,12 @@ from fusefield.tasks.devices import cpu_threads_for
 from fusefield.tasks.experiment import Choices, checksum, naming, resolve
 from fusefield.tasks.kinds import MODEL_SECTIONS, Reader
 from fusefield.tasks.messages import tell
+from fusefield.tasks.new_target import new_target
 from fusefield.tasks.plans import Metrics, Plan
 from fusefield.tasks.saved_runs import SavedRun, load_trainer, restore_trainer
 from fusefield.tasks.stopping import StopRequest, catching_signals
-from fusefield.tasks.targets import Target, new_target, psnr
+from fusefield.tasks.surface_target import SurfaceTarget
+from fusefield.tasks.targets import Target, psnr
 from fusefield.tasks.team import Team
 from fusefield.tasks.training import Progress, Record, train
 from fusefield.tasks.writers import write_text
@@ -180,12 +182,14 @@ class _Run:
 
     def _draw(self, score: float) -> None:
         # matplotlib takes a second to import.
-        from fusefield.tasks import capture_figure, comparisons, plots
+        from fusefield.tasks import capture_figure, comparisons, plots, surface_figure
 
         plots.loss_curve(self.history, self.folder / files.LOSS_CURVE)
         path = self.folder / files.COMPARISON
         if isinstance(self.target, CaptureTarget):
             capture_figure.compare_views(self.target.views, path)
+        elif isinstance(self.target, SurfaceTarget):
+            surface_figure.compare_surfaces(self.target, path)
         else:
             comparisons.compare(self.target, self.trainer.predict, score, path)
 

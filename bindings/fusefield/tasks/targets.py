@@ -7,9 +7,8 @@ import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from fusefield.tasks import lattice
-from fusefield.tasks.data import Array, Data, Raster, Samples
+from fusefield.tasks.data import Array, Holes, Raster, Samples
 from fusefield.tasks.domain import Domain
 from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.lattice import Predictor
@@ -50,10 +49,10 @@ class Target(ABC):
     probe: Batch
     result_file: str
 
-    def __init__(self, data: Data, domain: Domain, device: torch.device) -> None:
+    def __init__(self, domain: Domain, device: torch.device, holes: Holes | None = None) -> None:
         self.domain = domain
         self.device = device
-        self._has_partial_holes = bool(data.holes and not data.holes.are_whole_pixels)
+        self._has_partial_holes = bool(holes and not holes.are_whole_pixels)
 
     def batches(self, batch: int, seed: int, first_step: int = 0) -> Iterator[Step]:
         """Endless batches. That of a step depends on the seed alone, so a run can resume."""
@@ -103,7 +102,7 @@ class RasterTarget(Target):
     """
 
     def __init__(self, raster: Raster, domain: Domain, device: torch.device) -> None:
-        super().__init__(raster, domain, device)
+        super().__init__(domain, device, raster.holes)
         self.raster = raster
         self.result_file = f"reconstruction{raster.suffix}"
         n_cells, n_channels = math.prod(raster.size), raster.n_outputs
@@ -258,7 +257,7 @@ class SampleTarget(Target):
     def __init__(
         self, samples: Samples, domain: Domain, device: torch.device, held_out: float
     ) -> None:
-        super().__init__(samples, domain, device)
+        super().__init__(domain, device, samples.holes)
         self.samples = samples
         rows = np.flatnonzero(samples.has_target(slice(None)))
         n_samples = len(rows)
@@ -317,14 +316,6 @@ class SampleTarget(Target):
         points = self.domain.coordinates.normalise(self.samples.inputs[rows])
         values = self.domain.values.normalise(self.samples.targets[rows])
         return torch.from_numpy(points).to(self.device), torch.from_numpy(values).to(self.device)
-
-
-def new_target(data: Data, reading: Mapping[str, Any], device: torch.device) -> Target:
-    """`reading` is the run's data section."""
-    domain = Domain.of(data, reading["values"])
-    if isinstance(data, Raster):
-        return RasterTarget(data, domain, device)
-    return SampleTarget(data, domain, device, reading["held_out"])
 
 
 class Errors:

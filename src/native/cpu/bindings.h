@@ -8,6 +8,7 @@
 #include "model.h"
 #include "names.h"
 #include "rays.h"
+#include "triangle_tree.h"
 
 namespace fusefield::cpu {
 
@@ -114,6 +115,36 @@ inline void bind_rays(pybind11::module_& module) {
           without_gil);
 }
 
+inline void bind_triangle_tree(pybind11::module_& module) {
+  namespace py = pybind11;
+  const py::call_guard<py::gil_scoped_release> without_gil;
+
+  py::class_<TriangleTree>(module, "CpuTriangleTree")
+      .def(py::init([](uintptr_t corners, int n) { return TriangleTree(floats(corners), n); }))
+      .def_readonly_static("MAX_NEIGHBOURS", &TriangleTree::max_neighbours)
+      .def(
+          "nearest",
+          [](const TriangleTree& tree, uintptr_t points, i64 n, int k, uintptr_t triangles,
+             uintptr_t feet, int n_threads) {
+            tree.nearest(floats(points), n, k, array_at<i64>(triangles), floats(feet), n_threads);
+          },
+          without_gil)
+      .def(
+          "windings",
+          [](const TriangleTree& tree, uintptr_t points, i64 n, uintptr_t results, int n_threads) {
+            tree.windings(floats(points), n, floats(results), n_threads);
+          },
+          without_gil)
+      .def(
+          "first_hits",
+          [](const TriangleTree& tree, uintptr_t origins, uintptr_t directions, i64 n,
+             uintptr_t triangles, int n_threads) {
+            tree.first_hits(floats(origins), floats(directions), n, array_at<i64>(triangles),
+                            n_threads);
+          },
+          without_gil);
+}
+
 inline void bind(pybind11::module_& module) {
   namespace py = pybind11;
   using Addresses = std::pair<uintptr_t, uintptr_t>;
@@ -121,6 +152,7 @@ inline void bind(pybind11::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
 
   bind_rays(module);
+  bind_triangle_tree(module);
   module.attr("CPU_BLOCK_SIZE") = block_size;
   module.def("borrow_from", borrow_from);
   module.def("use_avx2", [](bool wanted) { return uses_avx2 = wanted && has_avx2(); });

@@ -22,8 +22,9 @@ from fusefield.tasks.domain import Domain
 from fusefield.tasks.errors import TaskError
 from fusefield.tasks.experiment import checksum, resolve
 from fusefield.tasks.kinds import Reader
+from fusefield.tasks.new_target import new_target
 from fusefield.tasks.saved_runs import SavedRun
-from fusefield.tasks.targets import new_target, psnr
+from fusefield.tasks.targets import psnr
 from fusefield.tasks.team import Team
 from fusefield.tasks.variants import Variant
 

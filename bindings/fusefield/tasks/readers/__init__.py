@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fusefield.tasks.data import Array, Data, Raster, Samples, slabs
+from fusefield.tasks.data import Array, Data, Raster, Samples, Surface, slabs
 from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.geometry import Geometry
 from fusefield.tasks.readers import (
@@ -22,6 +22,7 @@ from fusefield.tasks.readers import (
     formats,
     frames,
     itk,
+    meshes,
     nifti,
     pictures,
     radiance,
@@ -50,9 +51,11 @@ def read_data(path: Path, kind: str | None = None, options: Options | None = Non
     options = options or Options()
     with _explaining(path):
         is_folder = os.path.isdir(path)  # noqa: PTH112 (never raises)
-        data = _as_kind((_read_folder if is_folder else _read_file)(path, kind, options), kind)
+        stored_kind = Samples.kind if kind == Surface.kind else kind
+        data = (_read_folder if is_folder else _read_file)(path, stored_kind, options)
         if options.table and not isinstance(data, Samples):
             raise ValueError(f"columns can be chosen only in a table, but it holds {data}")
+        data = _as_kind(data, kind)
         _check_values(data)
         return data
 
@@ -95,6 +98,8 @@ def _read_file(path: Path, kind: str | None, options: Options) -> Data:
                 return tables.read_table(file, options.table or TableOptions())
             case "video":
                 return videos.read_video(file, kind)
+            case "obj" | "ply" | "stl" | "glb" as form:
+                return meshes.read_surface(file, form)
             case "raw":
                 raise ValueError(
                     "raw values need their shape and type, as in --shape 256x256x128 --dtype uint8"
@@ -165,6 +170,8 @@ def _as_kind(data: Data, kind: str | None) -> Data:
     """Any stack of pictures may be taken for a volume or for a video."""
     if kind in (None, data.kind):
         return data
+    if kind == Surface.kind and isinstance(data, Samples):
+        return meshes.as_oriented_points(data)
     if not (isinstance(data, Raster) and {kind, data.kind} == {"volume", "video"}):
         raise ValueError(f"the kind is given as {kind}, but it holds {data}")
     is_video = kind == "video"
@@ -215,6 +222,11 @@ def _lookalike(path: Path) -> Path | None:
 
 
 def _check_values(data: Data) -> None:
+    if isinstance(data, Surface):
+        _check_finite("coordinates", data.vertices)
+        if not 0 < data.size < np.inf:
+            raise ValueError("all its vertices coincide, or their range is too wide")
+        return
     if isinstance(data, Samples):
         _check_finite("inputs", data.inputs)
     name, array = (

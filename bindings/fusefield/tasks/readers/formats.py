@@ -8,6 +8,7 @@ import filetype
 NIFTI_SUFFIXES = (".nii", ".nii.gz", ".hdr", ".img", ".mgh", ".mgz")
 ITK_SUFFIXES = (".mha", ".mhd", ".nrrd", ".nhdr")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".xyz", ".txt", ".dat", ".pts")
+MESH_SUFFIXES = (".ply", ".obj", ".stl", ".glb")
 VIDEO_SUFFIXES = (
     ".mp4",
     ".m4v",
@@ -30,6 +31,8 @@ _BY_SIGNATURE = {
     "tiff": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
     "exr": (b"v/1\x01",),
     "rgbe": (b"#?",),
+    "ply": (b"ply\n", b"ply\r"),
+    "glb": (b"glTF",),
 }
 _BY_SUFFIX = {
     "nifti": NIFTI_SUFFIXES,
@@ -40,8 +43,8 @@ _BY_SUFFIX = {
     "raw": (".raw", ".bin"),
 }
 _KNOWN = (
-    "it reads pictures, videos, NIfTI, DICOM, MetaImage, NRRD, raw volumes, .npy, .npz, and tables"
-    " as .csv, .tsv or .xyz"
+    "it reads pictures, videos, NIfTI, DICOM, MetaImage, NRRD, raw volumes, .npy, .npz, tables"
+    " as .csv, .tsv or .xyz, and meshes as OBJ, PLY, STL or GLB"
 )
 _SPREADSHEETS, _ARCHIVES = ("xls", "xlsx", "ods"), ("zip", "gz", "bz2", "xz", "zst", "7z", "tar")
 
@@ -68,6 +71,8 @@ def format_of(start: bytes, path: Path, kind: str | None) -> str:
     for name, signatures in _BY_SIGNATURE.items():
         if start.startswith(signatures):
             return name
+    if suffix in MESH_SUFFIXES:  # the first 80 bytes of an STL file are free too
+        return suffix[1:]
     # Some signatures are as short as the BM of a column named BMI, but no text has a zero byte.
     if b"\0" in start and filetype.is_image(start):
         return "picture"

@@ -13,6 +13,7 @@ MAX_PIXELS = 2**30
 _MAX_COMPRESSION = 256
 MAX_FRAME_PIXELS = 2**33
 MAX_TEXT_BYTES = 2**32
+MAX_MESH_BYTES, MAX_MESH_ELEMENTS = 2**31, 2**25
 
 
 def check_picture(width: int, height: int) -> None:
@@ -50,6 +51,20 @@ def check_text(file: BinaryIO) -> None:
         raise ValueError(
             f"it has {n_stored:,} bytes, and the limit for a table of text is {MAX_TEXT_BYTES:,};"
             " save it as .npy"
+        )
+
+
+def check_mesh_file(file: BinaryIO) -> None:
+    if (n_stored := length_of(file)) > MAX_MESH_BYTES:
+        raise ValueError(
+            f"it has {n_stored:,} bytes, and the limit for a mesh is {MAX_MESH_BYTES:,}"
+        )
+
+
+def check_mesh(n_elements: int) -> None:
+    if n_elements > MAX_MESH_ELEMENTS:
+        raise ValueError(
+            f"it declares {n_elements:,} faces or points, and the limit is {MAX_MESH_ELEMENTS:,}"
         )
 
 

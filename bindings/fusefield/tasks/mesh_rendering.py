@@ -1,0 +1,165 @@
+"""A saved distance field, volume or radiance field as a mesh."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusefield.radiance import RadianceField
+from fusefield.surfaces.extraction import MAX_RESOLUTION, extract_mesh
+from fusefield.surfaces.mesh import Mesh
+from fusefield.tasks.data import Array, Surface, format_size
+from fusefield.tasks.domain import Domain
+from fusefield.tasks.errors import TaskError, counted
+from fusefield.tasks.exporting.fields import Field
+from fusefield.tasks.exporting.files import load_model
+from fusefield.tasks.kinds import MESH_RESOLUTION
+from fusefield.tasks.rendering import Crop, SavedField, cropped
+from fusefield.tasks.writers.meshes import write_mesh
+
+_POINTS_FOR_A_LEVEL, _BINS = 2**17, 256
+# Other fields than distances do not slope towards a small piece, so all of them is looked at.
+_COARSEST_OF_OTHERS = 256
+# At the default density, light falls to 1/e within this share of the inner cube.
+_DEPTH_OF_A_SURFACE = 1 / 32
+
+
+def write_isosurface(
+    field: SavedField, out: Path, size: Sequence[int] | None, crop: Crop | None, level: float | None
+) -> str:
+    """Returns a description of what it wrote."""
+    domain, device = field.domain, field.device
+    if field.n_inputs != 3 or domain.axes != "XYZ":
+        raise TaskError(f"a mesh needs a field of x, y and z, but {field.checkpoint} is not one")
+    box = np.array(cropped(crop, domain.coordinates.low, domain.coordinates.high, domain.axes))
+
+    in_units = Field(field.model, domain).to(device)
+
+    @torch.no_grad()
+    def values_at(points: Tensor) -> Tensor:
+        """Those of the first channel, with NaN in the data's holes."""
+        values: Tensor = in_units(points)[:, 0]
+        if not values.isfinite().all():
+            raise TaskError(f"the field in {field.checkpoint} gives values that are not finite")
+        if not domain.holes:
+            return values
+        is_hole = torch.from_numpy(domain.holes.at(points.cpu().numpy())[:, 0])
+        return values.masked_fill(is_hole.to(device), math.nan)
+
+    level, sense = _level_and_sense(values_at, domain, level, device)
+    in_a_hole = domain.values.high[0] - domain.values.low[0]
+
+    def outside(points: Tensor) -> Tensor:
+        return (sense * (values_at(points) - level)).nan_to_num(in_a_hole)
+
+    if size or not domain.size:
+        # Scattered inputs need not share a unit.
+        whole_sides = np.subtract(domain.coordinates.high, domain.coordinates.low)
+        sides = _sides(size, (box[1] - box[0]) / (1 if domain.size else whole_sides), device)
+    else:
+        sides = [max(1, round(side)) for side in box[1] - box[0]]
+    coarsest = {} if domain.kind == Surface.kind else {"coarsest": _COARSEST_OF_OTHERS}
+    vertices, faces = _extract(outside, sides, box, device, coarsest)
+    if domain.geometry and domain.geometry.affine:
+        matrix = torch.from_numpy(domain.geometry.matrix)
+        vertices = (vertices - 0.5) @ matrix[:3, :3].T + matrix[:3, 3]
+        faces = faces.flip(1) if matrix.det() < 0 else faces
+    return _write(out, Mesh(vertices, faces), sides, level)
+
+
+def write_density_surface(
+    checkpoint: Path,
+    device: torch.device,
+    out: Path,
+    size: Sequence[int] | None,
+    crop: Crop | None,
+    level: float | None,
+) -> str:
+    field = load_model(checkpoint, device)
+    assert isinstance(field, RadianceField)
+    scene, centre = field.scene, np.array(field.scene.centre)
+    reach = scene.side / 2 * (scene.aabb_scale if crop else 1)
+    box = np.array(cropped(crop, centre - reach, centre + reach, "XYZ"))
+    density = 1 / (_DEPTH_OF_A_SURFACE * scene.side) if level is None else level
+    if density <= 0:
+        raise TaskError(f"--level is {density:g}, but a density is above zero")
+
+    def outside(points: Tensor) -> Tensor:  # a logarithm is nearer to linear within a cell
+        return -(field.density(points) / density).clamp(1e-2, 1e2).log()
+
+    sides = _sides(size, box[1] - box[0], device)
+    mesh = _extract(outside, sides, box, device, {"coarsest": _COARSEST_OF_OTHERS})
+    return _write(out, mesh, sides, density)
+
+
+def _extract(
+    outside: Callable[[Tensor], Tensor],
+    sides: Sequence[int],
+    box: Array,
+    device: torch.device,
+    options: dict[str, int],
+) -> Mesh:
+    """In float64 and on the CPU."""
+    if not (box[0] < box[1]).all():
+        raise TaskError("a mesh needs a box with some length along each axis")
+    low, high = torch.from_numpy(box).to(device)
+
+    def from_cube(points: Tensor) -> Tensor:
+        return torch.lerp(low, high, points.double())
+
+    try:
+        mesh = extract_mesh(lambda p: outside(from_cube(p)), sides, device=device, **options)
+    except ValueError as error:
+        raise TaskError(f"cannot extract a mesh: {error}") from error
+    return Mesh(from_cube(mesh.vertices).cpu(), mesh.faces.cpu())
+
+
+def _sides(given: Sequence[int] | None, extent: Array, device: torch.device) -> list[int]:
+    given = given or [MESH_RESOLUTION[device.type]]
+    if len(given) not in (1, 3) or max(given) > MAX_RESOLUTION:
+        raise TaskError(
+            f"--size needs 3 numbers, or one for the longest side, up to {MAX_RESOLUTION}"
+        )
+    if len(given) == 3:
+        return list(given)
+    return [max(1, round(given[0] * side)) for side in np.nan_to_num(extent / extent.max())]
+
+
+def _level_and_sense(
+    values_at: Callable[[Tensor], Tensor], domain: Domain, level: float | None, device: torch.device
+) -> tuple[float, int]:
+    """The sense is -1 if higher values are inside. The outside is what the box's walls have."""
+    if domain.kind == Surface.kind:
+        return level or 0, 1
+    low, high = torch.tensor([domain.coordinates.low, domain.coordinates.high], dtype=torch.float64)
+    generator = torch.Generator().manual_seed(0)
+    shares = torch.rand(_POINTS_FOR_A_LEVEL, 3, generator=generator).double()
+    if level is None:
+        values = values_at(low.lerp(high, shares).to(device))
+        may_be_distances = not domain.size and (values < 0).any() and (values > 0).any()
+        level = 0 if may_be_distances else _parting_level(values)
+    for axis, some in enumerate(shares.chunk(3)):
+        some[:, axis].round_()
+    on_walls = values_at(low.lerp(high, shares).to(device))
+    return level, -1 if (on_walls < level).sum() > (on_walls >= level).sum() else 1
+
+
+def _parting_level(values: Tensor) -> float:
+    """Otsu's: the values on either side of it are as alike as they can be."""
+    counts, edges = np.histogram(values[~values.isnan()].cpu().double().numpy(), _BINS)
+    below, sums = counts.cumsum(), (counts * np.arange(_BINS)).cumsum()
+    spread = (sums[-1] * below / below[-1] - sums) ** 2 / np.maximum(below * (below[-1] - below), 1)
+    return float(edges[1:][spread >= spread.max() * (1 - 1e-9)].mean())
+
+
+def _write(out: Path, mesh: Mesh, sides: Sequence[int], level: float) -> str:
+    if not len(mesh.faces):
+        raise TaskError(
+            f"the field does not cross the level {level:.6g} there; try another --level"
+        )
+    write_mesh(out, *mesh)
+    cells = format_size(tuple(sides))
+    return f"{counted(len(mesh.faces), 'triangle')} at the level {level:.6g}, from {cells} cells"

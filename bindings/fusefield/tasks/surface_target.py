@@ -1,0 +1,169 @@
+"""A mesh or oriented points as something to train on: signed distances, and a mesh's errors."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusefield.cpu.triangles import TriangleTree
+from fusefield.surfaces.extraction import extract_mesh
+from fusefield.surfaces.mesh import Mesh, is_closed, pieces_of
+from fusefield.surfaces.solid import SHEET_THICKNESS, Solid
+from fusefield.tasks import lattice
+from fusefield.tasks.data import Surface
+from fusefield.tasks.domain import Domain
+from fusefield.tasks.errors import TaskError
+from fusefield.tasks.lattice import Predictor
+from fusefield.tasks.messages import tell
+from fusefield.tasks.readers import read_data
+from fusefield.tasks.targets import PROBE_POINTS, Batch, Scores, Target, psnr
+from fusefield.tasks.writers.meshes import write_mesh
+
+# Offsets are in cells of the mesh to be extracted, and then in sides of the cube.
+_NEAREST_OFFSET, _FARTHEST_OFFSET, _PROBE_OFFSET = 0.1, 0.03, 0.002
+_UNIFORM_SHARE = 1 / 8
+_POINTS_FOR_OVERLAP, _POINTS_ON_THE_INPUT, _MAX_VERTICES_SCORED = 2**20, 2**17, 2**20
+# A field that has barely begun is noise, whose surface would fill all cells and the memory.
+_WRONG_SHARE_OF_NOISE, _RESOLUTION_OF_NOISE = 0.1, 32
+
+
+def read_solid(path: str | os.PathLike[str]) -> Solid:
+    """The solid of a mesh or of oriented points, read as `fusefield fit` reads them.
+
+    Args:
+        path: An OBJ, PLY, STL or GLB file, or a table or array of x, y, z, nx, ny and nz. One that
+            cannot be used raises `TaskError`.
+
+    Example:
+        >>> ball = fusefield.extract_mesh(lambda p: (p - 0.5).norm(dim=1) - 0.3, 16)
+        >>> meshes.write_mesh("ball.obj", *ball)
+        >>> meshes.read_solid("ball.obj").contains(torch.tensor([[0.5] * 3, [0.9] * 3])).tolist()
+        [True, False]
+    """
+    surface = read_data(Path(path), Surface.kind)
+    assert isinstance(surface, Surface)
+    return _solid_of(surface)
+
+
+def _solid_of(surface: Surface, **options: int) -> Solid:
+    try:
+        if surface.faces is None:
+            return Solid.from_points(surface.vertices, surface.normals, **options)
+        return Solid(surface.vertices, surface.faces)
+    except ValueError as error:
+        raise TaskError(f"cannot find the inside of {surface}: {error}") from error
+
+
+class SurfaceTarget(Target):
+    """Trains on a fixed set of points, most of them near the surface.
+
+    All points are the same for every run on a file, whatever its seed.
+    """
+
+    result_file = "reconstruction.ply"
+
+    def __init__(self, surface: Surface, reading: Mapping[str, Any], device: torch.device) -> None:
+        super().__init__(Domain.around(surface), device)
+        self.surface = surface
+        self._n_samples, self._resolution = reading["samples"], reading["resolution"]
+        self.solid = _solid_of(surface, max_resolution=self._resolution)
+        self._low = torch.tensor(self.domain.coordinates.low, dtype=torch.float64)
+        self._side = self.domain.coordinates.high[0] - self.domain.coordinates.low[0]
+        generator = torch.Generator().manual_seed(1)
+        offsets = _PROBE_OFFSET * torch.randn(PROBE_POINTS, generator=generator)
+        self.probe = self._batch_at(self._near(offsets, generator))
+        self.mesh: Mesh | None = None
+        """The last that was scored, in the data's coordinates."""
+
+    def draw(self, n: int, generator: torch.Generator) -> Batch:
+        points, values = self._samples
+        rows = torch.randint(len(points), (n,), generator=generator, device=self.device)
+        return points.index_select(0, rows), values.index_select(0, rows)
+
+    def evaluate(self, predict: Predictor, path: Path | None) -> Scores:
+        """Only with a `path` does it extract and score a mesh."""
+        squared_error = float(self.probe_error(predict))
+        points, is_inside = self._overlap_points
+        step = lattice.POINTS_PER_TILE[self.device.type]
+        values = torch.cat([predict(each)[:, 0] for each in points.split(step)])
+        if not (math.isfinite(squared_error) and values.isfinite().all()):
+            return {"psnr": math.nan, "rmse": math.nan}
+        is_wrong, n_in_either = is_inside != (values < 0), int((is_inside | (values < 0)).sum())
+        scores = {
+            "psnr": psnr(squared_error),
+            "rmse": math.sqrt(squared_error) * self.domain.values.high[0],
+            "iou": 1 - int(is_wrong.sum()) / n_in_either if n_in_either else math.nan,
+        }
+        if not path:
+            return scores
+        is_noise = is_wrong.float().mean() > _WRONG_SHARE_OF_NOISE
+        resolution = min(self._resolution, _RESOLUTION_OF_NOISE) if is_noise else self._resolution
+        in_cube = extract_mesh(lambda p: predict(p).nan_to_num(1), resolution, device=self.device)
+        in_cube = Mesh(*(each.cpu() for each in in_cube))
+        self.mesh = Mesh(self._from_cube(in_cube.vertices), in_cube.faces)
+        write_mesh(path, *self.mesh)
+        return scores | self._mesh_scores(in_cube)
+
+    def _mesh_scores(self, in_cube: Mesh) -> Scores:
+        """Distances go both ways, so that they show both what is invented and what is lost."""
+        vertices, faces = in_cube
+        scores: Scores = {"triangles": len(faces)}
+        if not len(faces):
+            return scores
+        some = vertices[:: math.ceil(len(vertices) / _MAX_VERTICES_SCORED)]
+        to_input = self.solid.distance(self._from_cube(some)).abs()
+        if self.surface.faces is None:
+            stride = math.ceil(len(self.surface.vertices) / _POINTS_ON_THE_INPUT)
+            on_input = torch.tensor(self.surface.vertices[::stride])
+        else:
+            generator = torch.Generator().manual_seed(3)
+            on_input = self.solid.surface_points(_POINTS_ON_THE_INPUT, generator)[0]
+        to_mesh = TriangleTree(vertices[faces]).distances(self.to_cube(on_input)) * self._side
+        return scores | {
+            "mean_distance": float(to_input.mean() + to_mesh.mean()) / 2 / self.surface.size,
+            "max_distance": float(torch.cat([to_input, to_mesh]).max()) / self.surface.size,
+            "pieces": len(pieces_of(in_cube).unique()),
+            "closed": is_closed(faces),
+        }
+
+    @functools.cached_property
+    def _samples(self) -> Batch:
+        if share := self.solid.sheet_share:
+            tell(
+                f"{share:.2%} of the surface has no inside, and gets a thickness of"
+                f" {SHEET_THICKNESS:.1%} of the longest side"
+            )
+        generator = torch.Generator().manual_seed(0)
+        n_uniform = int(_UNIFORM_SHARE * self._n_samples)
+        n_near, nearest = self._n_samples - n_uniform, _NEAREST_OFFSET / self._resolution
+        spreads = nearest * (_FARTHEST_OFFSET / nearest) ** torch.rand(n_near, generator=generator)
+        near = self._near(spreads * torch.randn(n_near, generator=generator), generator)
+        return self._batch_at(torch.cat([near, torch.rand(n_uniform, 3, generator=generator)]))
+
+    @functools.cached_property
+    def _overlap_points(self) -> Batch:
+        """Uniform points of the data's own box, and which are inside."""
+        low, high = self.to_cube(self.solid.bounds)
+        shares = torch.rand(_POINTS_FOR_OVERLAP, 3, generator=torch.Generator().manual_seed(2))
+        points = low.lerp(high, shares)
+        return points.to(self.device), self.solid.contains(self._from_cube(points)).to(self.device)
+
+    def _near(self, offsets: Tensor, generator: torch.Generator) -> Tensor:
+        return self.to_cube(self.solid.points_near(offsets * self._side, generator)).clamp(0, 1)
+
+    def _batch_at(self, points: Tensor) -> Batch:
+        values = self.solid.distance(self._from_cube(points))[:, None] / self.domain.values.high[0]
+        return points.to(self.device), values.to(self.device, torch.float32)
+
+    def to_cube(self, points: Tensor) -> Tensor:
+        return ((points - self._low) / self._side).float()
+
+    def _from_cube(self, points: Tensor) -> Tensor:
+        return points.double() * self._side + self._low
