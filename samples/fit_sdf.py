@@ -1,23 +1,23 @@
-"""Fit a signed distance field to an oriented point cloud, with an eikonal loss.
+"""Fit a signed distance field to a mesh or to oriented points, with an eikonal loss.
 
-    python samples/fit_sdf.py [CLOUD] [--steps N] [--batch N] [--resolution N] [--out FOLDER]
+    python samples/fit_sdf.py [SHAPE] [--steps N] [--batch N] [--resolution N] [--out FOLDER]
 
-CLOUD has a row of x, y, z, nx, ny, nz for each point, as .npy or as text, with normals that point
-outwards. Without one, the shape is two linked rings. It writes mesh.obj, picture.png, and field.pt
-for trace_sdf.py.
+SHAPE is an OBJ, PLY, STL or GLB file, or has a row of x, y, z, nx, ny, nz for each point, as .npy
+or as text. Without one, the shape is two linked rings. It writes mesh.obj, picture.png, and
+field.pt for trace_sdf.py.
 """
 
 import argparse
 import math
 from pathlib import Path
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
 import fusefield
+from fusefield import meshes
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -51,61 +51,28 @@ def linked_rings(points: Tensor) -> Tensor:
     return torch.minimum(lying, standing) - 0.15
 
 
-def default_cloud() -> tuple[Tensor, Tensor]:
-    points = (2 * torch.rand(2**21, 3, device=DEVICE) - 1).requires_grad_()
-    distances = linked_rings(points)
-    (normals,) = torch.autograd.grad(distances.sum(), points)
-    is_near = distances.abs() < 0.05
-    return (points - distances[:, None] * normals).detach()[is_near], normals[is_near]
-
-
-def read_cloud(path: Path) -> tuple[Tensor, Tensor, np.ndarray, float]:
-    """Points within [-0.85, 0.85], unit normals, and the centre and scale that undo this."""
-    if path.suffix.lower() == ".npy":
-        rows = np.lib.format.open_memmap(path, "r").astype(float)
-    else:
-        rows = np.loadtxt(path.read_text().replace(",", " ").splitlines(), ndmin=2)
-    if rows.ndim != 2 or rows.shape[1] != 6 or len(rows) < 4:
-        raise ValueError(f"it must hold four or more rows of six numbers, not shape {rows.shape}")
-    is_usable = np.isfinite(rows).all(1) & rows[:, 3:].any(1)
-    if not is_usable.all():
-        raise ValueError(f"row {is_usable.argmin()} is not finite, or has a normal of length zero")
-    low, high = rows[:, :3].min(0), rows[:, :3].max(0)
-    centre, scale = (low + high) / 2, float((high - low).max()) / 1.7
-    if not scale:
-        raise ValueError("all its points coincide")
-    points, normals = (
-        torch.tensor(each, dtype=torch.float32, device=DEVICE)
-        for each in ((rows[:, :3] - centre) / scale, rows[:, 3:])
-    )
-    return points, normalize(normals), centre, scale
-
-
-def rough_distances(places: Tensor, points: Tensor, normals: Tensor) -> Tensor:
-    """To the nearest of some points, which says what is inside and what outside."""
-    some = torch.randperm(len(points), device=DEVICE)[:8192]
-    nearest = some[torch.cat([torch.cdist(p, points[some]).argmin(1) for p in places.split(2048)])]
-    offsets = places - points[nearest]
-    return offsets.norm(dim=1) * (offsets * normals[nearest]).sum(1).sign()
-
-
-def fit(points: Tensor, normals: Tensor, n_steps: int, batch: int) -> torch.nn.Module:
+def fit(
+    solid: meshes.Solid, centre: Tensor, scale: float, n_steps: int, batch: int
+) -> torch.nn.Module:
+    """The field's coordinates are the solid's, less `centre` and divided by `scale`."""
     field = fusefield.NetworkWithInputEncoding(3, 1, CONFIG["encoding"], CONFIG["network"])
     n_levels, n = field.active_levels, batch // 2
-    places = 2 * torch.rand(16 * n, 3, device=DEVICE) - 1
-    rough = rough_distances(places, points, normals)
+    near = solid.points_near(0.02 * scale * torch.rand(32 * n))
+    far = centre + scale * (2 * torch.rand(16 * n, 3) - 1)
+    places = ((torch.cat((near, far)) - centre) / scale).to(DEVICE, torch.float32)
+    truth = (solid.distance(torch.cat((near, far))) / scale).to(DEVICE, torch.float32)
 
     def loss(field: fusefield.NetworkWithInputEncoding) -> Tensor:
-        near, far = (torch.randint(len(each), (n,), device=DEVICE) for each in (points, places))
-        offsets = 0.01 * torch.randn(n, 1, device=DEVICE)
-        x = torch.cat((points[near] + offsets * normals[near], places[far]))
-        distances, gradients = field.value_and_gradient(x)
-        return (
-            3 * (distances[:n] - offsets).abs().mean()
-            + (distances[n:, 0] - rough[far]).abs().mean()
-            + 0.3 * (gradients[:n] - normals[near]).square().sum(1).mean()
-            + 0.1 * (gradients.norm(dim=1) - 1).square().mean()
+        rows = torch.cat(
+            (
+                torch.randint(len(near), (n,), device=DEVICE),
+                torch.randint(len(near), len(places), (n,), device=DEVICE),
+            )
         )
+        distances, gradients = field.value_and_gradient(places[rows])
+        errors = (distances[:, 0] - truth[rows]).abs()
+        eikonal = (gradients.norm(dim=1) - 1).square().mean()
+        return 3 * errors[:n].mean() + errors[n:].mean() + 0.02 * eikonal
 
     # A tiny epsilon, because so are the gradients of a grid's entries.
     trainer = fusefield.Trainer(field, loss, {"otype": "Adam", "epsilon": 1e-11, "l2_reg": 1e-11})
@@ -114,29 +81,6 @@ def fit(points: Tensor, normals: Tensor, n_steps: int, batch: int) -> torch.nn.M
         trainer.learning_rate = 5e-3 * (1 + math.cos(math.pi * step / n_steps)) / 2
         trainer.step()
     return field
-
-
-@torch.no_grad()
-def extract_mesh(field: torch.nn.Module, resolution: int) -> tuple[Tensor, Tensor]:
-    """Surface nets: a vertex in each cell that the surface crosses, and a quad for each edge."""
-    axis, cell_size = torch.linspace(-1, 1, resolution + 1, device=DEVICE), 2 / resolution
-    lattice = torch.cartesian_prod(axis, axis, axis)
-    inside = torch.cat([field(part) < 0 for part in lattice.split(2**18)]).view(3 * [len(axis)])
-    inside = torch.nn.functional.pad(inside[1:-1, 1:-1, 1:-1], 6 * [1])  # closes it at the box
-    quads, units = [], torch.eye(3, dtype=torch.long, device=DEVICE)
-    for d in range(3):
-        starts = inside.narrow(d, 0, resolution)
-        is_crossed = starts != inside.narrow(d, 1, resolution)
-        u, v = units[(d + 1) % 3], units[(d + 2) % 3]
-        cells = is_crossed.nonzero()[:, None] - torch.stack((0 * u, u, u + v, v))
-        quads.append(torch.where(starts[is_crossed][:, None, None], cells, cells.flip(1)))
-    cells, corners = torch.cat(quads).view(-1, 3).unique(dim=0, return_inverse=True)
-    vertices = centres = (cells + 0.5) * cell_size - 1
-    for _ in range(3):
-        distances, gradients = field.value_and_gradient(vertices)
-        moved = vertices - distances * normalize(gradients)
-        vertices = moved.clamp(centres - cell_size, centres + cell_size)
-    return vertices, corners.view(-1, 4)[:, [0, 1, 2, 0, 2, 3]].view(-1, 3)
 
 
 @torch.no_grad()
@@ -159,8 +103,8 @@ def render(field: torch.nn.Module, size: int) -> Image.Image:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Fit a distance field to an oriented point cloud.")
-    parser.add_argument("cloud", nargs="?", type=Path)
+    parser = argparse.ArgumentParser(description="Fit a distance field to a shape.")
+    parser.add_argument("shape", nargs="?", type=Path)
     parser.add_argument("--steps", type=int, default=2000 if ON_GPU else 300)
     parser.add_argument("--batch", type=int, default=2**15 if ON_GPU else 2**12)
     parser.add_argument("--resolution", type=int, default=192 if ON_GPU else 96, help="of the mesh")
@@ -168,32 +112,34 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.steps, args.batch // 2, args.resolution) < 1:
         parser.error("--steps and --resolution must be at least 1, and --batch at least 2")
-    torch.manual_seed(0)
-    try:
-        cloud = read_cloud(args.cloud) if args.cloud else (*default_cloud(), np.zeros(3), 1.0)
-        args.out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        parser.error(str(error))
-    except ValueError as error:
-        parser.error(f"cannot use {args.cloud}: {error}")
-    points, normals, centre, scale = cloud
     for result in (args.out / name for name in ("field.pt", "mesh.obj", "picture.png")):
         if result.is_dir():
             parser.error(f"cannot write {result}: it is a folder")
-        if args.cloud and result.exists() and result.samefile(args.cloud):
-            parser.error(f"the input {args.cloud} would be overwritten; choose another --out")
+        if args.shape and result.exists() and args.shape.exists() and result.samefile(args.shape):
+            parser.error(f"the input {args.shape} would be overwritten; choose another --out")
+    torch.manual_seed(0)
+    try:
+        if args.shape:
+            solid = meshes.read_solid(args.shape)
+            low, high = solid.bounds
+            centre, scale = (low + high) / 2, float((high - low).max()) / 1.7
+        else:
+            solid = meshes.Solid(*fusefield.extract_mesh(linked_rings, 256, bounds=(-1, 1)))
+            centre, scale = torch.zeros(3), 1.0
+        args.out.mkdir(parents=True, exist_ok=True)
+    except (OSError, meshes.TaskError) as error:
+        parser.error(str(error))
 
-    field = fit(points, normals, args.steps, args.batch)
+    field = fit(solid, centre, scale, args.steps, args.batch)
     torch.save({"config": CONFIG, "state": field.state_dict()}, args.out / "field.pt")
-    vertices, triangles = extract_mesh(field, args.resolution)
-    with (args.out / "mesh.obj").open("w") as file:
-        np.savetxt(file, vertices.cpu().numpy() * scale + centre, "v %.9g %.9g %.9g")
-        np.savetxt(file, triangles.cpu().numpy() + 1, "f %d %d %d")
+    vertices, triangles = fusefield.extract_mesh(field, args.resolution, bounds=(-1, 1))
+    vertices = centre + scale * vertices.cpu().double()
+    meshes.write_mesh(args.out / "mesh.obj", vertices, triangles)
     render(field, 4 * args.resolution).save(args.out / "picture.png")
     print(f"{len(vertices)} vertices and {len(triangles)} triangles are in {args.out}")
-    if not args.cloud and len(vertices):
-        error = linked_rings(torch.cat((vertices, vertices[triangles].mean(1)))).abs().max() / 2
-        print(f"The mesh is within {error:.3%} of the box's size from the true shape")
+    if len(vertices):
+        error = solid.distance(vertices).abs().max() / (2 * scale)
+        print(f"They are within {error:.3%} of the box's size from the shape")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import signal
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -14,7 +13,7 @@ from fusefield.errors import CheckpointError, ConfigError, KernelError
 from fusefield.tasks import describing, output_folder, rendering, run
 from fusefield.tasks.capture_rendering import choose_cameras, render_views
 from fusefield.tasks.captures.orbit import Orbit
-from fusefield.tasks.console import outliving_the_console
+from fusefield.tasks.console import ending_with_the_reader, outliving_the_console
 from fusefield.tasks.devices import choose_device
 from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.experiment import PHOTOGRAPH, caching_reader
@@ -38,8 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A failure with a known cause is one line."""
     arguments = build_parser().parse_args(argv)
     writes_files = arguments.command in ("fit", "run", "render", "export")
-    with outliving_the_console() if writes_files else nullcontext():
+    with outliving_the_console() if writes_files else ending_with_the_reader():
         return _exit_status_of(arguments)
+    return EXIT_FAILED  # the reader has gone
 
 
 def _exit_status_of(arguments: Namespace) -> int:
@@ -182,7 +182,7 @@ def _render_radiance(arguments: Namespace, checkpoint: Path, saved: SavedRun, or
     if _wants_mesh(arguments, out):
         rendering.check_free(out, arguments.overwrite, [checkpoint])
         choices = arguments.size, arguments.crop, arguments.level
-        written = write_density_surface(checkpoint, device, out, *choices)
+        written = write_density_surface(checkpoint, orbit, device, out, *choices)
     elif arguments.points or arguments.crop:
         raise TaskError("a radiance field takes --cameras or --orbit, not --points or --crop")
     else:
@@ -218,10 +218,15 @@ def _info(arguments: Namespace) -> int:
     return 0
 
 
-def _doctor(_: Namespace) -> int:
-    from fusefield.tasks import doctor
+def _doctor(arguments: Namespace) -> int:
+    from fusefield.tasks import doctor, speed_report
 
-    return doctor.main()
+    status = doctor.main()
+    if arguments.benchmark and not status:
+        print()
+        for line in speed_report.report():
+            print(line, flush=True)
+    return status
 
 
 def _overrides(arguments: Namespace) -> list[Assignment]:

@@ -15,6 +15,8 @@ from PIL import Image
 
 import fusefield
 from comparing import grid, mlp
+from fusefield import meshes
+from shapes import box
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
@@ -90,3 +92,13 @@ def test_the_radiance_benchmark_reports_that_two_steps_miss_its_target(load, mon
     monkeypatch.setattr(sys, "argv", ["radiance.py", f"--fox={scene}", *settings])
     assert radiance.main() == 1
     assert 0 < float(re.match(r"fox, 2 steps: (\S+) dB \(MISSED", capsys.readouterr().out)[1]) < 20
+
+
+def test_the_benchmark_of_surfaces_fits_and_extracts(load, monkeypatch, capsys, tmp_path):
+    meshes.write_mesh(tmp_path / "box.obj", *box())
+    settings = "schedule.steps=60", "schedule.batch=512", "data.samples=4000", "data.resolution=16"
+    options = [*(f"--set={each}" for each in settings), "--device=cpu", "--resolutions=20"]
+    monkeypatch.setattr(sys, "argv", ["surfaces.py", str(tmp_path / "box.obj"), *options])
+    load("surfaces").main()
+    figures = re.search(r"iou (\S+),.*20 cells a side: \S+ s, (\S+)", capsys.readouterr().out, re.S)
+    assert 0.8 < float(figures[1]) < 1 and int(figures[2].replace(",", "")) > 1000

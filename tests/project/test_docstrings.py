@@ -9,10 +9,10 @@ import torch
 
 import fusefield
 import tinycudann
-from fusefield import captures, exports, radiance, rays
+from fusefield import captures, exports, meshes, radiance, rays
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = fusefield, captures, exports, radiance, rays, tinycudann
+PACKAGES = fusefield, captures, exports, meshes, radiance, rays, tinycudann
 PUBLIC = {
     f"{package.__name__}.{name}": getattr(package, name)
     for package in PACKAGES

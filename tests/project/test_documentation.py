@@ -12,8 +12,10 @@ import torch
 from PIL import Image
 
 from commands import fit, read_json, workspace  # noqa: F401
+from fusefield import meshes
 from fusefield.cli import main
 from fusefield.tasks.options import build_parser
+from shapes import box
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,6 +23,12 @@ SHORTENING = {
     "fit": ["--steps", "2", "--batch", "256"],
     "run": ["--steps", "2", "--batch", "256", "--set", "data.path=photo.png"],
 }
+SHORTENING_FOR_A_MESH = [
+    "--steps=50",
+    "--batch=256",
+    "--set=data.samples=2000",
+    "--set=data.resolution=16",
+]
 
 
 def blocks(page, language):
@@ -62,12 +70,16 @@ def test_commands_run(page):
     np.savez("table.npz", inputs=values.reshape(-1, 2), targets=values.ravel()[::2])
     table = {"delimiter": ",", "header": "east,north,depth", "comments": ""}
     np.savetxt("survey.csv", values.reshape(-1, 3), **table)
+    meshes.write_mesh("statue.obj", *box())
     Path("bonsai.raw").write_bytes(bytes(range(256)) * 8)
     for block in blocks(page, "jsonc"):
         if name := re.match(r"// (\S+\.json)\n", block):
             Path(name[1]).write_text(block)
     for arguments in commands_of(page):
-        assert main(arguments + SHORTENING.get(arguments[0], [])) == 0, arguments
+        shortening = (
+            SHORTENING_FOR_A_MESH if "statue.obj" in arguments else SHORTENING.get(arguments[0], [])
+        )
+        assert main(arguments + shortening) == 0, arguments
 
 
 def test_every_option_key_and_result_is_documented():

@@ -9,17 +9,14 @@ from PIL import Image
 
 import fusefield
 from commands import SAMPLES, run_sample
+from fusefield import meshes
+from shapes import box, box_distance, sphere_points, volume
 
 
 def read_mesh(path):
     rows = np.loadtxt(path, dtype=str)
     vertices, triangles = (rows[rows[:, 0] == kind, 1:] for kind in "vf")
     return vertices.astype(float), triangles.astype(int) - 1
-
-
-def volume(vertices, triangles):
-    """Positive if the triangles face outwards."""
-    return np.linalg.det((vertices - vertices.mean(0))[triangles]).sum() / 6
 
 
 def test_a_cloud_gives_a_closed_mesh_in_its_own_coordinates(tmp_path):
@@ -38,14 +35,24 @@ def test_a_cloud_gives_a_closed_mesh_in_its_own_coordinates(tmp_path):
     assert picture[0, 0].min() == 255 > picture[32, 32].min()
 
 
+def test_a_mesh_with_flipped_faces_and_a_hole_gives_no_other_surface(tmp_path):
+    vertices, faces = box()
+    meshes.write_mesh(tmp_path / "box.stl", vertices, torch.cat([faces[1:6].flip(1), faces[6:]]))
+    sizes = "--steps", 100, "--batch", 512, "--resolution", 24
+    run_sample("fit_sdf.py", tmp_path / "box.stl", *sizes, "--out", tmp_path)
+    vertices, triangles = read_mesh(tmp_path / "mesh.obj")
+    assert box_distance(torch.from_numpy(vertices)).abs().max() < 0.15
+    assert volume(vertices, triangles) == pytest.approx(6, rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (np.ones((10, 3)), "rows of six numbers, not shape (10, 3)"),
-        (np.eye(6), "row 0 is not finite, or has a normal of length zero"),
-        (np.where(np.eye(6, k=-2), np.nan, 1), "row 2 is not finite"),
-        (np.full((6, 6), "word"), "could not convert"),
-        (None, "cannot use"),
+        (np.ones((10, 3)), "six columns x, y, z, nx, ny and nz, but it has 3"),
+        (np.eye(6), "it has 1 different points with a normal"),
+        (np.where(np.eye(6, k=-2), np.nan, 1), "3 NaNs among"),
+        (np.full((6, 6), "word"), "the type of its array is"),
+        (None, "it is empty"),
     ],
 )
 def test_a_useless_cloud_is_refused(tmp_path, capsys, content, message):
@@ -57,14 +64,11 @@ def test_a_useless_cloud_is_refused(tmp_path, capsys, content, message):
 
 
 def test_clouds_may_have_commas_or_integers(tmp_path):
-    rows = np.array([[x, y, 0, 0, 0, 1] for x in (-30000, 30000) for y in (0, 9)], np.int16)
+    rows = (30000 * sphere_points(300).repeat(1, 2)).short().numpy()
     np.save(tmp_path / "cloud.npy", rows)
     np.savetxt(tmp_path / "cloud.csv", rows, delimiter=",")
-    read_cloud = runpy.run_path(str(SAMPLES / "fit_sdf.py"))["read_cloud"]
     for path in tmp_path.iterdir():
-        points, _, centre, scale = read_cloud(path)
-        assert scale == pytest.approx(60000 / 1.7)
-        np.testing.assert_allclose(points.cpu().numpy() * scale + centre, rows[:, :3], atol=0.01)
+        assert meshes.read_solid(path).distance(torch.zeros(3)) == pytest.approx(-30000, rel=0.05)
 
 
 def test_the_tracer_compiles():

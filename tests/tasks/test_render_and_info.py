@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -144,3 +147,13 @@ def test_info_on_a_checkpoint_agrees_with_its_model(capsys):
     assert f"total {n_params:,} {4 * n_params:,}" in lines
     assert {"0 ReLU 16 16 272 1,088", "Coordinates 0:32,0:24"} <= set(lines)
     assert lines == info(capsys, "fit/checkpoint.safetensors")
+
+
+@pytest.mark.posix
+def test_info_ends_quietly_when_its_reader_has_gone():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "fusefield", "info", "small.json"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, check=False)
+    os.close(writing)
+    assert done.stderr == b""

@@ -31,7 +31,9 @@ _LEAST_SEEN, _CLEAR_RATIO = 0.01, 2
 _NEARLY_ALL = 0.8  # as a mean of 1 and -1
 # Beside a flat sheet the winding number is off a whole one by 0.5, and beside a bowl by 0.2.
 _SHEET_WINDING = 0.3
-_FLAP_WINDINGS = -0.85, -0.45  # before a face whose back is hardly inside, if at all
+_LEAST_AREA_OF_A_FOIL = 1e-4
+_LONGEST_EDGE, _MOST_TO_SPLIT = 0.1, 2**20
+_FLAP_WINDINGS, _DEEP_WINDING = (0.15, 0.55), 0.75
 
 
 class Mended(NamedTuple):
@@ -44,52 +46,78 @@ class Mended(NamedTuple):
 
 def mend(vertices: Tensor, faces: Tensor) -> Mended:
     """The vertices are in the unit cube."""
-    faces = _welded(vertices, faces)
-    if not len(faces):
+    faces, is_repeated = _welded(vertices, faces)
+    if not area_normals(vertices[faces]).any():
         raise ValueError("none of its faces has an area")
     patches, is_reversed, is_open = _patches(faces)
     corners = _turned(vertices[faces], is_reversed)
     probes = _Probes(corners, patches, len(is_open))
     front, back = probes.escapes(TriangleTree(corners))
-    is_decided = (front + back >= _LEAST_SEEN) & (
-        front.maximum(back) >= _CLEAR_RATIO * front.minimum(back)
+    is_seen = front + back >= _LEAST_SEEN
+    is_decided = is_seen & (front.maximum(back) >= _CLEAR_RATIO * front.minimum(back))
+
+    # What rays cannot decide stays as the file has it, given how the file has the rest.
+    by_rays = (front - back).sign() * is_decided
+    as_stored = probes.mean(1 - 2 * is_reversed.float())
+    sense = (probes.areas * as_stored * by_rays).sum() / (probes.areas * is_decided).sum()
+    by_file = -as_stored if sense < 0 else as_stored
+    is_trusted = as_stored.abs().minimum(sense.abs()) > _NEARLY_ALL
+    # So a hidden closed patch is a cavity only if a file without doubt has it face inwards.
+    by_volume = probes.mean((unit(area_normals(corners)) * (corners[:, 0] - 0.5)).sum(1))
+    outward = torch.where(
+        is_decided, by_rays, torch.where(is_trusted | is_open, by_file, by_volume)
     )
+    corners = _turned(corners, (outward < 0)[patches])
 
-    # What rays cannot see stays as the file has it, given how the file has what they can see.
-    normals = area_normals(corners)
-    areas, seen = normals.norm(dim=1), (front - back).sign() * is_decided
-    as_stored = probes.total(areas * (1 - 2 * is_reversed.float()))
-    sense = (as_stored * seen).sum() / (probes.total(areas) * is_decided).sum().clamp(min=1e-30)
-    stored = as_stored * (-1 if sense < 0 else 1) / probes.total(areas).clamp(min=1e-30)
-    # A hidden closed patch is a cavity only if all of it faces inwards, in a file without doubt.
-    outward = probes.total((normals * (corners[:, 0] - 0.5)).sum(1)).sign()
-    is_trusted = is_open | (stored.abs().minimum(sense.abs()) > _NEARLY_ALL)
-    is_inward = torch.where(is_decided, seen, torch.where(is_trusted, stored, outward)) < 0
-    corners = _turned(corners, is_inward[patches])
+    def windings_without(left_out: Tensor) -> Tensor:
+        return probes.windings(corners[~left_out[patches]], outward < 0)
 
+    # Walls between cells that touch could face either way, and the outer ones do without them.
+    is_dropped = is_open & ~is_seen & (~is_trusted | (probes.mean(is_repeated) > 0.5))
+    if is_dropped.any():
+        is_dropped &= probes.mean_of_points(windings_without(is_dropped)) > _DEEP_WINDING
+    thickness = 2 / 3 * by_volume.abs()  # of a closed plate
+    is_foil = ~is_open & (thickness < 2 * NUDGE) & (probes.areas > _LEAST_AREA_OF_A_FOIL)
     # A large sheet spoils the winding numbers around it, so the plain cases go first.
-    is_sheet = torch.zeros_like(is_open)
-    for may_be_sheet in (is_open & ~is_decided, is_open):
-        if (may_be_sheet & ~is_sheet).any():
-            windings = probes.windings(TriangleTree(corners[~is_sheet[patches]]))
-            is_sheet |= may_be_sheet & (windings > _SHEET_WINDING)
-    in_sheet = is_sheet[patches]
-    walls, sheets = corners[~in_sheet], corners[in_sheet]
-    if has_holes := bool((is_open & ~is_sheet).any()):  # a wall may end in a flap, such as a brim
-        before = TriangleTree(walls).windings(walls.mean(1) + NUDGE * unit(area_normals(walls)))
-        sheets = torch.cat(
-            [sheets, walls[(before > _FLAP_WINDINGS[0]) & (before < _FLAP_WINDINGS[1])]]
-        )
-    return Mended(walls, sheets, has_holes)
+    is_sheet = is_foil
+    for suspects in (is_seen & ~is_decided, ~is_seen, is_decided):
+        if (suspects := suspects & is_open & ~is_dropped).any():
+            windings = windings_without(is_sheet | is_dropped)
+            unevenness = probes.mean_of_points((windings - windings.round()).abs())
+            is_sheet |= suspects & (unevenness > _SHEET_WINDING)
+    is_wall = ~(is_sheet | is_dropped)
+    walls, sheets = _shortened(corners[is_wall[patches]]), corners[is_sheet[patches]]
+    has_holes = bool((is_open & is_wall).any())
+    return Mended(walls, torch.cat([sheets, _flaps(walls)]) if has_holes else sheets, has_holes)
 
 
-def _welded(vertices: Tensor, faces: Tensor) -> Tensor:
-    """With one vertex for each place, and without faces that are repeated or have collapsed."""
+def _shortened(corners: Tensor) -> Tensor:
+    """The long slivers of CAD programs have large boxes, which can double the time of a query."""
+    done = []
+    while 0 < len(corners) < _MOST_TO_SPLIT:
+        lengths, first = (corners - corners.roll(-1, 1)).norm(dim=2).max(1)
+        is_long = lengths > _LONGEST_EDGE
+        done.append(corners[~is_long])
+        rows = is_long.nonzero()
+        a, b, c = corners[rows, (first[rows] + torch.arange(3)) % 3].unbind(1)
+        middle = (a + b) / 2
+        corners = torch.cat([torch.stack([a, middle, c], 1), torch.stack([middle, b, c], 1)])
+    return torch.cat([*done, corners])
+
+
+def _flaps(walls: Tensor) -> Tensor:
+    """Those with hardly any inside behind them, as on a brim."""
+    behind = TriangleTree(walls).windings(walls.mean(1) - NUDGE * unit(area_normals(walls)))
+    return walls[(behind > _FLAP_WINDINGS[0]) & (behind < _FLAP_WINDINGS[1])]
+
+
+def _welded(vertices: Tensor, faces: Tensor) -> tuple[Tensor, Tensor]:
+    """With one vertex for each place, and each face once. Also tells which were repeated."""
     faces = first_at_each_place(vertices)[faces]
     a, b, c = faces.sort(1).values.unbind(1)
-    firsts = first_of_each((first_of_each((a << 32) + b) << 32) + c)
-    faces = faces[(firsts == torch.arange(len(faces))) & (a < b) & (b < c)]
-    return faces if area_normals(vertices[faces]).any() else faces[:0]
+    counts = first_of_each((first_of_each((a << 32) + b) << 32) + c).bincount(minlength=len(faces))
+    is_kept = (counts > 0) & (a < b) & (b < c)
+    return faces[is_kept], counts[is_kept] > 1
 
 
 def _patches(faces: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -118,41 +146,44 @@ class _Probes:
     """Random points by area, and some more on each patch, however small that is."""
 
     def __init__(self, corners: Tensor, patches: Tensor, n_patches: int) -> None:
-        self._patches, self._n_patches = patches, n_patches
         generator, normals = torch.Generator().manual_seed(0), area_normals(corners)
         areas = normals.norm(dim=1).double()
-        n_each = min(
-            max(_RAYS_FOR_SMALL_PATCHES // n_patches, _FEWEST_RAYS_PER_PATCH), _RAYS_PER_PATCH
-        )
-        within_patch = areas / self.total(areas).clamp(min=1e-30)[patches]
+        self.areas, self._patches = patches.bincount(areas), patches
+        self._shares = areas / self.areas.clamp(min=1e-30)[patches]
+        n_each = min(_RAYS_FOR_SMALL_PATCHES // n_patches, _RAYS_PER_PATCH)
+        n_small = max(n_each, _FEWEST_RAYS_PER_PATCH) * n_patches
         chosen = torch.cat(
             [
                 draw_by_weight(areas, _RAYS, generator),
-                draw_by_weight(within_patch, n_each * n_patches, generator),
+                draw_by_weight(self._shares, n_small, generator),
             ]
         )
         self._owners, self._points = patches[chosen], draw_within(corners[chosen], generator)
         self._normals = unit(normals[chosen])
-        self._directions = self._normals + unit(
-            torch.empty_like(self._normals).normal_(generator=generator)
-        )
+        noise = torch.empty_like(self._normals).normal_(generator=generator)
+        self._directions = self._normals + unit(noise)
 
-    def total(self, of_faces: Tensor) -> Tensor:
-        return self._patches.bincount(of_faces, self._n_patches)
+    def mean(self, of_faces: Tensor) -> Tensor:
+        """For each patch, by area."""
+        return self._patches.bincount(of_faces * self._shares)
+
+    def mean_of_points(self, values: Tensor) -> Tensor:
+        counts = self._owners.bincount(minlength=len(self.areas))
+        return self._owners.bincount(values.double(), len(self.areas)) / counts.clamp(min=1)
 
     def escapes(self, tree: TriangleTree) -> list[Tensor]:
         """For each patch, the shares of rays from its front and from its back that hit nothing."""
         shares = []
         for side in (1, -1):
             origins = self._points + side * NUDGE / 16 * self._normals
-            shares.append(self._mean(tree.first_hits(origins, side * self._directions) < 0))
+            shares.append(
+                self.mean_of_points(tree.first_hits(origins, side * self._directions) < 0)
+            )
         return shares
 
-    def windings(self, tree: TriangleTree) -> Tensor:
-        """For each patch, how far the winding number beside it is from a whole one."""
-        windings = tree.windings(self._points + NUDGE * self._normals)
-        return self._mean((windings - windings.round()).abs())
-
-    def _mean(self, values: Tensor) -> Tensor:
-        counts = self._owners.bincount(minlength=self._n_patches)
-        return self._owners.bincount(values.float(), self._n_patches) / counts.clamp(min=1)
+    def windings(self, corners: Tensor, is_turned: Tensor) -> Tensor:
+        """Of those triangles, just behind each point."""
+        if not len(corners):
+            return torch.zeros(len(self._points))
+        backwards = torch.where(is_turned[self._owners, None], self._normals, -self._normals)
+        return TriangleTree(corners).windings(self._points + NUDGE * backwards)

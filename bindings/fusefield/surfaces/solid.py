@@ -116,18 +116,19 @@ class Solid:
         with torch.device("cpu"):
             points, normals = _draw_on(self._sides(), n, generator)
             lift = NUDGE * normals
-            is_exposed = self._contains(points - lift) & ~self._contains(points + lift)
+            is_exposed = self._contains(points - lift / 64) & ~self._contains(points + lift)
             return self._from_cube(points[is_exposed]), normals[is_exposed].double()
 
-    def points_near(self, offsets: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """For each of `offsets` (n,), a point that far above a place that `generator` draws.
+    def points_near(self, spreads: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """A point to train on for each of `spreads` (n,), in float64 and on the CPU.
 
-        The places are on the faces, and on what spans their holes. The points are as above.
+        `generator` draws a place on the faces, or on what spans their holes, and a normal random
+        offset with that standard deviation along each axis.
         """
         with torch.device("cpu"):
-            triangles = torch.cat([self._sides(), self._lids])
-            points, normals = _draw_on(triangles, len(offsets), generator)
-            return self._from_cube(points) + offsets.cpu()[:, None] * normals
+            points = _draw_on(torch.cat([self._sides(), self._lids]), len(spreads), generator)[0]
+            offsets = spreads.cpu()[:, None] * torch.randn(points.shape, generator=generator)
+            return self._from_cube(points) + offsets
 
     def _each(self, function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
         if points.shape[-1:] != (3,) or not points.isfinite().all():

@@ -30,6 +30,16 @@ class _ForgivingStream:
 
 
 @contextmanager
+def ending_with_the_reader() -> Iterator[None]:
+    """For a command whose only result is its text, of which `head` may want no more."""
+    try:
+        yield
+        print(end="", flush=True)
+    except BrokenPipeError:  # Python would try again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
 def outliving_the_console() -> Iterator[None]:
     for descriptor in range(3):
         try:

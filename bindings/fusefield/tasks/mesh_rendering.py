@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fusefield.radiance import RadianceField
 from fusefield.surfaces.extraction import MAX_RESOLUTION, extract_mesh
-from fusefield.surfaces.mesh import Mesh
+from fusefield.surfaces.mesh import Mesh, without_bubbles
+from fusefield.tasks.captures.orbit import Orbit
 from fusefield.tasks.data import Array, Surface, format_size
 from fusefield.tasks.domain import Domain
 from fusefield.tasks.errors import TaskError, counted
@@ -23,8 +24,9 @@ from fusefield.tasks.writers.meshes import write_mesh
 _POINTS_FOR_A_LEVEL, _BINS = 2**17, 256
 # Other fields than distances do not slope towards a small piece, so all of them is looked at.
 _COARSEST_OF_OTHERS = 256
-# At the default density, light falls to 1/e within this share of the inner cube.
-_DEPTH_OF_A_SURFACE = 1 / 32
+# Rays end well within a surface, where the density is several times that at its outside.
+_SHARE_OF_INNER_DENSITY = 0.25
+_ROOM_AROUND_THE_SEEN = 1.1
 
 
 def write_isosurface(
@@ -61,8 +63,11 @@ def write_isosurface(
         sides = _sides(size, (box[1] - box[0]) / (1 if domain.size else whole_sides), device)
     else:
         sides = [max(1, round(side)) for side in box[1] - box[0]]
-    coarsest = {} if domain.kind == Surface.kind else {"coarsest": _COARSEST_OF_OTHERS}
-    vertices, faces = _extract(outside, sides, box, device, coarsest)
+    if domain.kind == Surface.kind:
+        cell_volume = float(np.prod((box[1] - box[0]) / sides))
+        vertices, faces = without_bubbles(_extract(outside, sides, box, device), cell_volume)
+    else:
+        vertices, faces = _extract(outside, sides, box, device, coarsest=_COARSEST_OF_OTHERS)
     if domain.geometry and domain.geometry.affine:
         matrix = torch.from_numpy(domain.geometry.matrix)
         vertices = (vertices - 0.5) @ matrix[:3, :3].T + matrix[:3, 3]
@@ -70,8 +75,10 @@ def write_isosurface(
     return _write(out, Mesh(vertices, faces), sides, level)
 
 
+@torch.no_grad()
 def write_density_surface(
     checkpoint: Path,
+    orbit: Orbit,
     device: torch.device,
     out: Path,
     size: Sequence[int] | None,
@@ -80,10 +87,15 @@ def write_density_surface(
 ) -> str:
     field = load_model(checkpoint, device)
     assert isinstance(field, RadianceField)
-    scene, centre = field.scene, np.array(field.scene.centre)
-    reach = scene.side / 2 * (scene.aabb_scale if crop else 1)
-    box = np.array(cropped(crop, centre - reach, centre + reach, "XYZ"))
-    density = 1 / (_DEPTH_OF_A_SURFACE * scene.side) if level is None else level
+    scene, centre, ends = field.scene, np.array(field.scene.centre), _ends_of_rays(field, orbit)
+    inner, outer = scene.side / 2, scene.side / 2 * scene.aabb_scale
+    if crop:
+        box = np.array(cropped(crop, centre - outer, centre + outer, "XYZ"))
+    else:  # a subject may reach out of the inner cube
+        seen, most = ends.cpu().numpy() - centre, min(2 * inner, outer)
+        reach = np.array([seen.min(0, initial=0), seen.max(0, initial=0)]) * _ROOM_AROUND_THE_SEEN
+        box = centre + reach.clip([[-most], [inner]], [[-inner], [most]])
+    density = _surface_density(field, ends) if level is None else level
     if density <= 0:
         raise TaskError(f"--level is {density:g}, but a density is above zero")
 
@@ -91,8 +103,23 @@ def write_density_surface(
         return -(field.density(points) / density).clamp(1e-2, 1e2).log()
 
     sides = _sides(size, box[1] - box[0], device)
-    mesh = _extract(outside, sides, box, device, {"coarsest": _COARSEST_OF_OTHERS})
+    mesh = _extract(outside, sides, box, device, coarsest=_COARSEST_OF_OTHERS)
     return _write(out, mesh, sides, density)
+
+
+def _ends_of_rays(field: RadianceField, orbit: Orbit) -> Tensor:
+    origins, directions = (each.to(field.centre.device) for each in orbit.some_rays())
+    _, opacity, depth = field(origins, directions)
+    ends: Tensor = (origins + depth * directions)[opacity[:, 0] > 0.5]
+    return ends
+
+
+def _surface_density(field: RadianceField, ends: Tensor) -> float:
+    """Densities grow as training goes on, so no fixed one would do."""
+    densities = field.density(ends)
+    if not densities.any():
+        raise TaskError("the radiance field shows nothing opaque; give a density as --level")
+    return _SHARE_OF_INNER_DENSITY * float(densities[densities > 0].median())
 
 
 def _extract(
@@ -100,7 +127,7 @@ def _extract(
     sides: Sequence[int],
     box: Array,
     device: torch.device,
-    options: dict[str, int],
+    **options: int,
 ) -> Mesh:
     """In float64 and on the CPU."""
     if not (box[0] < box[1]).all():

@@ -38,12 +38,11 @@ def build_parser() -> argparse.ArgumentParser:
         ),
         ("export", "write a run's weights alone, as a small .safetensors or as .onnx", _export),
         ("info", "list the levels, layers and bytes of a configuration or checkpoint", _info),
-        ("doctor", "show what Fusefield finds on this machine, and check one kernel", None),
+        ("doctor", "show what Fusefield finds on this machine, and check one kernel", _doctor),
     ):
         description = f"{summary[0].upper()}{summary[1:]}."
         command = commands.add_parser(name, help=summary, description=description)
-        if add_options:
-            add_options(command)
+        add_options(command)
     return parser
 
 
@@ -207,6 +206,14 @@ def _info(parser: argparse.ArgumentParser) -> None:
             help=f"a configuration's number of {name} (default: its data's, or {default})",
         )
     _overrides(parser)
+
+
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--benchmark",
+        action="store_true",
+        help="if nothing is broken, also time a few workloads beside plain PyTorch",
+    )
 
 
 def _overrides(parser: argparse.ArgumentParser) -> None:

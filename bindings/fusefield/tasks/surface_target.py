@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusefield.cpu.triangles import TriangleTree
 from fusefield.surfaces.extraction import extract_mesh
-from fusefield.surfaces.mesh import Mesh, is_closed, pieces_of
+from fusefield.surfaces.mesh import Mesh, is_closed, pieces_of, without_bubbles
 from fusefield.surfaces.solid import SHEET_THICKNESS, Solid
 from fusefield.tasks import lattice
 from fusefield.tasks.data import Surface
@@ -26,7 +26,7 @@ from fusefield.tasks.readers import read_data
 from fusefield.tasks.targets import PROBE_POINTS, Batch, Scores, Target, psnr
 from fusefield.tasks.writers.meshes import write_mesh
 
-# Offsets are in cells of the mesh to be extracted, and then in sides of the cube.
+# Spreads of points around the surface: the first in cells of the mesh, the others in the cube.
 _NEAREST_OFFSET, _FARTHEST_OFFSET, _PROBE_OFFSET = 0.1, 0.03, 0.002
 _UNIFORM_SHARE = 1 / 8
 _POINTS_FOR_OVERLAP, _POINTS_ON_THE_INPUT, _MAX_VERTICES_SCORED = 2**20, 2**17, 2**20
@@ -77,8 +77,8 @@ class SurfaceTarget(Target):
         self._low = torch.tensor(self.domain.coordinates.low, dtype=torch.float64)
         self._side = self.domain.coordinates.high[0] - self.domain.coordinates.low[0]
         generator = torch.Generator().manual_seed(1)
-        offsets = _PROBE_OFFSET * torch.randn(PROBE_POINTS, generator=generator)
-        self.probe = self._batch_at(self._near(offsets, generator))
+        spreads = torch.full((PROBE_POINTS,), _PROBE_OFFSET)
+        self.probe = self._batch_at(self._near(spreads, generator))
         self.mesh: Mesh | None = None
         """The last that was scored, in the data's coordinates."""
 
@@ -106,7 +106,7 @@ class SurfaceTarget(Target):
         is_noise = is_wrong.float().mean() > _WRONG_SHARE_OF_NOISE
         resolution = min(self._resolution, _RESOLUTION_OF_NOISE) if is_noise else self._resolution
         in_cube = extract_mesh(lambda p: predict(p).nan_to_num(1), resolution, device=self.device)
-        in_cube = Mesh(*(each.cpu() for each in in_cube))
+        in_cube = without_bubbles(Mesh(*(each.cpu() for each in in_cube)), resolution**-3)
         self.mesh = Mesh(self._from_cube(in_cube.vertices), in_cube.faces)
         write_mesh(path, *self.mesh)
         return scores | self._mesh_scores(in_cube)
@@ -144,7 +144,7 @@ class SurfaceTarget(Target):
         n_uniform = int(_UNIFORM_SHARE * self._n_samples)
         n_near, nearest = self._n_samples - n_uniform, _NEAREST_OFFSET / self._resolution
         spreads = nearest * (_FARTHEST_OFFSET / nearest) ** torch.rand(n_near, generator=generator)
-        near = self._near(spreads * torch.randn(n_near, generator=generator), generator)
+        near = self._near(spreads, generator)
         return self._batch_at(torch.cat([near, torch.rand(n_uniform, 3, generator=generator)]))
 
     @functools.cached_property
@@ -155,8 +155,8 @@ class SurfaceTarget(Target):
         points = low.lerp(high, shares)
         return points.to(self.device), self.solid.contains(self._from_cube(points)).to(self.device)
 
-    def _near(self, offsets: Tensor, generator: torch.Generator) -> Tensor:
-        return self.to_cube(self.solid.points_near(offsets * self._side, generator)).clamp(0, 1)
+    def _near(self, spreads: Tensor, generator: torch.Generator) -> Tensor:
+        return self.to_cube(self.solid.points_near(spreads * self._side, generator)).clamp(0, 1)
 
     def _batch_at(self, points: Tensor) -> Batch:
         values = self.solid.distance(self._from_cube(points))[:, None] / self.domain.values.high[0]

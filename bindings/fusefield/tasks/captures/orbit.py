@@ -8,12 +8,14 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.linalg import cross
 from torch.nn.functional import normalize
 
 from fusefield.radiance import Cameras
 
 _LARGEST_GAP = 2 * math.pi / 3  # between cameras that still go all the way round
+_FEW_VIEWS, _RAYS_PER_VIEW = 4, 1024
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,14 @@ class Orbit:
             distortions=torch.zeros(n, 6),
             is_fisheye=torch.zeros(n, dtype=torch.bool),
         )
+
+    def some_rays(self) -> list[Tensor]:
+        """The origins and directions of random pixels of a few views, the same on each call."""
+        cameras, generator, drawn = self.cameras(_FEW_VIEWS), torch.Generator().manual_seed(0), []
+        for view in range(len(cameras)):
+            rays = torch.cat(torch.broadcast_tensors(*cameras.rays_of_view(view)), -1).view(-1, 6)
+            drawn.append(rays[torch.randint(len(rays), (_RAYS_PER_VIEW,), generator=generator)])
+        return [each.contiguous() for each in torch.cat(drawn).split(3, dim=1)]
 
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, **asdict(self)}

@@ -74,10 +74,11 @@ def export(
     stored = dtype if rounded.packed else "float32"  # in ONNX, a network without a grid
     kept = f", with {100 * rounded.kept_share:.3g}% in float16" if rounded.kept_share else ""
     sizes = f"Wrote {out}: {n_bytes:,} bytes in {stored}{kept}; the checkpoint has {n_before:,}"
-    if likeness:
-        with weights.replaced_by(rounded.packed):
+    with weights.replaced_by(rounded.packed):
+        if likeness:
             return f"{sizes}\nPSNR {psnr(likeness.error()):.2f} dB against the checkpoint's values"
-    return f"{sizes}\nPSNR {rounded.psnr:.2f} dB; the checkpoint has {before:.2f} dB"
+        left = f"PSNR {rounded.psnr:.2f} dB{judge.remark()}"
+    return f"{sizes}\n{left}; the checkpoint has {before:.2f} dB{judge.remark()}"
 
 
 def measured_exports(folder: Path) -> dict[str, float]:

@@ -18,6 +18,7 @@ from fusefield.tasks import lattice, output_folder
 from fusefield.tasks.capture_target import CaptureTarget
 from fusefield.tasks.captures.orbit import Orbit
 from fusefield.tasks.captures.reading import Capture
+from fusefield.tasks.data import Surface
 from fusefield.tasks.domain import Domain
 from fusefield.tasks.errors import TaskError
 from fusefield.tasks.experiment import checksum, resolve
@@ -29,7 +30,6 @@ from fusefield.tasks.team import Team
 from fusefield.tasks.variants import Variant
 
 _POINTS_TO_COMPARE = 2**16
-_RAYS_TO_COMPARE, _VIEWS_TO_COMPARE = 1024, 4
 _ASSUMED_PSNR = 50.0
 
 
@@ -39,6 +39,8 @@ class Judge:
 
     estimate: Callable[[], float]
     score: Callable[[], float]
+    remark: Callable[[], str] = str
+    """What else is worth telling of the model, to follow its PSNR."""
 
 
 def judge_by_data(
@@ -52,9 +54,14 @@ def judge_by_data(
     predict = lattice.predictor_of(model)
     if not isinstance(data, Capture):
         target = new_target(data, experiment.reading, device)
+
+        def overlap() -> str:
+            return f", intersection over union {target.evaluate(predict, None)['iou']:.4f}"
+
         return Judge(
             lambda: psnr(float(target.probe_error(predict))),
             lambda: target.evaluate(predict, None)["psnr"],
+            overlap if isinstance(data, Surface) else str,
         )
     assert isinstance(model, RadianceField)
     views = CaptureTarget(data, model, Team(device))
@@ -73,7 +80,7 @@ class Likeness:
         predict, generator = lattice.predictor_of(model), torch.Generator().manual_seed(0)
         self._outputs: Callable[[], Tensor]
         if isinstance(domain, Orbit):
-            rays = [each.to(device) for each in _rays_of(domain, generator)]
+            rays = [each.to(device) for each in domain.some_rays()]
             self._outputs = lambda: predict(*rays)[0].clamp(0, 1)
         else:
             shape = _POINTS_TO_COMPARE, model.n_input_dims
@@ -100,11 +107,3 @@ class Likeness:
             return psnr(10 ** (-before / 10) + self.error())
 
         return Judge(score, score)
-
-
-def _rays_of(orbit: Orbit, generator: torch.Generator) -> list[Tensor]:
-    cameras, drawn = orbit.cameras(_VIEWS_TO_COMPARE), []
-    for view in range(len(cameras)):
-        rays = torch.cat(torch.broadcast_tensors(*cameras.rays_of_view(view)), -1).view(-1, 6)
-        drawn.append(rays[torch.randint(len(rays), (_RAYS_TO_COMPARE,), generator=generator)])
-    return [each.contiguous() for each in torch.cat(drawn).split(3, dim=1)]

@@ -13,6 +13,9 @@ from fusefield.tasks.data import Array, Samples, Surface
 from fusefield.tasks.readers import limits
 
 _STL_HEADER, _STL_TRIANGLE = 84, 50
+_PLY_HEADER_LINE = re.compile(
+    rb"ply|format \w+ \S+|element [!-~]+ \d+|property (list \w+ )?\w+ [!-~]+|end_header"
+)
 _GLB_HEADER = struct.Struct("<4sIII4s")
 _GL_POINTS, _GL_TRIANGLES, _GL_FAN = 0, 4, 6
 _GLB_EXTENSIONS_OF_SHAPE = (
@@ -125,11 +128,14 @@ def _ply(file: BinaryIO) -> Iterator[_Part]:
     from trimesh.exchange.ply import load_ply
 
     contents = file.read().removeprefix("\ufeff".encode())
-    if not (end := re.search(rb"^end_header[ \t]*\r?\n", contents, re.MULTILINE)):
+    if not (end := re.search(rb"[\r\n]end_header[ \t]*(\r\n|\r|\n)", contents)):
         raise EOFError("its header has no end")
     # trimesh takes a comment for UTF-8, and one that has a keyword in it for that keyword.
-    header = re.sub(rb"(?m)^(comment|obj_info).*\n", b"", contents[: end.end()])
-    body = contents[end.end() :]
+    lines = [b" ".join(line.split()) for line in contents[: end.end()].splitlines()]
+    lines = [line for line in lines if line and not line.startswith((b"comment", b"obj_info"))]
+    if odd := next((line for line in lines if not _PLY_HEADER_LINE.fullmatch(line)), None):
+        raise ValueError(f"its header has the line {odd[:60].decode(errors='replace')!r}")
+    header, body = b"\n".join([*lines, b""]), contents[end.end() :]
     counts = {name: int(n) for name, n in re.findall(rb"element\s+(\S+)\s+(\d+)", header)}
     limits.check_mesh(max(counts.values(), default=0))
     if b"ascii" in header.split():
@@ -171,9 +177,9 @@ def _stl(file: BinaryIO) -> Iterator[_Part]:
     file.seek(0)
     if b"solid" in start.lower() and b"\0" not in start:  # a binary one may begin with that too
         text = _text_of(file).lower()
+        text = re.sub(r"(?m)^[ \t]*((end)?solid).*", r"\1", text)  # a name may hold any word
         if "vertex" in text.rpartition("endsolid")[2]:
             raise EOFError("it lacks its endsolid")
-        text = re.sub(r"(?m)^\s*((end)?solid).*", r"\1", text)  # a name may hold any word
         return _parts_of(load_stl_ascii(io.StringIO(text)))
     n_triangles = int.from_bytes(start[_STL_HEADER - 4 : _STL_HEADER], "little")
     n_bytes, n_stored = _STL_HEADER + _STL_TRIANGLE * n_triangles, limits.length_of(file)
