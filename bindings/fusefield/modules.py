@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from fusefield.base.tracing import HAS_OPERATORS, is_building_a_graph, is_transf
 from fusefield.field.from_torch import network_from_torch
 from fusefield.field.initialization import initial_params
 from fusefield.field.module_tools import ModuleTools
+from fusefield.specs.curvature import why_flat
 from fusefield.specs.mismatch import explain_size_mismatch
 from fusefield.specs.model import ModelSpec, parse_encoding_model, parse_network_model
 from fusefield.specs.releases import doubt_about, release_of
@@ -124,6 +125,52 @@ class Module(ModuleTools):
         evaluator = self._evaluator_for(params).within(count)
         return evaluator.value_and_gradient(
             x, params, self._output_dtype_for(evaluator.dtype), output
+        )
+
+    def value_and_jacobian(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs, and their derivatives [..., n_output_dims, n_input_dims], from one pass.
+
+        Both are differentiable, so a loss on a divergence or a curl trains the model.
+
+        Args:
+            x: Points, [..., n_input_dims]. They need not require a gradient.
+
+        Example:
+            >>> flow = fusefield.Network(3, 3, {"n_neurons": 32, "activation": "Tanh"})
+            >>> velocities, jacobians = flow.value_and_jacobian(flow.params.new_ones(100, 3))
+            >>> jacobians.diagonal(dim1=-2, dim2=-1).sum(-1).square().mean().backward()
+        """
+        return self._with_derivatives(x, ())[:2]
+
+    def value_and_laplacian(
+        self, x: Tensor, dims: int | Iterable[int] | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The outputs, their Jacobian, and the Laplacian [..., n_output_dims] of each.
+
+        Args:
+            x: As for `value_and_jacobian`.
+            dims: The inputs whose second derivatives are summed; by default all.
+
+        Example:
+            >>> heat = fusefield.Network(3, 1, {"n_neurons": 32, "activation": "Tanh"})
+            >>> u, jacobian, in_space = heat.value_and_laplacian(heat.params.new_ones(9, 3), (0, 1))
+            >>> (jacobian[..., 2] - 0.1 * in_space).square().mean().backward()
+        """
+        summed = _checked_dims(dims, self._spec.n_inputs)
+        if not is_dynamo_compiling() and (reason := why_flat(self._spec, summed)):
+            warnings.warn(reason, stacklevel=2)
+        return self._with_derivatives(x, summed)
+
+    def _with_derivatives(
+        self, x: Tensor, summed: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        params = parameter_of(self, "params")
+        if is_building_a_graph():
+            evaluator = Evaluator(self._spec, self._dtype_for(params))
+        else:
+            evaluator = self._evaluator_for(params)
+        return evaluator.with_derivatives(
+            x, params, self._output_dtype_for(evaluator.dtype), summed
         )
 
     def extra_repr(self) -> str:
@@ -355,6 +402,17 @@ class NetworkWithInputEncoding(Module):
         super().__init__(spec, seed, dtype)
         self.encoding_config = encoding_config
         self.network_config = network_config
+
+
+def _checked_dims(dims: int | Iterable[int] | None, n_inputs: int) -> tuple[int, ...]:
+    given = range(n_inputs) if dims is None else dims if isinstance(dims, Iterable) else [dims]
+    numbers = [operator.index(each) for each in given]
+    summed = {each % n_inputs for each in numbers if -n_inputs <= each < n_inputs}
+    if not 0 < len(summed) == len(numbers):
+        raise ValueError(
+            f"dims is {numbers}, but must name some of the {n_inputs} inputs, once each"
+        )
+    return tuple(sorted(summed))
 
 
 def _checked_seed(seed: int | None) -> int:

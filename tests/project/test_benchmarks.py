@@ -102,3 +102,12 @@ def test_the_benchmark_of_surfaces_fits_and_extracts(load, monkeypatch, capsys, 
     load("surfaces").main()
     figures = re.search(r"iou (\S+),.*20 cells a side: \S+ s, (\S+)", capsys.readouterr().out, re.S)
     assert 0.8 < float(figures[1]) < 1 and int(figures[2].replace(",", "")) > 1000
+
+
+def test_the_ways_to_a_laplacian_agree(load, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["laplacian.py", "--batch=16", "--device=cpu"])
+    monkeypatch.setattr(
+        load("laplacian"), "MODELS", dict(list(load("laplacian").MODELS.items())[:1])
+    )
+    assert load("laplacian").main() == 0
+    assert capsys.readouterr().out.count(" ms") == 3

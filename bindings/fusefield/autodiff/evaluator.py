@@ -14,6 +14,7 @@ from fusefield.backend import choose_kernels
 from fusefield.base.tensors import as_dense, as_rows, first_rows
 from fusefield.base.tracing import is_transforming, needs_plain_operations
 from fusefield.kernels import Kernels
+from fusefield.reference.forward_mode import evaluate_with_derivatives
 from fusefield.reference.model import draw_seed, evaluate
 from fusefield.specs.model import ModelSpec
 
@@ -76,6 +77,19 @@ class Evaluator:
         if rows is x:
             return outputs, gradient
         return outputs.view(*x.shape[:-1], shape[1]), gradient.view(x.shape)
+
+    def with_derivatives(
+        self, x: Tensor, params: Tensor, output_dtype: torch.dtype, summed: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The outputs, their Jacobian, and if any inputs are `summed` the Laplacian over those."""
+        rows = as_rows(x, self.spec.n_inputs, params.device, "the input")
+        wide = torch.promote_types(self.dtype, torch.float32)
+        rows = rows if rows.dtype is wide else rows.float()
+        with _without_autocast(x):
+            jet = evaluate_with_derivatives(self.spec, rows, params.to(wide), self.dtype, summed)
+        shape = *x.shape[:-1], self.spec.n_outputs
+        jacobian = jet.slopes.movedim(0, -1).contiguous().view(*shape, self.spec.n_inputs)
+        return jet.value.to(output_dtype).view(shape), jacobian, jet.laplacian.sum(0).view(shape)
 
     def _by_reference(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         wide = torch.promote_types(self.dtype, torch.float32)

@@ -116,6 +116,8 @@ class ModuleTools(torch.nn.Module):
         Args:
             name: The source defines `void name(const float* params, const float* x, float* y)`.
         """
+        if part := self._spec.needs_the_reference:
+            raise ValueError(f"there is no device code for {part}")
         return device_function(self._spec, name)
 
     def _change_spec(self, spec: ModelSpec) -> None:

@@ -55,6 +55,9 @@ def _is_unchanged(field: Any) -> bool:
         (getattr(field, name, None), kind) for name, kind in _PARTS.items()
     ]
     return (type(field).__module__, type(field).__name__) == _ORIGINAL and all(
-        type(part) is kind and part.dtype is torch.float16 and not has_forward_hooks(part)
+        type(part) is kind
+        and part.dtype is torch.float16
+        and not has_forward_hooks(part)
+        and not part._spec.needs_the_reference
         for part, kind in parts
     )

@@ -54,14 +54,14 @@ def encode_unrounded(
         ]
         if isinstance(node, Grid):
             return encode_grid(node, inputs, next(tables), storage, seed)
-        return _encode_fixed(node, inputs.to(params.dtype))
+        return encode_fixed(node, inputs.to(params.dtype))
 
     sizes = [leaf.n_params for leaf in spec.leaves if isinstance(leaf, Grid)]
     tables: Iterator[Tensor] = iter(params.split(sizes) if sizes else ())
     return columns_of(spec)
 
 
-def _encode_fixed(leaf: Leaf, x: Tensor) -> Tensor:
+def encode_fixed(leaf: Leaf, x: Tensor) -> Tensor:
     match leaf:
         case Identity():
             return x * leaf.scale + leaf.offset
@@ -70,38 +70,47 @@ def _encode_fixed(leaf: Leaf, x: Tensor) -> Tensor:
         case TriangleWave():
             return _triangle_wave(x, leaf.n_frequencies)
         case OneBlob():
-            return _oneblob(x, leaf.n_bins, leaf.edge_period)
+            return _oneblob(x, leaf)
         case SphericalHarmonics():
             return spherical_harmonics(x, leaf.degree)
     assert isinstance(leaf, Empty)
     return x[:, :0]
 
 
-def _octaves(x: Tensor, count: int) -> Tensor:
+def octaves(x: Tensor, count: int) -> Tensor:
     return x[..., None] * x.new_tensor([2.0**k for k in range(count)])
 
 
 def _frequency(x: Tensor, n_frequencies: int) -> Tensor:
-    half_turns = _octaves(x, n_frequencies)
+    half_turns = octaves(x, n_frequencies)
     # Whole turns come off exactly here; after the product with pi they would not.
     angles = math.pi * (half_turns - 2 * torch.round(half_turns.detach() / 2))
     return torch.stack((angles.sin(), angles.cos()), dim=-1).flatten(1)
 
 
+def triangle_phases(x: Tensor, n_frequencies: int) -> Tensor:
+    turns = octaves(x, n_frequencies) / 2 + torch.arange(n_frequencies, device=x.device) / 4
+    return turns - turns.detach().floor()
+
+
 def _triangle_wave(x: Tensor, n_frequencies: int) -> Tensor:
-    turns = _octaves(x, n_frequencies) / 2 + torch.arange(n_frequencies, device=x.device) / 4
-    phase = turns - turns.detach().floor()
+    phase = triangle_phases(x, n_frequencies)
     return torch.where(phase < 0.5, 1 - 4 * phase, 4 * phase - 3).flatten(1)
 
 
-def _oneblob(x: Tensor, n_bins: int, edge_period: int) -> Tensor:
-    def cumulative(edges: Tensor) -> Tensor:
-        offsets = edges.to(x.dtype) / n_bins - x[..., None]
-        images = [(n_bins * (offsets + shift)).clamp(-1, 1) for shift in (-1, 0, 1)]
-        return reduce(operator.add, (u * (15 + u * u * (3 * u * u - 10)) / 16 for u in images))
-
+def blob_offsets(x: Tensor, blob: OneBlob) -> list[list[Tensor]]:
+    """Of each bin's upper and lower edge from the three images of x: in bins, and at most one."""
+    n_bins, period = blob.n_bins, blob.edge_period
     bins = torch.arange(n_bins, device=x.device)
-    if not edge_period:
-        return (cumulative(bins + 1) - cumulative(bins)).flatten(1)
-    upper_edges = bins - bins % edge_period + (bins + 1) % edge_period
-    return (cumulative(upper_edges) - cumulative(bins) + (bins == n_bins - 1)).flatten(1)
+    upper_edges = bins - bins % period + (bins + 1) % period if period else bins + 1
+    offsets = [edges.to(x.dtype) / n_bins - x[..., None] for edges in (upper_edges, bins)]
+    return [[(n_bins * (each + shift)).clamp(-1, 1) for shift in (-1, 0, 1)] for each in offsets]
+
+
+def _oneblob(x: Tensor, blob: OneBlob) -> Tensor:
+    upper, lower = (
+        reduce(operator.add, [u * (15 + u * u * (3 * u * u - 10)) / 16 for u in images])
+        for images in blob_offsets(x, blob)
+    )
+    is_last = torch.arange(blob.n_bins, device=x.device) == blob.n_bins - 1
+    return (upper - lower + is_last if blob.edge_period else upper - lower).flatten(1)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import torch
@@ -12,7 +12,7 @@ from fusefield.config.section import to_float32
 from fusefield.reference import pcg32
 from fusefield.reference.pcg32 import UINT32_MASK
 from fusefield.reference.rounding import round_to
-from fusefield.specs.grid import Grid, Level
+from fusefield.specs.grid import BASES, Grid, Level
 
 PRIMES = (1958374283, 2654435761, 805459861, 3674653429, 2097192037, 1434869437, 2165219737)
 XOR_FACTORS = {"CoherentPrime": (1, *PRIMES[1:]), "Prime": PRIMES, "ReversedPrime": PRIMES[::-1]}
@@ -27,55 +27,90 @@ Seed = int | Tensor
 
 def encode_grid(grid: Grid, x: Tensor, params: Tensor, storage: torch.dtype, seed: Seed) -> Tensor:
     """`x` holds this grid's inputs, and `params` its tables. Positions keep the dtype of `x`."""
-    n_features = grid.n_features_per_level
-    tables = params.split([level.n_entries * n_features for level in grid.levels])
-    if grid.to_unit_cube:
-        lows, factors = x.new_tensor(grid.to_unit_cube).unbind(1)
-        x = (x - lows) * factors
-    axes = x.t().contiguous()
+    axes = unit_axes(grid, x)
     features = [
-        _encode_level(grid, level, axes, table.view(-1, n_features), storage, seed)
+        _encode_level(grid, level, axes, table, storage, seed)
         if level.is_active
-        else table.new_zeros((x.shape[0], n_features))
-        for level, table in zip(grid.levels, tables, strict=True)
+        else table.new_zeros((x.shape[0], table.shape[1]))
+        for level, table in zip(grid.levels, tables_of(grid, params), strict=True)
     ]
     if grid.live_count is not None:
         features = [each.where(i < grid.live_count, 0) for i, each in enumerate(features)]
     return round_to(torch.cat(features, dim=1), storage)
 
 
+def tables_of(grid: Grid, params: Tensor) -> list[Tensor]:
+    n_features = grid.n_features_per_level
+    tables = params.split([level.n_entries * n_features for level in grid.levels])
+    return [table.view(-1, n_features) for table in tables]
+
+
+def unit_axes(grid: Grid, x: Tensor) -> Tensor:
+    """[axes, batch]."""
+    if grid.to_unit_cube:
+        lows, factors = x.new_tensor(grid.to_unit_cube).unbind(1)
+        x = (x - lows) * factors
+    return x.t().contiguous()
+
+
 def _encode_level(
     grid: Grid, level: Level, axes: Tensor, table: Tensor, storage: torch.dtype, seed: Seed
 ) -> Tensor:
-    def look_up(vertices: list[Tensor]) -> Tensor:
-        entries = entries_of(grid, level, vertices)
-        values = table.index_select(0, entries.flatten())
-        return round_to(values, storage).view(*entries.shape, table.shape[1])
-
-    locate = _locate_fixed_point if grid.fixed_point_pos else _locate
-    cells, fractions = locate(axes, level.scale)
+    cells, fractions = locate(grid, level, axes)
     if grid.interpolation == "Nearest":
-        return look_up(list(cells))
+        return look_up(grid, level, table, list(cells), storage)
 
     upper = fractions.to(table.dtype)
     if grid.interpolation == "Smoothstep":
         upper = upper * upper * (3 - 2 * upper)
-    corners = look_up(_spread(cells, (cells + 1) & UINT32_MASK)).flatten(end_dim=-3)
-    weights = reduce(operator.mul, _spread(1 - upper, upper)).flatten(end_dim=-2)[..., None]
+    is_cubic = grid.interpolation == "Cubic"
+    shares = basis_at(BASES["Cubic"], upper) if is_cubic else torch.stack((1 - upper, upper))
+    vertices = vertices_around(cells, len(shares))
+    corners = look_up(grid, level, table, vertices, storage).flatten(end_dim=-3)
+    weights = reduce(operator.mul, _spread(shares)).flatten(end_dim=-2)[..., None]
     features = (corners * weights).sum(0)
 
     if grid.stochastic_interpolation:
         # Adds zero, and moves the table's first-order gradient to one vertex per sample.
         chosen = (cells + (_draws(seed, level, cells) < upper)) & UINT32_MASK
-        swap = look_up(list(chosen)) - (corners * weights.detach()).sum(0)
+        at_chosen = look_up(grid, level, table, list(chosen), storage)
+        swap = at_chosen - (corners * weights.detach()).sum(0)
         features = features + (swap - swap.detach())
     return features
 
 
-def _spread(lower: Tensor, upper: Tensor) -> list[Tensor]:
-    """Each axis's two values, shaped so that the axes broadcast to [2, ..., 2, batch]."""
-    pairs = torch.stack((lower, upper), dim=1)
-    return [pair.view(2, *[1] * axis, pair.shape[1]) for axis, pair in enumerate(pairs)]
+def look_up(
+    grid: Grid, level: Level, table: Tensor, vertices: list[Tensor], storage: torch.dtype
+) -> Tensor:
+    entries = entries_of(grid, level, vertices)
+    values = table.index_select(0, entries.flatten())
+    return round_to(values, storage).view(*entries.shape, table.shape[1])
+
+
+def vertices_around(cells: Tensor, n_per_axis: int) -> list[Tensor]:
+    return _spread(torch.stack([(cells + step) & UINT32_MASK for step in range(n_per_axis)]))
+
+
+def basis_at(basis: Sequence[Sequence[float]], t: Tensor, order: int = 0) -> Tensor:
+    """Each polynomial of `basis`, or its derivative of that order, along a new first axis."""
+    rows = []
+    for coefficients in basis:
+        total = torch.zeros_like(t)
+        for power in reversed(range(order, len(coefficients))):
+            total = total * t + coefficients[power] * math.perm(power, order)
+        rows.append(total)
+    return torch.stack(rows)
+
+
+def _spread(values: Tensor) -> list[Tensor]:
+    """From [n, axes, batch] to each axis's values, shaped to broadcast to [n, ..., n, batch]."""
+    n, _, batch = values.shape
+    return [each.view(n, *[1] * axis, batch) for axis, each in enumerate(values.unbind(1))]
+
+
+def locate(grid: Grid, level: Level, axes: Tensor) -> tuple[Tensor, Tensor]:
+    """The cells, and the places within them."""
+    return (_locate_fixed_point if grid.fixed_point_pos else _locate)(axes, level.scale)
 
 
 def _locate(axes: Tensor, scale: float) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,17 @@ MAX_DIMS = 7
 MAX_LEVELS = 128
 MAX_RESOLUTION = 2**24  # of "max_resolution": float32 holds every integer up to here
 GRID_TYPES = {"Grid": "Hash", "HashGrid": "Hash", "DenseGrid": "Dense", "TiledGrid": "Tiled"}
-INTERPOLATIONS = ("Linear", "Nearest", "Smoothstep")
+# The weight of each vertex along an axis, as the coefficients of 1, t, t^2 and t^3.
+BASES = {
+    "Linear": ((1, -1), (0, 1)),
+    "Nearest": ((1,),),
+    "Smoothstep": ((1, 0, -3, 2), (0, 0, 3, -2)),
+    "Cubic": tuple(
+        tuple(c / 6 for c in row)
+        for row in ((1, -3, 3, -1), (4, 0, -6, 3), (1, 3, 3, -3), (0, 0, 0, 1))
+    ),
+}
+INTERPOLATIONS = tuple(BASES)
 HASHES = ("CoherentPrime", "Prime", "ReversedPrime", "BaseConvert", "Rng")
 
 
@@ -89,6 +99,7 @@ def parse_grid(
     base = section.integer("base_resolution", 16, 1)
     growth, scales = _growth_and_scales(section, kind, base, n_levels)
     log2_size = section.integer("log2_hashmap_size", 19, 0, 32)
+    interpolation = section.choice("interpolation", "Linear", INTERPOLATIONS)
     max_entries = {"Hash": 2**log2_size, "Tiled": base**n_dims, "Dense": 2**31}[kind]
 
     levels = []
@@ -98,7 +109,8 @@ def parse_grid(
     for index, scale in enumerate(scales):
         if not -1 < scale < math.inf:
             raise section.error("per_level_scale", f"keep level {index}'s scale within float32")
-        resolution = math.ceil(scale) + 1
+        # A spline has all its four vertices in every cell, so that no side wraps to the other.
+        resolution = math.ceil(scale) + (4 if interpolation == "Cubic" else 1)
         n_entries = min(uncapped_entries(resolution, n_dims), max_entries)
         rule = _indexing_of_release_1 if trained_with == "tcnn-1" else _indexing
         overflows, n_axes = rule(resolution, n_dims, n_entries)
@@ -118,6 +130,10 @@ def parse_grid(
     if fixed_point and bounds:
         raise section.error("bounds", "be left out with fixed_point_pos")
 
+    is_stochastic = section.flag("stochastic_interpolation", False)
+    if is_stochastic and interpolation == "Cubic":
+        raise section.error("stochastic_interpolation", "be false with Cubic interpolation")
+
     return Grid(
         inputs=inputs,
         pad_value=0,
@@ -126,9 +142,9 @@ def parse_grid(
         base_resolution=base,
         per_level_scale=growth,
         log2_hashmap_size=log2_size,
-        interpolation=section.choice("interpolation", "Linear", INTERPOLATIONS),
+        interpolation=interpolation,
         hash=section.choice("hash", "CoherentPrime", HASHES),
-        stochastic_interpolation=section.flag("stochastic_interpolation", False),
+        stochastic_interpolation=is_stochastic,
         fixed_point_pos=fixed_point,
         levels=tuple(levels),
         to_unit_cube=_map_to_unit_cube(section, *bounds) if bounds else None,

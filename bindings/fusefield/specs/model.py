@@ -52,6 +52,12 @@ class ModelSpec:
         return any(grid.stochastic_interpolation for grid in self.grids)
 
     @cached_property
+    def needs_the_reference(self) -> str | None:
+        """The part of it that no back end has a kernel for, if any."""
+        is_cubic = any(grid.interpolation == "Cubic" for grid in self.grids)
+        return "Cubic interpolation" if is_cubic else None
+
+    @cached_property
     def n_network_params(self) -> int:
         return self.network.n_params if self.network else 0
 
