@@ -31,6 +31,7 @@ from fusefield.tasks.variants import Assignment, Config, Variant, load_variants,
 
 EXIT_FAILED = 1
 EXIT_SIGNALLED = 128  # plus the signal's number, as shells report it
+_CELLS_OF_A_LOST_PART = 3
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -137,6 +138,8 @@ def _run_one(variant: Variant, folder: Path, if_exists: output_folder.IfExists, 
             print(f"That is on {scored}, with an SSIM of {metrics['ssim']:.3f}")
         if "max_distance" in metrics:
             print(_about_the_mesh(metrics))
+            if metrics["max_distance"] * metrics["resolution"] > _CELLS_OF_A_LOST_PART:
+                print("For finer parts and gaps, raise --steps and --set data.resolution=N")
         elif "triangles" in metrics:
             print("The field has no surface yet, so its mesh is empty")
         names = sorted(path.name for path in output_folder.results_in(folder))
@@ -148,8 +151,9 @@ def _about_the_mesh(metrics: Metrics) -> str:
     state = "closed" if metrics["closed"] else "open"
     overlap = "" if metrics["iou"] is None else f"; intersection over union {metrics['iou']:.4f}"
     return (
-        f"The mesh has {counted(metrics['triangles'], 'triangle')} in"
-        f" {counted(metrics['pieces'], 'piece')}, and is {state}"
+        f"The mesh of {metrics['resolution']} cells a side has"
+        f" {counted(metrics['triangles'], 'triangle')} in {counted(metrics['pieces'], 'piece')},"
+        f" and is {state}"
         f"\nIt is off the input by {metrics['mean_distance']:.3%} of its size on average, and by"
         f" {metrics['max_distance']:.2%} at most{overlap}"
     )

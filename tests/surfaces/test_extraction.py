@@ -8,7 +8,8 @@ import torch
 import fusefield
 from fusefield import extract_mesh
 from fusefield.surfaces import extraction, search
-from fusefield.surfaces.mesh import is_closed, pieces_of, without_bubbles
+from fusefield.surfaces.distance_meshes import mesh_of_distances
+from fusefield.surfaces.mesh import is_closed, pieces_of
 from shapes import assert_closed_manifold, ball_distance, box_distance, euler_number, seeded, volume
 
 BALL_VOLUME = 4 / 3 * math.pi * 0.3**3
@@ -99,16 +100,32 @@ def test_only_points_near_the_surface_and_within_the_bounds_are_evaluated():
     assert not is_closed(mesh.faces) and mesh.vertices[:, 2].max() == pytest.approx(0.6)
 
 
-def test_only_tiny_cavities_are_bubbles():
+@pytest.mark.parametrize("resolution", [(128, 128, 4), (8, 256, 256), (40, 300, 17)])
+def test_a_side_with_few_cells(resolution):
+    searched = extract_mesh(ball_distance, resolution, device="cpu")
+    assert is_closed(searched.faces) and volume(*searched) == pytest.approx(BALL_VOLUME, rel=0.25)
+
+
+def test_only_tiny_cavities_of_a_distance_field_are_left_out(device):
     def field(points):
         cavities = ball_distance(points, 0.4, 0.1).minimum(ball_distance(points, 0.6, 0.02))
-        return ball_distance(points).maximum(-cavities).minimum(ball_distance(points, 0.9, 0.02))
+        return ball_distance(points).maximum(-cavities).minimum(ball_distance(points, 0.9, 0.04))
 
-    mesh = extract_mesh(field, 40, device="cpu")
-    cleaned = without_bubbles(mesh, 40**-3)
+    cleaned = mesh_of_distances(field, [40] * 3, torch.ones(3), torch.device(device))
     assert_closed_manifold(cleaned)
-    assert (euler_number(mesh), euler_number(cleaned)) == (8, 6)
+    assert (euler_number(extract_mesh(field, 40, device=device)), euler_number(cleaned)) == (8, 6)
     assert ball_distance(cleaned.vertices, 0.6, 0.02).min() > 0.05
+    assert field(cleaned.vertices).abs().max() < 0.1 / 40
+
+
+@pytest.mark.parametrize("cells", [0.02, 0.3, 0.9])
+def test_a_wall_that_is_thinner_than_a_cell_stays_whole(device, cells):
+    def shell(points):
+        return ball_distance(points, 0.51).abs() - cells / 80
+
+    mesh = mesh_of_distances(shell, [40] * 3, torch.ones(3), torch.device(device))
+    assert euler_number(mesh) == 4 != euler_number(extract_mesh(shell, 40, device=device))
+    assert shell(mesh.vertices).abs().max() < 0.7 / 40
 
 
 def test_chunks_change_nothing(monkeypatch):
@@ -192,6 +209,7 @@ def test_one_of_our_modules():
         *(({"resolution": bad}, "resolution is") for bad in (0, 2.5, (8, 8), 2**17, "8", None)),
         *(({"bounds": bad}, "bounds is") for bad in (1, (1, 0), [[0, 1]] * 3, (0, math.inf), "ab")),
         *(({"beam": bad}, "beam is") for bad in (0, 1e3)),
+        ({"field": torch.nn.Linear(3, 1), "bounds": (5e5, 5e5 + 1)}, "too far from the origin"),
         ({"level": math.nan}, "level is nan"),
         ({"field": lambda p: p}, r"shape \(\d+, 3\)"),
         ({"field": lambda p: (p[:, 0] - 0.5).sqrt()}, r"NaN at \[0.0, 0.0, 0.0\]"),

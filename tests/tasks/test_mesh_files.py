@@ -43,6 +43,7 @@ V, F = rows("v {} {} {}", VERTICES), rows("f {} {} {}", FACES + 1)
 OBJS = {
     "plain": V + F,
     "a byte-order mark": "\ufeff" + V + F,
+    "two files joined": V + "\ufeff" + F,
     "Windows": (V + F).replace("\n", "\r\n"),
     "old Mac": (V + F).replace("\n", "\r"),
     "Latin-1": ("# Würfel\no Würfel\n" + V + F).encode("latin-1"),
@@ -51,6 +52,11 @@ OBJS = {
     "comments": V.replace("\n", " # 1 2\n", 3) + F.replace("\n", "#x\n"),
     "continued": V + F.replace("f 1 ", "f 1 \\\n"),
     "colours": rows("v {} {} {} 0.1 0.2 0.3", VERTICES) + F,
+    "some weights": "".join(
+        f"{line}{more}\n"
+        for line, more in zip(V.splitlines(), 2 * [" 1", "", " 1 1", " 1"], strict=True)
+    )
+    + F,
     "quads": V + rows("f {} {} {} {}", np.add(BOX_QUADS, 1)),
     "mixed": V
     + rows("f {} {} {} {}", np.add(BOX_QUADS[1:], 1))
@@ -58,6 +64,8 @@ OBJS = {
     "textured": "mtllib absent.mtl\nusemtl a\nvt 0 0\nvn 0 0 1\nl 1 2\n"
     + V
     + rows("f {}/1/1 {}//1 {}/1", FACES + 1),
+    "a folder in a comment": "# C:\\models\\\n" + V + F,
+    "unused normals": V + "vn -1.#IND00 -1.#IND00 -1.#IND00\n" + F,
     "counted back": V + rows("f {} {} {}", FACES - 8) + "v 9 9 9\n",
 }
 
@@ -102,6 +110,19 @@ def test_ply_as_text_from_windows_with_mixed_faces():
     assert_is(read("a.ply", text.replace(b"\n", b"\r")))
 
 
+@pytest.mark.parametrize("encoding", ENCODINGS[:2])
+def test_what_else_a_ply_has_is_ignored(encoding):
+    whole, is_text = ply(encoding, VERTICES, FACES.tolist()), encoding == "ascii"
+    edges = b"element edge 1\nproperty int vertex1\nproperty int vertex2\nelement none 0\nend_h"
+    edge = b"0 1\n" if is_text else struct.pack("<2i", 0, 1)
+    assert_is(read("a.ply", whole.replace(b"end_h", edges) + edge + b"\r\n"))
+
+
+def test_text_keeps_more_digits_than_its_type():
+    far = VERTICES * 0.7 + 5e6
+    assert_is(read("a.ply", ply("ascii", far, FACES.tolist()).replace(b"double", b"float")), far)
+
+
 STL = trimesh.Trimesh(VERTICES, FACES).export(file_type="stl")
 STL_TEXT = trimesh.Trimesh(VERTICES, FACES).export(file_type="stl_ascii")
 
@@ -110,13 +131,18 @@ STL_TEXT = trimesh.Trimesh(VERTICES, FACES).export(file_type="stl_ascii")
     "contents",
     [
         STL,
+        STL + bytes(500),
         "solid Würfel".encode("latin-1").ljust(80) + STL[80:],
         b"BM".ljust(80, b"\0") + STL[80:] + b"\r\n",
         STL_TEXT,
+        STL_TEXT.replace("endsolid", "end solid"),
+        STL_TEXT.replace("solid", "solid a\0", 1),
+        STL_TEXT.replace("normal 0.0", "normal -1.#IND00"),
+        STL_TEXT.replace("\n", " "),
         STL_TEXT.upper().replace("\n", "\r\n"),
         STL_TEXT.replace("solid", "solid a solid vertex Würfel").encode("latin-1"),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_stl(contents):
     surface = read("a.stl", contents)
@@ -147,6 +173,19 @@ def test_glb_places_each_instance():
     assert volume(surface.vertices, surface.faces.copy()) == pytest.approx(12)
 
 
+@pytest.mark.parametrize(
+    ("parent", "child", "shift"),
+    [({"name": "world"}, {}, 5), ({"camera": 0}, {}, 5), ({}, {"skin": 0}, 0)],
+)
+def test_glb_nodes_of_other_kinds(parent, child, shift):
+    def place(gltf):
+        gltf["nodes"] = [{"translation": [5] * 3, "children": [1]} | parent, {"mesh": 0} | child]
+        gltf["scenes"], gltf["cameras"] = [{"nodes": [0]}], [{"type": "perspective"}]
+        gltf["meshes"][0]["primitives"].append({"attributes": {}})
+
+    assert_is(read("a.glb", glb(place)), VERTICES + shift)
+
+
 def test_oriented_points_in_every_format():
     def as_points(gltf):
         gltf["meshes"][0]["primitives"][0]["mode"] = 0
@@ -162,6 +201,10 @@ def test_oriented_points_in_every_format():
         ),
         read("a.xyzn", rows("{} {} {} {} {} {}", both), "surface"),
         read("a.csv", ",".join(names) + "\n" + rows("{},{},{},{},{},{}", both), "surface"),
+        read("a.csv", "NX,NY,NZ,i,X,Y,Z\n" + rows("{3},{4},{5},7,{0},{1},{2}", both), "surface"),
+        read("a.ply", ply("ascii", both, properties=[*"xyz", *(f"normal_{a}" for a in "xyz")])),
+        read("a.ply", ply("ascii", np.vstack([both, [np.nan] * 6]), properties=names)),
+        read("a.ply", ply("ascii", both[:, [*range(6), 0]], properties=[*names, "Intensité"])),
         read("a.npy", kind="surface"),
     ]
     for surface in found:
@@ -185,6 +228,7 @@ REFUSED = [
     ("a.obj", "v 1 1 1\n" * 8 + F, "coincide"),
     ("a.ply", BINARY[:-5], "cut short"),
     ("a.ply", BINARY.replace(b"double z", b"double z z"), "the line 'property double z z'"),
+    ("a.ply", ply("ascii", VERTICES, FACES.tolist())[:-3], "last face lacks a corner"),
     ("a.ply", BINARY[:40], "cut short"),
     ("a.ply", ply("ascii", VERTICES, FACES.tolist())[:-20], "cut short"),
     ("a.ply", ply(ENCODINGS[1], VERTICES, [[0, 1, 2], [0, 1, 2, 3]]), "number of corners"),
@@ -194,6 +238,9 @@ REFUSED = [
     ("a.stl", STL[:-5], "cut short"),
     ("a.stl", STL[:80] + bytes(4) + STL[84:], "declares 0 triangles"),
     ("a.stl", STL_TEXT[:-40], "cut short"),
+    ("a.stl", STL_TEXT.encode("utf-16"), "UTF-16"),
+    ("a.stl", STL_TEXT.replace(".", ","), "decimal points"),
+    ("a.stl", STL_TEXT.replace("vertex", "vertex 1", 1), "not three vertices of three numbers"),
     ("a.glb", glb()[:-5], "cut short"),
     ("a.glb", glb().replace(b"glTF\2", b"glTF\1"), "version 2"),
     ("a.glb", glb(lambda gltf: gltf.update(extensionsUsed=[DRACO])), f"not supported .{DRACO}"),
@@ -211,6 +258,8 @@ def test_what_cannot_be_used_is_named(name, contents, message):
 def test_limits_and_kinds(monkeypatch):
     with pytest.raises(TaskError, match="needs the six columns"):
         read("a.xyz", rows("{} {} {}", POINTS), "surface")
+    with pytest.raises(TaskError, match="as colours are"):
+        read("a.xyz", rows("{} {} {} 0.5 0.1 0.3", POINTS), "surface")
     with pytest.raises(TaskError, match="given as volume, but it holds a mesh of 12 triangles"):
         read("a.stl", STL, "volume")
     monkeypatch.setattr(limits, "MAX_MESH_BYTES", 100)
@@ -225,7 +274,7 @@ def test_what_is_written_is_read(suffix):
     assert_is(read(f"a{suffix}"), vertices, faces)
     far = vertices / 7 + torch.tensor([4e5, 5.3e6, 0])
     if suffix in (".ply", ".obj"):
-        meshes.write_mesh(f"a{suffix}", far, faces)
+        meshes.write_mesh(f"a{suffix}", far.tolist(), faces.numpy().astype("u4")[::-1])
         assert_is(read(f"a{suffix}"), far, faces)
     else:
         with pytest.raises(TaskError, match="too far from the origin"):

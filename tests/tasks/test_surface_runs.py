@@ -10,7 +10,16 @@ import torch
 from PIL import Image
 
 import fusefield
-from commands import fit, read_json, read_metrics, signal_at_step, snapshot, workspace  # noqa: F401
+from commands import (
+    fit,
+    read_json,
+    read_metrics,
+    run,
+    signal_at_step,
+    snapshot,
+    table_of,
+    workspace,  # noqa: F401
+)
 from fusefield import meshes
 from fusefield.cli import main
 from fusefield.exports import load_field
@@ -96,10 +105,20 @@ def test_on_a_gpu(own_gpu):
     assert volume(*mesh_in("render.ply")) == pytest.approx(6, rel=0.03)
 
 
-def test_a_part_that_is_lost_shows_in_the_error():
-    meshes.write_mesh("a.ply", *joined(box(high=(1, 1, 1)), box((2, 0, 0), (2.002, 0.3, 0.3))))
-    assert fit_surface(data="a.ply", steps=100) == 0
-    assert read_metrics()["max_distance"] == pytest.approx(0.5, abs=0.03)
+def test_a_thin_plate_is_kept():
+    meshes.write_mesh("a.ply", *joined(box(high=(1, 1, 1)), box((2, 0, 0), (2.004, 1, 1))))
+    assert fit_surface(data="a.ply") == 0
+    assert read_metrics()["max_distance"] < 0.04 and read_metrics()["pieces"] == 2
+    assert len(render().faces) == pytest.approx(read_metrics()["triangles"], rel=0.02)
+
+
+def test_a_gap_that_is_lost_shows_in_the_error_also_of_a_sweep(capsys):
+    meshes.write_mesh("a.ply", *joined(box(high=(1, 1, 0.3)), box((0, 0, 0.301), (1, 1, 1))))
+    assert fit_surface(data="a.ply", steps=150) == 0
+    assert read_metrics()["max_distance"] > 0.1 and "data.resolution=N" in capsys.readouterr().out
+    assert run("--set=sweep.seed=[1]", "--out=sweep", experiment="fit/resolved.json") == 0
+    (row,) = table_of("sweep")
+    assert float(row["max_distance"]) > 0.1 and 0.9 < float(row["iou"]) < 1
 
 
 def test_oriented_points():
@@ -160,6 +179,15 @@ def test_a_scan_gives_a_mesh_in_the_scanners_coordinates(sign, capsys):
     assert "does not cross the level 1000" in capsys.readouterr().err
 
 
+def test_a_rod_of_one_voxel_is_kept():
+    values = np.zeros((9, 9, 9), np.float32)
+    values[2:7, 4, 4] = 1
+    np.save("a.npy", values)
+    assert main(["fit", "a.npy", "--steps=200", "--batch=2048", "--device=cpu"]) == 0
+    low, high = render("--level=0.5").vertices.aminmax(dim=0)
+    assert [*low, *high] == pytest.approx([4, 4, 2, 5, 5, 7], abs=0.2)
+
+
 def test_the_holes_of_a_volume_are_outside():
     values = np.zeros((12, 12, 12), np.float32)
     values[2:10, 2:10, 2:10], values[2:10, 2:10, 6:10] = 1, np.nan
@@ -196,7 +224,7 @@ def test_a_stored_run_opens_and_carries_on():
     shutil.copytree(STORED / "surface_run", "stored")
     before = mesh_in("stored/reconstruction.ply")
     torch.testing.assert_close(
-        render("--size=12", source="stored").vertices, before.vertices, rtol=0, atol=1e-3
+        render("--level=0", source="stored").vertices, before.vertices, rtol=0, atol=1e-3
     )
     assert main(["run", "stored/experiment.json", "--out=stored", "--resume", "--device=cpu"]) == 0
     assert read_metrics("stored")["status"] == "finished" and read_metrics("stored")["iou"] > 0.9
@@ -206,6 +234,7 @@ def test_a_stored_run_opens_and_carries_on():
     ("options", "message"),
     [
         (["--out=a.ply"], "a mesh needs a field of x, y and z"),
+        (["--out=a.gltf"], ".gif, .ply, .obj, .stl, .glb"),
         (["--level=1"], "--level is for a mesh"),
         (["--out=a.ply", "--points=photo.png"], "takes no --cameras, --orbit or --points"),
     ],

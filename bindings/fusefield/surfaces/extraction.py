@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -51,8 +50,9 @@ def extract_mesh(
             time and memory. A `RuntimeWarning` tells if that left any out.
         device: Of the points and the results. By default that of a module, or else the GPU if
             there is one.
-        coarsest: The search begins with at least this many cells a side. A separate piece that is
-            smaller than those is found only if the values slope towards it, as distances do.
+        coarsest: The search begins with at least this many cells along the longest side. A
+            separate piece that is smaller than those is found only if the values slope towards it,
+            as distances do.
 
     Example:
         >>> vertices, faces = fusefield.extract_mesh(lambda p: (p - 0.5).norm(dim=1) - 0.3, 64)
@@ -87,11 +87,16 @@ class _Lattice:
     def __init__(self, field: Any, size: Sequence[int], box: Tensor, device: Any) -> None:
         held = []
         if isinstance(field, torch.nn.Module):
-            held = list(itertools.islice(itertools.chain(field.parameters(), field.buffers()), 1))
+            held = [*field.parameters(), *field.buffers()]
         self.device = torch.device(device or (held[0].device if held else chosen_device()))
         cells_to_origin = float((box.abs().amax(0) / box.diff(dim=0) * box.new_tensor(size)).max())
         is_far = cells_to_origin * torch.finfo(torch.float32).eps > 1 / _FLOAT32_STEPS_PER_CELL
-        is_double = is_far or any(each.dtype is torch.float64 for each in held)
+        if is_far and held and all(each.dtype is not torch.float64 for each in held):
+            raise ValueError(
+                "bounds is too far from the origin for the float32 of this module to tell its cells"
+                " apart; lower the resolution, or pass a function that shifts the points"
+            )
+        is_double = is_far or any(each.dtype is torch.float64 for each in held[:1])
         dtype = torch.float64 if is_double else torch.float32
         self.margin = max(_LEAST_MARGIN, cells_to_origin * torch.finfo(dtype).eps)
         self._axes = [

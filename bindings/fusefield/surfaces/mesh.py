@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 _PLACE_BITS = 21
-_CELLS_OF_A_CAVITY = 32
 
 
 class Mesh(NamedTuple):
@@ -95,19 +94,3 @@ def pieces_of(mesh: Mesh) -> Tensor:
     """For each vertex, the lowest of those that it is joined to."""
     faces = mesh.faces
     return components(len(mesh.vertices), faces[:, :2].flatten(), faces[:, 1:].flatten())
-
-
-def without_bubbles(mesh: Mesh, cell_volume: float) -> Mesh:
-    """A crevice that is narrower than a lattice's cells leaves a row of tiny cavities."""
-    if not len(mesh.faces):
-        return mesh
-    vertices, faces = mesh
-    pieces = pieces_of(mesh)
-    owners = pieces[faces[:, 0]]
-    corners = vertices[faces] - vertices[owners, None]
-    volumes = owners.bincount((area_normals(corners) * corners[:, 0]).sum(1) / 3, len(vertices))
-    # A small piece that the bounds cut open may seem to have a negative volume too.
-    keys, counts = edges_of(faces)[0].unique(return_counts=True)
-    volumes[pieces[keys[counts == 1] >> 32]] = 0
-    is_kept = ((volumes >= 0) | (volumes < -_CELLS_OF_A_CAVITY * cell_volume))[pieces]
-    return Mesh(vertices[is_kept], (is_kept.cumsum(0) - 1)[faces[is_kept[faces[:, 0]]]])

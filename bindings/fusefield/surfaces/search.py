@@ -19,6 +19,7 @@ _AXIS_KEYS = [1 << _BITS * axis for axis in range(3)]
 CORNER_KEYS = [x + (y << _BITS) + (z << 2 * _BITS) for x, y, z in CORNERS]
 # If a cell holds a zero, its corners are on average at most this many sides away from that.
 _REACH = 1.125
+_FEWEST_CELLS = 8  # along a short side, whose two walls alone would show no slope
 _POINTS_PER_CALL = 2**18
 _PARENTS_AT_ONCE = {"cpu": 2**15}
 _PARENTS_AT_ONCE_ON_A_GPU = 2**19
@@ -55,7 +56,7 @@ def crossed_cells(
 ) -> tuple[Cells, int]:
     """Also returns the most cells that a level had, before the beam cut them down."""
     stride = 1
-    while max(size) >= 2 * stride * coarsest:
+    while min(max(size) // coarsest, min(size) // _FEWEST_CELLS) >= 2 * stride:
         stride *= 2
     numbers = [torch.arange(-(-side // (2 * stride)), device=device) for side in size]
     x, y, z = (each * key for each, key in zip(numbers, _AXIS_KEYS, strict=True))

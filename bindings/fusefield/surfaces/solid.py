@@ -225,7 +225,10 @@ def _draw_on(corners: Tensor, n: int, generator: torch.Generator | None) -> tupl
 
 
 def _as_rows(values: Any, name: str) -> Tensor:
-    rows = values.detach().cpu() if isinstance(values, Tensor) else torch.tensor(np.array(values))
+    if not isinstance(values, Tensor):  # older releases of PyTorch have no unsigned integers
+        array = np.array(values)
+        values = torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array)
+    rows: Tensor = values.detach().cpu()
     if rows.shape[1:] != (3,):
         raise ValueError(f"{name} must have the shape (n, 3), not {tuple(rows.shape)}")
     return rows

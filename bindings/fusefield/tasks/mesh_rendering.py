@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fusefield.radiance import RadianceField
+from fusefield.surfaces.distance_meshes import mesh_of_distances
 from fusefield.surfaces.extraction import MAX_RESOLUTION, extract_mesh
-from fusefield.surfaces.mesh import Mesh, without_bubbles
+from fusefield.surfaces.mesh import Mesh
 from fusefield.tasks.captures.orbit import Orbit
 from fusefield.tasks.data import Array, Surface, format_size
 from fusefield.tasks.domain import Domain
@@ -18,7 +20,9 @@ from fusefield.tasks.errors import TaskError, counted
 from fusefield.tasks.exporting.fields import Field
 from fusefield.tasks.exporting.files import load_model
 from fusefield.tasks.kinds import MESH_RESOLUTION
+from fusefield.tasks.lattice import Predictor
 from fusefield.tasks.rendering import Crop, SavedField, cropped
+from fusefield.tasks.saved_runs import SavedRun
 from fusefield.tasks.writers.meshes import write_mesh
 
 _POINTS_FOR_A_LEVEL, _BINS = 2**17, 256
@@ -51,23 +55,29 @@ def write_isosurface(
         is_hole = torch.from_numpy(domain.holes.at(points.cpu().numpy())[:, 0])
         return values.masked_fill(is_hole.to(device), math.nan)
 
+    whole_sides = np.subtract(domain.coordinates.high, domain.coordinates.low)
+    if domain.size and not size:  # the points are the voxels' centres, so that none is blurred
+        box += [[0.5], [-0.5]]
+        sides = [max(1, round(side)) for side in box[1] - box[0]]
+    else:  # scattered inputs need not share a unit
+        if not size and domain.kind == Surface.kind:
+            size = [SavedRun.read(field.checkpoint).experiment["data"]["resolution"]]
+        sides = _sides(size, (box[1] - box[0]) / (1 if domain.size else whole_sides), device)
+    if domain.kind == Surface.kind and level is None:
+        extent = torch.from_numpy(box[1] - box[0])
+        mesh = _in_box(
+            lambda f: mesh_of_distances(f, sides, extent, device), values_at, box, device
+        )
+        return _write(out, mesh, sides, 0)
+
     level, sense = _level_and_sense(values_at, domain, level, device)
     in_a_hole = domain.values.high[0] - domain.values.low[0]
-
-    def outside(points: Tensor) -> Tensor:
-        return (sense * (values_at(points) - level)).nan_to_num(in_a_hole)
-
-    if size or not domain.size:
-        # Scattered inputs need not share a unit.
-        whole_sides = np.subtract(domain.coordinates.high, domain.coordinates.low)
-        sides = _sides(size, (box[1] - box[0]) / (1 if domain.size else whole_sides), device)
-    else:
-        sides = [max(1, round(side)) for side in box[1] - box[0]]
-    if domain.kind == Surface.kind:
-        cell_volume = float(np.prod((box[1] - box[0]) / sides))
-        vertices, faces = without_bubbles(_extract(outside, sides, box, device), cell_volume)
-    else:
-        vertices, faces = _extract(outside, sides, box, device, coarsest=_COARSEST_OF_OTHERS)
+    vertices, faces = _extract(
+        lambda points: (sense * (values_at(points) - level)).nan_to_num(in_a_hole),
+        sides,
+        box,
+        device,
+    )
     if domain.geometry and domain.geometry.affine:
         matrix = torch.from_numpy(domain.geometry.matrix)
         vertices = (vertices - 0.5) @ matrix[:3, :3].T + matrix[:3, 3]
@@ -103,7 +113,7 @@ def write_density_surface(
         return -(field.density(points) / density).clamp(1e-2, 1e2).log()
 
     sides = _sides(size, box[1] - box[0], device)
-    mesh = _extract(outside, sides, box, device, coarsest=_COARSEST_OF_OTHERS)
+    mesh = _extract(outside, sides, box, device)
     return _write(out, mesh, sides, density)
 
 
@@ -122,26 +132,27 @@ def _surface_density(field: RadianceField, ends: Tensor) -> float:
     return _SHARE_OF_INNER_DENSITY * float(densities[densities > 0].median())
 
 
-def _extract(
-    outside: Callable[[Tensor], Tensor],
-    sides: Sequence[int],
-    box: Array,
-    device: torch.device,
-    **options: int,
+def _extract(outside: Predictor, sides: Sequence[int], box: Array, device: torch.device) -> Mesh:
+    extract = partial(extract_mesh, resolution=sides, device=device, coarsest=_COARSEST_OF_OTHERS)
+    return _in_box(extract, outside, box, device)
+
+
+def _in_box(
+    extract: Callable[[Predictor], Mesh], field: Predictor, box: Array, device: torch.device
 ) -> Mesh:
-    """In float64 and on the CPU."""
+    """Lets `extract` work in the unit cube. The result is in float64, and on the CPU."""
     if not (box[0] < box[1]).all():
         raise TaskError("a mesh needs a box with some length along each axis")
     low, high = torch.from_numpy(box).to(device)
 
     def from_cube(points: Tensor) -> Tensor:
-        return torch.lerp(low, high, points.double())
+        return torch.lerp(low, high, points.to(low))
 
     try:
-        mesh = extract_mesh(lambda p: outside(from_cube(p)), sides, device=device, **options)
+        vertices, faces = extract(lambda points: field(from_cube(points)))
     except ValueError as error:
         raise TaskError(f"cannot extract a mesh: {error}") from error
-    return Mesh(from_cube(mesh.vertices).cpu(), mesh.faces.cpu())
+    return Mesh(from_cube(vertices).cpu(), faces.cpu())
 
 
 def _sides(given: Sequence[int] | None, extent: Array, device: torch.device) -> list[int]:

@@ -20,9 +20,9 @@ from fusefield.tasks.exporting.fields import domain_of
 from fusefield.tasks.exporting.files import load_model
 from fusefield.tasks.messages import tell
 from fusefield.tasks.readers import read_points
-from fusefield.tasks.readers.formats import suffix_of
+from fusefield.tasks.readers.formats import MESH_SUFFIXES, suffix_of
 from fusefield.tasks.readers.radiance import EXR_WINDOWS
-from fusefield.tasks.writers import MOVIE_SUFFIXES, PICTURE_SUFFIXES, write_raster
+from fusefield.tasks.writers import MOVIE_SUFFIXES, PICTURE_SUFFIXES, SUFFIXES, write_raster
 
 MAX_SIDE = 2**20
 _DEFAULT_SIDE = {1: 1024, 2: 512, 3: 128}
@@ -52,6 +52,9 @@ class SavedField:
         whole = self.domain.coordinates
         low, high = cropped(crop, whole.low, whole.high, self.domain.axes)
         suffix = suffix_of(out)
+        if suffix not in SUFFIXES:
+            known = ", ".join((*SUFFIXES, *MESH_SUFFIXES))
+            raise TaskError(f"cannot write {out}: its name must end in {known}")
         n_kept = 2 if suffix in PICTURE_SUFFIXES else 3 if suffix in MOVIE_SUFFIXES else MAX_AXES
         size = self._size(size, high - low, n_kept)
         corner, far_corner = (self._to_unit(each) for each in (low, high))

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fusefield.cpu.triangles import TriangleTree
-from fusefield.surfaces.extraction import extract_mesh
-from fusefield.surfaces.mesh import Mesh, is_closed, pieces_of, without_bubbles
+from fusefield.surfaces.distance_meshes import mesh_of_distances
+from fusefield.surfaces.mesh import Mesh, is_closed, pieces_of
 from fusefield.surfaces.solid import SHEET_THICKNESS, Solid
 from fusefield.tasks import lattice
 from fusefield.tasks.data import Surface
@@ -103,13 +103,18 @@ class SurfaceTarget(Target):
         }
         if not path:
             return scores
+        anywhere = torch.rand(PROBE_POINTS, 3, generator=torch.Generator().manual_seed(4))
+        is_negative = predict(anywhere.to(self.device))[:, 0].cpu() < 0
+        is_wrong = is_negative != self.solid.contains(self._from_cube(anywhere))
         is_noise = is_wrong.float().mean() > _WRONG_SHARE_OF_NOISE
         resolution = min(self._resolution, _RESOLUTION_OF_NOISE) if is_noise else self._resolution
-        in_cube = extract_mesh(lambda p: predict(p).nan_to_num(1), resolution, device=self.device)
-        in_cube = without_bubbles(Mesh(*(each.cpu() for each in in_cube)), resolution**-3)
+        sides = torch.full((3,), self._side / self.domain.values.high[0])
+        in_cube = mesh_of_distances(
+            lambda p: predict(p)[:, 0].nan_to_num(1), [resolution] * 3, sides, self.device
+        )
         self.mesh = Mesh(self._from_cube(in_cube.vertices), in_cube.faces)
         write_mesh(path, *self.mesh)
-        return scores | self._mesh_scores(in_cube)
+        return scores | {"resolution": resolution} | self._mesh_scores(in_cube)
 
     def _mesh_scores(self, in_cube: Mesh) -> Scores:
         """Distances go both ways, so that they show both what is invented and what is lost."""

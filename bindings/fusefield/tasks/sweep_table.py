@@ -23,19 +23,21 @@ _COLUMNS = {
     "int8_bytes": ",",
     "int8_psnr": ".2f",
 }
+_OF_SURFACES = {"iou": ".4f", "max_distance": ".2%"}
 
 
 def write_table(plans: Sequence[Plan], results: Sequence[Metrics], path: Path) -> str:
     """Returns the table to print."""
     axes = list(plans[0].variant.labels)
-    stored: list[list[object]] = [[*map(as_cell, axes), *_COLUMNS, "folder"]]
-    printed = [[*axes, *_COLUMNS]]
+    columns = _COLUMNS | (_OF_SURFACES if any("iou" in each for each in results) else {})
+    stored: list[list[object]] = [[*map(as_cell, axes), *columns, "folder"]]
+    printed = [[*axes, *columns]]
     for plan, metrics in zip(plans, results, strict=True):
         if "seconds" in metrics:
             metrics = {**metrics, "seconds": metrics["seconds"] - metrics["startup_seconds"]}
-        labels, values = plan.variant.labels.values(), [metrics.get(name) for name in _COLUMNS]
+        labels, values = plan.variant.labels.values(), [metrics.get(name) for name in columns]
         stored.append([*map(as_cell, labels), *values, as_path_cell(plan.folder.name)])
-        cells = zip(values, _COLUMNS.values(), strict=True)
+        cells = zip(values, columns.values(), strict=True)
         printed.append([*labels, *("" if v is None else format(v, style) for v, style in cells)])
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(stored)

@@ -31,7 +31,10 @@ def write_mesh(path: str | os.PathLike[str], vertices: Any, faces: Any) -> None:
         >>> meshes.write_mesh("ball.ply", *ball)
     """
     path = Path(path)
-    vertices, faces = (torch.as_tensor(each).detach().cpu().numpy() for each in (vertices, faces))
+    vertices, faces = (
+        each.detach().cpu().numpy() if isinstance(each, torch.Tensor) else np.asarray(each)
+        for each in (vertices, faces)
+    )
     if vertices.shape[1:] != (3,) or faces.shape[1:] != (3,):
         raise ValueError(
             f"vertices and faces are {vertices.shape} and {faces.shape}, but need (n, 3)"
