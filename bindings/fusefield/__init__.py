@@ -1,5 +1,6 @@
 """Neural fields for PyTorch: encodings, fused networks, losses and optimizers."""
 
+from fusefield.attending import attention
 from fusefield.config.files import load_config
 from fusefield.errors import CheckpointError, ConfigError, KernelError, StalledError
 from fusefield.loss import Loss
@@ -23,6 +24,7 @@ __all__ = [
     "QuantizedModel",
     "StalledError",
     "Trainer",
+    "attention",
     "compile_kernel",
     "extract_mesh",
     "load_config",

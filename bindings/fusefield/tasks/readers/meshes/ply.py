@@ -62,7 +62,7 @@ def _load(header: bytes, body: bytes) -> dict[str, Any]:
     from trimesh.exchange.ply import load_ply
 
     try:
-        return load_ply(io.BytesIO(header + body), fix_texture=False, skip_materials=True)
+        return dict(load_ply(io.BytesIO(header + body), fix_texture=False, skip_materials=True))
     except KeyError as error:
         raise ValueError(f"its header lacks {error}, or has that as an unknown type") from None
     except ValueError as error:

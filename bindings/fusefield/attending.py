@@ -1,0 +1,94 @@
+"""Attention of very many queries to a set of latents."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from fusefield.autodiff.row_chunks import RowFunction
+from fusefield.base.tracing import needs_plain_operations
+from fusefield.reference.attention import attend
+
+MAX_TOP_K = 32
+_SCORES_AT_ONCE = {"cpu": 2**20}
+_SCORES_AT_ONCE_ON_A_GPU = 2**25
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, top_k: int | None = None
+) -> Tensor:
+    """As PyTorch's `scaled_dot_product_attention` without a mask, and differentiable to any order.
+
+    It works through the queries in chunks, so memory does not grow with queries times keys.
+
+    Args:
+        q: Queries (..., queries, size).
+        k: Keys (..., keys, size). The leading dimensions of all three broadcast.
+        v: Values (..., keys, value size).
+        scale: The factor on the scores; by default 1 / sqrt(size).
+        top_k: Each query attends only to this many of its best keys, up to 32. Ties go to the
+            lower index.
+
+    Example:
+        >>> q, latents = torch.randn(4, 1000, 32), torch.randn(4, 64, 32)
+        >>> fusefield.attention(q, latents, latents, top_k=8).shape
+        torch.Size([4, 1000, 32])
+    """
+    n_sets = _check_shapes(q, k, v)
+    if top_k is not None and not (
+        isinstance(top_k, Integral) and 0 < top_k <= min(MAX_TOP_K, k.shape[-2])
+    ):
+        raise ValueError(
+            f"top_k is {top_k!r}, but must be an integer from 1 to {MAX_TOP_K}, and at most the"
+            f" {k.shape[-2]} keys"
+        )
+    factor = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
+    dtype = _precision_of(q)
+    for name, tensor in (("k", k), ("v", v)):
+        if (_precision_of(tensor), tensor.device) != (dtype, q.device):
+            raise ValueError(
+                f"{name} is {tensor.dtype} on {tensor.device}, but q is {q.dtype} on {q.device}"
+            )
+    wide = torch.promote_types(dtype, torch.float32)
+    q, k, v = q.to(dtype), k.to(dtype).to(wide), v.to(dtype).to(wide)
+    at_once = _SCORES_AT_ONCE.get(q.device.type, _SCORES_AT_ONCE_ON_A_GPU)
+    chunk_size = max(1, at_once // max(1, n_sets * k.shape[-2]))
+    if needs_plain_operations():
+        with torch.autocast(q.device.type, enabled=False):
+            return torch.cat(
+                [attend(each, k, v, factor, top_k) for each in q.split(chunk_size, -2)], -2
+            )
+    function = RowFunction(
+        lambda q, k, v: [attend(q, k, v, factor, top_k)], (True, False, False), (True,), chunk_size
+    )
+    return function(q, k, v)[0]
+
+
+def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> int:
+    """Returns how many sets of queries there are."""
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim >= 2):
+            raise TypeError(f"{name} must be a tensor of floats with two dimensions or more")
+    if not k.shape[-2]:
+        raise ValueError(f"k has the shape {tuple(k.shape)}, with no keys to attend to")
+    if not 0 < q.shape[-1] == k.shape[-1]:
+        raise ValueError(
+            f"k has the size {k.shape[-1]} and q {q.shape[-1]}, but both need one above 0"
+        )
+    if v.shape[-2] != k.shape[-2]:
+        raise ValueError(f"v has {v.shape[-2]} values, but k has {k.shape[-2]} keys")
+    try:
+        return math.prod(torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2]))
+    except RuntimeError:
+        shapes = ", ".join(str(tuple(each.shape)) for each in (q, k, v))
+        raise ValueError(f"q, k and v are {shapes}, whose leading dimensions differ") from None
+
+
+def _precision_of(tensor: Tensor) -> torch.dtype:
+    """Under autocast, that of a matrix product."""
+    if tensor.dtype is not torch.float32:
+        return tensor.dtype
+    return (tensor.new_zeros(0, 0) @ tensor.new_zeros(0, 0)).dtype
