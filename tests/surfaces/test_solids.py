@@ -7,6 +7,7 @@ import torch
 
 from fusefield import extract_mesh
 from fusefield.meshes import Mesh, Solid
+from fusefield.surfaces.mesh import area_normals
 from fusefield.surfaces.solid import SHEET_THICKNESS
 from shapes import ball_distance, box, box_distance, joined, seeded, sphere_points
 
@@ -108,6 +109,14 @@ def test_a_floor_gets_a_thickness_and_spoils_nothing_on_it():
     torch.testing.assert_close(solid.distance(AROUND_THE_BOX), expected, rtol=0, atol=0.035)
     assert solid.sheet_share == pytest.approx(100 / 122, rel=0.03)
     assert Solid(*floor).distance(torch.zeros(3)) == pytest.approx(-5 * SHEET_THICKNESS)
+
+
+def test_buried_faces_and_those_of_thin_parts_are_not_clear():
+    solid = Solid(*joined(UNIONS["overlapping"], box((2, 0, 0), (2.005, 1, 1))))
+    clear = solid.clear_triangles(0.01)
+    large = clear[area_normals(clear).norm(dim=1) > 0.002]
+    assert box_distance(large.mean(1)).abs().max() < 1e-5
+    assert area_normals(large).norm(dim=1).sum() > 0.95 * 22
 
 
 def test_a_closed_foil_is_a_sheet_too():

@@ -1,5 +1,6 @@
 """`fusefield fit` on meshes, and `fusefield render` to meshes."""
 
+import itertools
 import shutil
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from fusefield.cli import main
 from fusefield.exports import load_field
 from fusefield.surfaces.mesh import is_closed
 from fusefield.tasks import surface_target
+from fusefield.tasks.new_target import new_target
 from fusefield.tasks.readers import read_data
 from shapes import box, box_distance, joined, seeded, sphere_points, volume
 
@@ -103,6 +105,17 @@ def test_on_a_gpu(own_gpu):
     check_the_box()
     assert main(["render", "fit", "--size=40"]) == 0
     assert volume(*mesh_in("render.ply")) == pytest.approx(6, rel=0.03)
+
+
+def test_every_late_step_has_right_distances_both_near_and_far():
+    surface = read_data(Path("box.obj"))
+    target = new_target(surface, {"samples": 5000, "resolution": 32}, torch.device("cpu"))
+    for points, values in itertools.islice(target.batches(1001, seed=0, first_step=1000), 5):
+        places = torch.from_numpy(target.domain.coordinates.restore(points.numpy()))
+        distances = torch.from_numpy(target.domain.values.restore(values.numpy()))[:, 0]
+        errors = (distances - box_distance(places, LOW, HIGH)).abs()
+        assert len(points) == 1001 and errors.quantile(0.97) < 1e-5 and errors.max() < 0.03
+        assert (distances.abs() < 0.03).sum() > 750 and (distances > 0.3).sum() > 10
 
 
 def test_a_thin_plate_is_kept():

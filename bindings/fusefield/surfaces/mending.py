@@ -11,10 +11,9 @@ from torch import Tensor
 
 from fusefield.cpu.triangles import TriangleTree
 from fusefield.surfaces.mesh import (
+    RandomPoints,
     area_normals,
     components,
-    draw_by_weight,
-    draw_within,
     edges_of,
     first_at_each_place,
     first_of_each,
@@ -152,14 +151,10 @@ class _Probes:
         self._shares = areas / self.areas.clamp(min=1e-30)[patches]
         n_each = min(_RAYS_FOR_SMALL_PATCHES // n_patches, _RAYS_PER_PATCH)
         n_small = max(n_each, _FEWEST_RAYS_PER_PATCH) * n_patches
-        chosen = torch.cat(
-            [
-                draw_by_weight(areas, _RAYS, generator),
-                draw_by_weight(self._shares, n_small, generator),
-            ]
-        )
-        self._owners, self._points = patches[chosen], draw_within(corners[chosen], generator)
-        self._normals = unit(normals[chosen])
+        by_area = RandomPoints(corners).draw(_RAYS, generator)
+        by_patch = RandomPoints(corners, self._shares).draw(n_small, generator)
+        self._points, self._normals, chosen = map(torch.cat, zip(by_area, by_patch, strict=True))
+        self._owners = patches[chosen]
         noise = torch.empty_like(self._normals).normal_(generator=generator)
         self._directions = self._normals + unit(noise)
 

@@ -36,18 +36,26 @@ def unit(vectors: Tensor) -> Tensor:
     return torch.nn.functional.normalize(vectors, dim=-1, eps=1e-30)
 
 
-def draw_by_weight(weights: Tensor, n: int, generator: torch.Generator | None) -> Tensor:
-    """As `torch.multinomial`, which takes only 2**24 weights."""
-    sums = weights.double().cumsum(0)
-    draws = torch.rand(n, generator=generator, dtype=sums.dtype) * sums[-1]
-    return torch.searchsorted(sums[:-1], draws, right=True)
+class RandomPoints:
+    """Draws points of triangles (n, 3, 3), evenly by area or else by the triangles' `weights`."""
 
+    def __init__(
+        self, corners: Tensor, weights: Tensor | None = None, device: torch.device | None = None
+    ) -> None:
+        normals = area_normals(corners)
+        # Summed before they move, since a GPU's running sums are not repeatable.
+        sums = (normals.norm(dim=1) if weights is None else weights).double().cumsum(0)
+        self._corners, self._normals, self._sums = (
+            each.to(device) for each in (corners, unit(normals), sums)
+        )
 
-def draw_within(corners: Tensor, generator: torch.Generator | None) -> Tensor:
-    """A uniform random point of each triangle."""
-    u, v = torch.rand(2, len(corners), 1, generator=generator, dtype=corners.dtype)
-    a, b, c = corners.unbind(1)
-    return a.lerp(b.lerp(c, v), u.sqrt())
+    def draw(self, n: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The points, their normals and their triangles."""
+        draws = self._sums.new_empty(n).uniform_(generator=generator) * self._sums[-1]
+        chosen = torch.searchsorted(self._sums[:-1], draws, right=True)
+        u, v = self._corners.new_empty(2, n, 1).uniform_(generator=generator)
+        a, b, c = self._corners.index_select(0, chosen).unbind(1)
+        return a.lerp(b.lerp(c, v), u.sqrt()), self._normals.index_select(0, chosen), chosen
 
 
 def first_of_each(keys: Tensor) -> Tensor:

@@ -15,12 +15,13 @@ from fusefield.cpu.triangles import TriangleTree
 from fusefield.surfaces import clouds
 from fusefield.surfaces.extraction import extract_mesh
 from fusefield.surfaces.mending import NUDGE, mend
-from fusefield.surfaces.mesh import area_normals, draw_by_weight, draw_within, unit
+from fusefield.surfaces.mesh import RandomPoints, area_normals, unit
 
 SHEET_THICKNESS = 0.006
 """As a share of the longest side."""
 
 _POINTS_AT_ONCE = 2**18
+_POINTS_TO_TRY = 2**16
 _HULL_RESOLUTION = 128
 # Uneven, so that no flat wall runs through the points of the hull's lattice.
 _HULL_BOUNDS = (-0.1031, -0.1013, -0.1057), (1.1019, 1.1049, 1.1003)
@@ -114,7 +115,7 @@ class Solid:
         Both are float64, and on the CPU.
         """
         with torch.device("cpu"):
-            points, normals = _draw_on(self._sides(), n, generator)
+            points, normals, _ = RandomPoints(self._sides()).draw(n, generator)
             lift = NUDGE * normals
             is_exposed = self._contains(points - lift / 64) & ~self._contains(points + lift)
             return self._from_cube(points[is_exposed]), normals[is_exposed].double()
@@ -126,9 +127,27 @@ class Solid:
         offset with that standard deviation along each axis.
         """
         with torch.device("cpu"):
-            points = _draw_on(torch.cat([self._sides(), self._lids]), len(spreads), generator)[0]
+            points = RandomPoints(torch.cat([self._sides(), self._lids])).draw(
+                len(spreads), generator
+            )[0]
             offsets = spreads.cpu()[:, None] * torch.randn(points.shape, generator=generator)
             return self._from_cube(points) + offsets
+
+    def clear_triangles(self, clearance: float) -> Tensor:
+        """Those of `triangles` that have the outside before them and the inside behind them.
+
+        Up to about `clearance` from one, the distance is the height above it, and needs no search.
+        It is tried at each triangle's centre, and at many random points.
+        """
+        with torch.device("cpu"):
+            sides, generator = self._sides(), torch.Generator().manual_seed(0)
+            centres = sides.mean(1), unit(area_normals(sides)), torch.arange(len(sides))
+            drawn = RandomPoints(sides).draw(_POINTS_TO_TRY, generator)
+            points, normals, owners = map(torch.cat, zip(centres, drawn, strict=True))
+            points, lift = self._from_cube(points), clearance * normals
+            is_clear = torch.ones(len(sides), dtype=torch.bool)
+            is_clear[owners[self.contains(points + lift) | ~self.contains(points - lift)]] = False
+            return self._from_cube(sides[is_clear])
 
     def _each(self, function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
         if points.shape[-1:] != (3,) or not points.isfinite().all():
@@ -217,11 +236,6 @@ def _signs(tree: TriangleTree, points: Tensor) -> Tensor:
 def _areas(corners: Tensor) -> Tensor:
     areas: Tensor = area_normals(corners).norm(dim=1)
     return areas
-
-
-def _draw_on(corners: Tensor, n: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-    chosen = corners[draw_by_weight(_areas(corners), n, generator)]
-    return draw_within(chosen, generator), unit(area_normals(chosen))
 
 
 def _as_rows(values: Any, name: str) -> Tensor:

@@ -38,8 +38,8 @@ CAPTURE_STEPS = {"cuda": 4000, "cpu": 2000}
 # A CPU could neither learn the detail of large views, nor score them in minutes.
 MAX_VIEW_SIDE = {"cuda": MAX_SIDE, "cpu": 200}
 MESH_RESOLUTION = {"cuda": 512, "cpu": 256}
-SURFACE_STEPS = {"cuda": 4000, "cpu": 2000}
-_DISTANCE_SAMPLES = {"cuda": 2**22, "cpu": 2**20}
+SURFACE_STEPS = 2000
+_DISTANCE_SAMPLES = {"cuda": 2**21, "cpu": 2**20}
 _MAX_DISTANCE_SAMPLES, _MAX_MESH_RESOLUTION = 2**28, 4096
 
 Reader = Callable[..., Data | Capture]
@@ -197,7 +197,7 @@ KINDS: dict[str, Kind[Any]] = {
     "video": _RASTERS,
     "series": _RASTERS,
     "samples": _Values({"cuda": DEFAULT_STEPS, "cpu": DEFAULT_STEPS}),
-    "surface": _Surfaces(SURFACE_STEPS),
+    "surface": _Surfaces({"cuda": SURFACE_STEPS, "cpu": SURFACE_STEPS}),
     "capture": _Captures(
         CAPTURE_STEPS, capture_defaults.SECTIONS, capture_defaults.IGNORED_SECTIONS
     ),

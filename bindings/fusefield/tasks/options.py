@@ -100,7 +100,7 @@ def _training(parser: argparse.ArgumentParser, default_folder: str) -> None:
         metavar="N",
         help=f"training steps (default: {kinds.DEFAULT_STEPS}, or"
         f" {kinds.RASTER_STEPS_ON_A_CPU} for an image or a volume on the CPU; for a mesh"
-        f" {kinds.SURFACE_STEPS['cuda']}, or {kinds.SURFACE_STEPS['cpu']} on the CPU; for a capture"
+        f" {kinds.SURFACE_STEPS}; for a capture"
         f" {kinds.CAPTURE_STEPS['cuda']}, or {kinds.CAPTURE_STEPS['cpu']} on the CPU)",
     )
     parser.add_argument(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusefield.cpu.triangles import TriangleTree
 from fusefield.surfaces.distance_meshes import mesh_of_distances
-from fusefield.surfaces.mesh import Mesh, is_closed, pieces_of
+from fusefield.surfaces.mesh import Mesh, RandomPoints, area_normals, is_closed, pieces_of
 from fusefield.surfaces.solid import SHEET_THICKNESS, Solid
 from fusefield.tasks import lattice
 from fusefield.tasks.data import Surface
@@ -29,6 +29,9 @@ from fusefield.tasks.writers.meshes import write_mesh
 # Spreads of points around the surface: the first in cells of the mesh, the others in the cube.
 _NEAREST_OFFSET, _FARTHEST_OFFSET, _PROBE_OFFSET = 0.1, 0.03, 0.002
 _UNIFORM_SHARE = 1 / 8
+# Earlier, fresh points would crowd out those that clear the space further off.
+_PASSES_BEFORE_FRESH = 48
+_CLEARANCE, _FRESH_PER_FIXED = 0.25, 3  # in cells
 _POINTS_FOR_OVERLAP, _POINTS_ON_THE_INPUT, _MAX_VERTICES_SCORED = 2**20, 2**17, 2**20
 # A field that has barely begun is noise, whose surface would fill all cells and the memory.
 _WRONG_SHARE_OF_NOISE, _RESOLUTION_OF_NOISE = 0.1, 32
@@ -62,9 +65,10 @@ def _solid_of(surface: Surface, **options: int) -> Solid:
 
 
 class SurfaceTarget(Target):
-    """Trains on a fixed set of points, most of them near the surface.
+    """Trains on a fixed set of points, and in a long run also on fresh ones right beside the faces.
 
-    All points are the same for every run on a file, whatever its seed.
+    The field would learn the fixed ones by heart, but only they need a search for their distance.
+    They, and those that are scored, are the same for every run on a file.
     """
 
     result_file = "reconstruction.ply"
@@ -82,10 +86,24 @@ class SurfaceTarget(Target):
         self.mesh: Mesh | None = None
         """The last that was scored, in the data's coordinates."""
 
-    def draw(self, n: int, generator: torch.Generator) -> Batch:
-        points, values = self._samples
-        rows = torch.randint(len(points), (n,), generator=generator, device=self.device)
-        return points.index_select(0, rows), values.index_select(0, rows)
+    def draw(self, n: int, generator: torch.Generator, n_before: int = 0) -> Batch:
+        """Each of the fixed points is followed by some fresh ones, so every step gets both."""
+        (points, values), (faces, n_fresh) = self._samples, self._clear_faces
+        n_fresh *= n_before >= _PASSES_BEFORE_FRESH * self._n_samples
+        n_groups = math.ceil(n / (1 + n_fresh))
+        rows = torch.randint(len(points), (n_groups,), generator=generator, device=self.device)
+        points, values = points.index_select(0, rows), values.index_select(0, rows)
+        if not n_fresh:
+            return points, values
+        feet, normals, _ = faces.draw(n_groups * n_fresh, generator)
+        shares = torch.rand(len(feet), 1, generator=generator, device=self.device) * 2 - 1
+        heights = shares * shares.abs() * (_CLEARANCE / self._resolution)
+        fresh = feet.addcmul(heights, normals), heights * (self._side / self.domain.values.high[0])
+        points, values = (
+            torch.cat([fixed[:, None], more.view(n_groups, n_fresh, -1)], 1).flatten(0, 1)[:n]
+            for fixed, more in zip((points, values), fresh, strict=True)
+        )
+        return points, values
 
     def evaluate(self, predict: Predictor, path: Path | None) -> Scores:
         """Only with a `path` does it extract and score a mesh."""
@@ -151,6 +169,14 @@ class SurfaceTarget(Target):
         spreads = nearest * (_FARTHEST_OFFSET / nearest) ** torch.rand(n_near, generator=generator)
         near = self._near(spreads, generator)
         return self._batch_at(torch.cat([near, torch.rand(n_uniform, 3, generator=generator)]))
+
+    @functools.cached_property
+    def _clear_faces(self) -> tuple[RandomPoints, int]:
+        """Also how many fresh points go with a fixed one: fewer if little of the area is clear."""
+        clear = self.solid.clear_triangles(_CLEARANCE / self._resolution * self._side)
+        area, whole = (area_normals(c).norm(dim=1).sum() for c in (clear, self.solid.triangles))
+        faces = RandomPoints(self.to_cube(clear), device=self.device)
+        return faces, round(_FRESH_PER_FIXED * float(area / whole))
 
     @functools.cached_property
     def _overlap_points(self) -> Batch:

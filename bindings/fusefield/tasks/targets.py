@@ -63,7 +63,7 @@ class Target(ABC):
         first_draw, n_done = divmod(first_step, n_steps)
         for draw in itertools.count(first_draw):
             generator.manual_seed(mixed_seed(seed, draw))
-            drawn = self._as_step(*self.draw(n_steps * batch, generator))
+            drawn = self._as_step(*self.draw(n_steps * batch, generator, draw * n_steps * batch))
             steps = zip(*(each.split(batch) for each in drawn), strict=True)
             yield from itertools.islice(steps, n_done, None)
             n_done = 0
@@ -82,7 +82,8 @@ class Target(ABC):
         return outputs
 
     @abstractmethod
-    def draw(self, n: int, generator: torch.Generator) -> Batch: ...
+    def draw(self, n: int, generator: torch.Generator, n_before: int = 0) -> Batch:
+        """`n_before` is how many the run has drawn so far."""
 
     @abstractmethod
     def evaluate(self, predict: Predictor, path: Path | None) -> Scores:
@@ -123,7 +124,7 @@ class RasterTarget(Target):
     def limited(self, outputs: Tensor) -> Tensor:
         return lattice.clamped(outputs)
 
-    def draw(self, n: int, generator: torch.Generator) -> Batch:
+    def draw(self, n: int, generator: torch.Generator, n_before: int = 0) -> Batch:
         points = torch.rand(n, self.raster.n_inputs, generator=generator, device=self.device)
         if self._valid:
             centres = lattice.centres(self._valid.draw(n, generator), self.raster.size)
@@ -276,7 +277,7 @@ class SampleTarget(Target):
         points, values = self.held_out or self.training
         self.probe = points[:PROBE_POINTS], values[:PROBE_POINTS]
 
-    def draw(self, n: int, generator: torch.Generator) -> Batch:
+    def draw(self, n: int, generator: torch.Generator, n_before: int = 0) -> Batch:
         points, values = self.training
         rows = torch.randint(len(points), (n,), generator=generator, device=self.device)
         return points.index_select(0, rows), values.index_select(0, rows)
