@@ -57,7 +57,9 @@ def fit(
     """The field's coordinates are the solid's, less `centre` and divided by `scale`."""
     field = fusefield.NetworkWithInputEncoding(3, 1, CONFIG["encoding"], CONFIG["network"])
     n_levels, n = field.active_levels, batch // 2
-    near = solid.points_near(0.02 * scale * torch.rand(32 * n))
+    points, normals = solid.surface_points(64 * n)
+    near = points + 0.01 * scale * torch.randn(len(points), 1) * normals
+    normals = normals.to(DEVICE, torch.float32)
     far = centre + scale * (2 * torch.rand(16 * n, 3) - 1)
     places = ((torch.cat((near, far)) - centre) / scale).to(DEVICE, torch.float32)
     truth = (solid.distance(torch.cat((near, far))) / scale).to(DEVICE, torch.float32)
@@ -72,7 +74,8 @@ def fit(
         distances, gradients = field.value_and_gradient(places[rows])
         errors = (distances[:, 0] - truth[rows]).abs()
         eikonal = (gradients.norm(dim=1) - 1).square().mean()
-        return 3 * errors[:n].mean() + errors[n:].mean() + 0.02 * eikonal
+        askew = (gradients[:n] - normals[rows[:n]]).square().sum(1).mean()
+        return 3 * errors[:n].mean() + errors[n:].mean() + 0.3 * askew + 0.1 * eikonal
 
     # A tiny epsilon, because so are the gradients of a grid's entries.
     trainer = fusefield.Trainer(field, loss, {"otype": "Adam", "epsilon": 1e-11, "l2_reg": 1e-11})
