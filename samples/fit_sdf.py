@@ -60,7 +60,10 @@ def fit(
     points, normals = solid.surface_points(64 * n)
     near = points + 0.01 * scale * torch.randn(len(points), 1) * normals
     normals = normals.to(DEVICE, torch.float32)
-    far = centre + scale * (2 * torch.rand(16 * n, 3) - 1)
+    anywhere = centre + scale * (2 * torch.rand(16 * n, 3) - 1)
+    far = torch.cat(
+        (anywhere, solid.points_near(0.05 * scale * torch.rand(16 * n)))
+    )  # also at holes
     places = ((torch.cat((near, far)) - centre) / scale).to(DEVICE, torch.float32)
     truth = (solid.distance(torch.cat((near, far))) / scale).to(DEVICE, torch.float32)
 

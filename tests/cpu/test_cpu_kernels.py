@@ -18,7 +18,7 @@ from fusefield.reference import loss as reference_loss
 from fusefield.reference.model import evaluate
 from fusefield.specs.activations import ACTIVATIONS
 from fusefield.specs.encoding import Composite
-from fusefield.specs.grid import HASHES, INTERPOLATIONS
+from fusefield.specs.grid import HASHES, INTERPOLATIONS_WITH_KERNELS
 from fusefield.specs.loss import LOSSES, parse_loss
 from optimizer_cases import ADAM_WITH_EVERYTHING, LEAVES, assert_matches_reference
 from training_cases import (
@@ -80,14 +80,14 @@ def test_hashes_in_all_dimensions(n_dims, hash):
         log2_hashmap_size=8,
         hash=hash,
         n_features_per_level=2 ** (turn % 4),
-        interpolation=INTERPOLATIONS[turn % 3],
+        interpolation=INTERPOLATIONS_WITH_KERNELS[turn % 3],
     )
     module = build(n_dims, config)
     assert [level.hashed for level in module._spec.grids[0].levels] == [False, True]
     check(module, 37)
 
 
-@pytest.mark.parametrize("interpolation", INTERPOLATIONS)
+@pytest.mark.parametrize("interpolation", INTERPOLATIONS_WITH_KERNELS)
 @pytest.mark.parametrize("otype", ["HashGrid", "DenseGrid", "TiledGrid"])
 def test_grid_types_inside_and_outside_the_unit_cube(otype, interpolation):
     for n_features, stochastic in itertools.product([1, 2, 4, 8], [False, True]):
@@ -96,7 +96,7 @@ def test_grid_types_inside_and_outside_the_unit_cube(otype, interpolation):
         check(module, torch.cat((random(280, 2), random(61, 2, low=-3, high=4))))
 
 
-@pytest.mark.parametrize("interpolation", INTERPOLATIONS)
+@pytest.mark.parametrize("interpolation", INTERPOLATIONS_WITH_KERNELS)
 def test_fixed_point_positions(interpolation):
     module = build(3, grid(fixed_point_pos=True, base_resolution=1, interpolation=interpolation))
     bits = torch.randint(-(2**31), 2**31, (301, 3), generator=torch.Generator().manual_seed(0))

@@ -28,6 +28,7 @@ BASES = {
     ),
 }
 INTERPOLATIONS = tuple(BASES)
+INTERPOLATIONS_WITH_KERNELS = ("Linear", "Nearest", "Smoothstep")
 HASHES = ("CoherentPrime", "Prime", "ReversedPrime", "BaseConvert", "Rng")
 
 

@@ -13,7 +13,7 @@ from fusefield.config.section import Section
 from fusefield.errors import ConfigError
 from fusefield.specs.encoding import EncodingSpec, Leaf, map_leaves
 from fusefield.specs.encoding_parser import parse_encoding
-from fusefield.specs.grid import Grid
+from fusefield.specs.grid import INTERPOLATIONS_WITH_KERNELS, Grid
 from fusefield.specs.network import MAX_WIDTH, PADDING, NetworkSpec, parse_network
 from fusefield.specs.sphere import plan_sphere
 
@@ -54,8 +54,8 @@ class ModelSpec:
     @cached_property
     def needs_the_reference(self) -> str | None:
         """The part of it that no back end has a kernel for, if any."""
-        is_cubic = any(grid.interpolation == "Cubic" for grid in self.grids)
-        return "Cubic interpolation" if is_cubic else None
+        lacking = [g for g in self.grids if g.interpolation not in INTERPOLATIONS_WITH_KERNELS]
+        return f"{lacking[0].interpolation} interpolation" if lacking else None
 
     @cached_property
     def n_network_params(self) -> int:

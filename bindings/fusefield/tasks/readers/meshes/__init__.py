@@ -64,7 +64,8 @@ def as_oriented_points(table: Samples) -> Surface:
     if rows.shape[1] != len(_COLUMNS):
         raise ValueError(f"{needed}, but it has {rows.shape[1]}")
     points, normals = rows[:, :3], rows[:, 3:]
-    if (normals >= 0).all() and np.median(np.abs(np.linalg.norm(normals, axis=1) - 1)) > 0.02:
+    lengths = np.linalg.norm(normals[normals.any(axis=1)], axis=1)
+    if (normals >= 0).all() and 2 * np.isclose(lengths, 1, atol=0.02).sum() < len(lengths):
         raise ValueError(f"{needed}, but its last three are never negative, as colours are")
     return Surface(points, False, normals=normals)
 
