@@ -128,6 +128,13 @@ def test_a_wall_that_is_thinner_than_a_cell_stays_whole(device, cells):
     assert shell(mesh.vertices).abs().max() < 0.7 / 40
 
 
+def test_a_dip_that_stays_above_zero_is_no_wall():
+    def dip(points):
+        return ball_distance(points, radius=-0.4 / 40)
+
+    assert not len(mesh_of_distances(dip, [40] * 3, torch.ones(3), torch.device("cpu")).faces)
+
+
 def test_chunks_change_nothing(monkeypatch):
     whole = extract_mesh(ball_distance, 70, device="cpu")
     monkeypatch.setattr(search, "_POINTS_PER_CALL", 4096)

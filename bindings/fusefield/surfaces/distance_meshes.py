@@ -9,7 +9,7 @@ from fusefield.surfaces.extraction import extract_mesh
 from fusefield.surfaces.mesh import Mesh, area_normals, edges_of, pieces_of, unit
 
 # All in cells. A wall of that width has a point of the lattice wherever an edge crosses it.
-_WIDTH, _REACH, _STEP = 1.25, 1.75, 0.05
+_WIDTH, _REACH, _STEP, _FLOOR = 1.25, 1.75, 0.05, 0.15
 _CELLS_OF_A_CAVITY = 32
 
 
@@ -30,8 +30,12 @@ def mesh_of_distances(
         points, own = points[near], values[near]
         beside = (points[:, None] + _STEP * per_cell.diag()).flatten(0, 1)
         normals = unit(distance(beside).view(-1, 3) / cell - own[:, None])
-        behind = distance(points - (own[:, None] + _WIDTH) * normals * per_cell) / cell
-        return values.index_put((near,), own - behind.clamp(0, _WIDTH) / 2)
+        at_foot, behind = (
+            distance(points - (own[:, None] + depth) * normals * per_cell) / cell
+            for depth in (0, _WIDTH)
+        )
+        is_wall = (2 - at_foot / _FLOOR).clamp(0, 1)  # and not just a dip of a noisy field
+        return values.index_put((near,), own - is_wall * behind.clamp(0, _WIDTH) / 2)
 
     vertices, faces = extract_mesh(thickened, size, device=device)
     return _without_bubbles(Mesh(vertices.cpu(), faces.cpu()), 1 / (size[0] * size[1] * size[2]))
