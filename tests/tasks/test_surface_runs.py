@@ -82,7 +82,7 @@ def test_a_mesh_is_fitted_rendered_and_exported(capsys):
     is_clay = picture[..., 0] > picture[..., 2] + 3
     reference, shown = (is_clay[:, part].sum() for part in (slice(500), slice(500, 960)))
     assert reference > 100_000 and 0.9 < shown / reference < 1  # the outline is all edges
-    manual = (Path(__file__).parents[2] / "docs/meshes.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/meshes.md").read_text("utf-8")
     assert all(f"`{key}`" in manual for key in ("iou", "max_distance", "data.samples"))
 
     torch.testing.assert_close(render("--size=32").vertices, mesh.vertices, rtol=0, atol=1e-4)
