@@ -64,6 +64,12 @@ def own_gpu(request, monkeypatch):
     return _serve(request.param, monkeypatch)
 
 
+@pytest.fixture(params=["cpu", _on_real_gpu("cuda")])
+def device(request):
+    """For code that is plain PyTorch on either."""
+    return request.param
+
+
 @pytest.fixture
 def serve(monkeypatch):
     """For fixtures with other choices."""

@@ -12,13 +12,6 @@ import fusefield
 from fusefield import attending, attention
 from fusefield.base.tracing import HAS_OPERATORS
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])])
-def device(request):
-    return request.param
-
 
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):

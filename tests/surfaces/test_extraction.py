@@ -13,12 +13,6 @@ from fusefield.surfaces.mesh import is_closed, pieces_of
 from shapes import assert_closed_manifold, ball_distance, box_distance, euler_number, seeded, volume
 
 BALL_VOLUME = 4 / 3 * math.pi * 0.3**3
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])])
-def device(request):
-    return request.param
 
 
 class Counting:

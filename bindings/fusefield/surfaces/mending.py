@@ -13,6 +13,7 @@ from fusefield.cpu.triangles import TriangleTree
 from fusefield.surfaces.mesh import (
     RandomPoints,
     area_normals,
+    areas_of,
     components,
     edges_of,
     first_at_each_place,
@@ -76,9 +77,8 @@ def mend(vertices: Tensor, faces: Tensor) -> Mended:
     if is_dropped.any():
         is_dropped &= probes.mean_of_points(windings_without(is_dropped)) > _DEEP_WINDING
     thickness = 2 / 3 * by_volume.abs()  # of a closed plate
-    is_foil = ~is_open & (thickness < 2 * NUDGE) & (probes.areas > _LEAST_AREA_OF_A_FOIL)
+    is_sheet = ~is_open & (thickness < 2 * NUDGE) & (probes.areas > _LEAST_AREA_OF_A_FOIL)
     # A large sheet spoils the winding numbers around it, so the plain cases go first.
-    is_sheet = is_foil
     for suspects in (is_seen & ~is_decided, ~is_seen, is_decided):
         if (suspects := suspects & is_open & ~is_dropped).any():
             windings = windings_without(is_sheet | is_dropped)
@@ -145,8 +145,7 @@ class _Probes:
     """Random points by area, and some more on each patch, however small that is."""
 
     def __init__(self, corners: Tensor, patches: Tensor, n_patches: int) -> None:
-        generator, normals = torch.Generator().manual_seed(0), area_normals(corners)
-        areas = normals.norm(dim=1).double()
+        generator, areas = torch.Generator().manual_seed(0), areas_of(corners).double()
         self.areas, self._patches = patches.bincount(areas), patches
         self._shares = areas / self.areas.clamp(min=1e-30)[patches]
         n_each = min(_RAYS_FOR_SMALL_PATCHES // n_patches, _RAYS_PER_PATCH)

@@ -32,6 +32,11 @@ def area_normals(corners: Tensor) -> Tensor:
     return normals
 
 
+def areas_of(corners: Tensor) -> Tensor:
+    areas: Tensor = area_normals(corners).norm(dim=1)
+    return areas
+
+
 def unit(vectors: Tensor) -> Tensor:
     return torch.nn.functional.normalize(vectors, dim=-1, eps=1e-30)
 
@@ -42,11 +47,10 @@ class RandomPoints:
     def __init__(
         self, corners: Tensor, weights: Tensor | None = None, device: torch.device | None = None
     ) -> None:
-        normals = area_normals(corners)
         # Summed before they move, since a GPU's running sums are not repeatable.
-        sums = (normals.norm(dim=1) if weights is None else weights).double().cumsum(0)
+        sums = (areas_of(corners) if weights is None else weights).double().cumsum(0)
         self._corners, self._normals, self._sums = (
-            each.to(device) for each in (corners, unit(normals), sums)
+            each.to(device) for each in (corners, unit(area_normals(corners)), sums)
         )
 
     def draw(self, n: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,7 +15,7 @@ from fusefield.cpu.triangles import TriangleTree
 from fusefield.surfaces import clouds
 from fusefield.surfaces.extraction import extract_mesh
 from fusefield.surfaces.mending import NUDGE, mend
-from fusefield.surfaces.mesh import RandomPoints, area_normals, unit
+from fusefield.surfaces.mesh import RandomPoints, area_normals, areas_of, unit
 
 SHEET_THICKNESS = 0.006
 """As a share of the longest side."""
@@ -94,7 +94,7 @@ class Solid:
     @property
     def sheet_share(self) -> float:
         """The share of the faces' area that has no inside, and was given a thickness."""
-        walls, sheets = (float(_areas(each).sum()) for each in (self._walls, self._sheets))
+        walls, sheets = (float(areas_of(each).sum()) for each in (self._walls, self._sheets))
         return sheets / (walls + sheets)
 
     def distance(self, points: Tensor) -> Tensor:
@@ -231,11 +231,6 @@ class Solid:
 def _signs(tree: TriangleTree, points: Tensor) -> Tensor:
     """Across a hole they pass smoothly through zero, about as steeply as a distance does."""
     return (2 - 4 * tree.windings(points)).clamp(-1, 1)
-
-
-def _areas(corners: Tensor) -> Tensor:
-    areas: Tensor = area_normals(corners).norm(dim=1)
-    return areas
 
 
 def _as_rows(values: Any, name: str) -> Tensor:

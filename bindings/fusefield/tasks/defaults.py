@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fusefield.config.files import load_config
 from fusefield.config.section import Section
@@ -55,9 +55,7 @@ def surface_sections(resolution: int) -> Config:
 
 def set_surface_levels(encoding: Config, resolution: int) -> None:
     """As `set_finest_levels`."""
-    for config, grid in unscaled_grids(encoding, 3):
-        finest = 2 * resolution if len(grid.levels) > 1 else 0
-        config["max_resolution"] = max(finest, grid.base_resolution)
+    _set_scales(encoding, 3, lambda grid: 2 * resolution)
 
 
 def bundled_sections(data: Values) -> Config:
@@ -75,8 +73,12 @@ def bundled_sections(data: Values) -> Config:
 
 def set_finest_levels(encoding: Config, data: Values) -> None:
     """Adds `max_resolution` to each grid that has neither that nor `per_level_scale`."""
-    for config, grid in unscaled_grids(encoding, data.n_inputs):
-        finest = _finest_resolution(grid, data) if len(grid.levels) > 1 else 0
+    _set_scales(encoding, data.n_inputs, lambda grid: _finest_resolution(grid, data))
+
+
+def _set_scales(encoding: Config, n_inputs: int, finest_of: Callable[[Grid], int]) -> None:
+    for config, grid in unscaled_grids(encoding, n_inputs):
+        finest = finest_of(grid) if len(grid.levels) > 1 else 0
         config["max_resolution"] = min(max(finest, grid.base_resolution), MAX_RESOLUTION)
 
 

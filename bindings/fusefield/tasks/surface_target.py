@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusefield.cpu.triangles import TriangleTree
 from fusefield.surfaces.distance_meshes import mesh_of_distances
-from fusefield.surfaces.mesh import Mesh, RandomPoints, area_normals, is_closed, pieces_of
+from fusefield.surfaces.mesh import Mesh, RandomPoints, areas_of, is_closed, pieces_of
 from fusefield.surfaces.solid import SHEET_THICKNESS, Solid
 from fusefield.tasks import lattice
 from fusefield.tasks.data import Surface
@@ -174,7 +174,7 @@ class SurfaceTarget(Target):
     def _clear_faces(self) -> tuple[RandomPoints, int]:
         """Also how many fresh points go with a fixed one: fewer if little of the area is clear."""
         clear = self.solid.clear_triangles(_CLEARANCE / self._resolution * self._side)
-        area, whole = (area_normals(c).norm(dim=1).sum() for c in (clear, self.solid.triangles))
+        area, whole = (areas_of(each).sum() for each in (clear, self.solid.triangles))
         faces = RandomPoints(self.to_cube(clear), device=self.device)
         return faces, round(_FRESH_PER_FIXED * float(area / whole))
 
