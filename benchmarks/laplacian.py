@@ -4,8 +4,6 @@ python benchmarks/laplacian.py [--batch N] [--device D]
 """
 
 import argparse
-import statistics
-import time
 import warnings
 from collections.abc import Callable
 
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 
 import fusefield
 from fusefield.tasks.devices import choose_device
+from timing import microseconds
 
 SIREN = {"n_neurons": 64, "n_hidden_layers": 3, "activation": "Sine", "sine_frequency": 6}
 GRID = {"otype": "HashGrid", "n_levels": 8, "base_resolution": 4, "max_resolution": 128}
@@ -39,12 +38,8 @@ def by_autograd(model: nn.Module, x: Tensor) -> Tensor:
 def milliseconds(model: nn.Module, loss: Callable[..., Tensor], x: Tensor) -> tuple[float, float]:
     """Also returns the first loss."""
     trainer = fusefield.Trainer(model, loss, {"otype": "Adam", "learning_rate": 1e-5})
-    first, times = float(trainer.step(x)), []
-    for _ in range(6):
-        start = time.perf_counter()
-        float([trainer.step(x) for _ in range(4)][-1])
-        times.append((time.perf_counter() - start) / 4)
-    return 1e3 * statistics.median(times[1:]), first
+    first, *_ = [float(trainer.step(x)) for _ in range(4)]  # the later ones lead to a capture
+    return microseconds(lambda _: trainer.step(x), x.device) / 1e3, first
 
 
 def main() -> int:

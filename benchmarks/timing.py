@@ -55,15 +55,17 @@ def make_batches(workload: Workload, n_outputs: int, device: str = "cuda") -> tu
     return x.contiguous(), (0.5 + 0.5 * torch.sin(x @ mix)).contiguous()
 
 
-def microseconds(call: Call) -> float:
+def microseconds(call: Call, device: torch.device | str = "cuda") -> float:
     """Per call, host included: the median of 5 runs that rotate through the batches."""
 
+    wait = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
+
     def run(n_calls: int) -> float:
-        torch.cuda.synchronize()
+        wait()
         start = time.perf_counter()
         for i in range(n_calls):
             call(i % N_BATCHES)
-        torch.cuda.synchronize()
+        wait()
         return (time.perf_counter() - start) / n_calls
 
     # Waking autograd's worker thread costs more, and varies more, than these kernels do.

@@ -114,7 +114,7 @@ def _poisoned(allocate):
 
     def allocate_poisoned(*args, **kwargs):
         tensor = allocate(*args, **kwargs)
-        if tensor.numel() and not tensor.is_meta:
+        if type(tensor) is torch.Tensor and tensor.numel() and not tensor.is_meta:
             tensor.untyped_storage().fill_(0xFF)
         return tensor
 

@@ -56,6 +56,8 @@ class CpuEncoding:
     @staticmethod
     def frequency(inputs: Sequence[int], n_frequencies: int, /) -> CpuEncoding: ...
     @staticmethod
+    def fourier(inputs: Sequence[int], rows: Sequence[Sequence[float]], /) -> CpuEncoding: ...
+    @staticmethod
     def triangle_wave(inputs: Sequence[int], n_frequencies: int, /) -> CpuEncoding: ...
     @staticmethod
     def one_blob(inputs: Sequence[int], n_bins: int, edge_period: int, /) -> CpuEncoding: ...
@@ -68,14 +70,13 @@ class CpuAxis:
 class CpuLevel:
     def __init__(
         self,
-        scale: float,
-        resolution: int,
+        scales: Sequence[float],
+        strides: Sequence[int],
         n_entries: int,
         hashed: bool,
-        n_indexed_axes: int,
         first_param: int,
         first_feature: int,
-        is_active: bool,
+        fade: float,
         /,
     ) -> None: ...
 
@@ -87,6 +88,7 @@ class CpuGrid:
         n_features: int,
         interpolation: str,
         hash: str,
+        aligns_corners: bool,
         is_fixed_point: bool,
         is_stochastic: bool,
         /,

@@ -8,13 +8,8 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from fusefield.autodiff.row_chunks import RowFunction
-from fusefield.base.tracing import needs_plain_operations
-from fusefield.reference.attention import attend
-
-MAX_TOP_K = 32
-_SCORES_AT_ONCE = {"cpu": 2**20}
-_SCORES_AT_ONCE_ON_A_GPU = 2**25
+from fusefield.autodiff.attention import attend_to_sets
+from fusefield.specs.encoding import MAX_TOP_K
 
 
 def attention(
@@ -22,7 +17,7 @@ def attention(
 ) -> Tensor:
     """As PyTorch's `scaled_dot_product_attention` without a mask, and differentiable to any order.
 
-    It works through the queries in chunks, so memory does not grow with queries times keys.
+    No score is stored, so memory does not grow with queries times keys.
 
     Args:
         q: Queries (..., queries, size).
@@ -37,7 +32,7 @@ def attention(
         >>> fusefield.attention(q, latents, latents, top_k=8).shape
         torch.Size([4, 1000, 32])
     """
-    n_sets = _check_shapes(q, k, v)
+    leading = _check_shapes(q, k, v)
     if top_k is not None and not (
         isinstance(top_k, Integral) and 0 < top_k <= min(MAX_TOP_K, k.shape[-2])
     ):
@@ -52,23 +47,25 @@ def attention(
             raise ValueError(
                 f"{name} is {tensor.dtype} on {tensor.device}, but q is {q.dtype} on {q.device}"
             )
-    wide = torch.promote_types(dtype, torch.float32)
-    q, k, v = q.to(dtype), k.to(dtype).to(wide), v.to(dtype).to(wide)
-    at_once = _SCORES_AT_ONCE.get(q.device.type, _SCORES_AT_ONCE_ON_A_GPU)
-    chunk_size = max(1, at_once // max(1, n_sets * k.shape[-2]))
-    if needs_plain_operations():
-        with torch.autocast(q.device.type, enabled=False):
-            return torch.cat(
-                [attend(each, k, v, factor, top_k) for each in q.split(chunk_size, -2)], -2
-            )
-    function = RowFunction(
-        lambda q, k, v: [attend(q, k, v, factor, top_k)], (True, False, False), (True,), chunk_size
-    )
-    return function(q, k, v)[0]
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    if not factor > 0:  # so that the largest score has the largest weight
+        k, factor = k * (-1 if factor else 0), abs(factor) or 1.0
+
+    # Queries that share their keys and values join one set.
+    shared = torch.broadcast_shapes(k.shape[:-2], v.shape[:-2], (1,) * len(leading))
+    order = sorted(range(len(leading)), key=lambda axis: 1 if shared[axis] == 1 else 0)
+    n_sets, n_axes = math.prod(shared), len(leading)
+    q = q.expand(*leading, -1, -1).permute(*order, n_axes, n_axes + 1)
+    n_queries = math.prod([leading[axis] for axis in order if shared[axis] == 1] + [q.shape[-2]])
+    k, v = (each.expand(*shared, -1, -1).reshape(n_sets, *each.shape[-2:]) for each in (k, v))
+    queries = q.reshape(n_sets, n_queries, q.shape[-1])
+    results = attend_to_sets(queries, k, v, factor, int(top_k or 0), dtype)
+    back = [order.index(axis) for axis in range(n_axes)]
+    return results.view(*q.shape[:-1], v.shape[-1]).permute(*back, n_axes, n_axes + 1)
 
 
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> int:
-    """Returns how many sets of queries there are."""
+def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:
+    """Returns the leading dimensions of the result."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if not (isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.ndim >= 2):
             raise TypeError(f"{name} must be a tensor of floats with two dimensions or more")
@@ -81,7 +78,7 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> int:
     if v.shape[-2] != k.shape[-2]:
         raise ValueError(f"v has {v.shape[-2]} values, but k has {k.shape[-2]} keys")
     try:
-        return math.prod(torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2]))
+        return tuple(torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2]))
     except RuntimeError:
         shapes = ", ".join(str(tuple(each.shape)) for each in (q, k, v))
         raise ValueError(f"q, k and v are {shapes}, whose leading dimensions differ") from None

@@ -61,11 +61,8 @@ def switches(dtype: torch.dtype | None) -> tuple[str | None, bool]:
 
 
 def choose_kernels(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Kernels | None:
-    """None leaves the model to the reference."""
-    if part := spec.needs_the_reference:
-        for backend in ("cuda", "cpu"):
-            _refuse_if_forced(backend, part)
-    elif gpu := kernel_device(device):
+    """For a model without attention. None leaves it to the reference."""
+    if gpu := kernel_device(device):
         missing = missing_kernel(spec, dtype, gpu.limits)
         if missing is None:
             if spec.network is None or can_fuse(spec.network, dtype, gpu.limits):
@@ -84,7 +81,7 @@ def choose_quantized_kernels(
     spec: ModelSpec, dtype: torch.dtype, device: torch.device
 ) -> QuantizedKernels | None:
     gpu = kernel_device(device)
-    if gpu and not spec.needs_the_reference and has_kernels(spec, dtype, gpu.limits):
+    if gpu and has_kernels(spec, dtype, gpu.limits):
         obstacle = compiler_obstacle(spec, dtype, gpu.limits)
         if obstacle is None:
             return QuantizedKernels(spec, dtype, gpu, device)

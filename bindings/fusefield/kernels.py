@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -77,6 +77,20 @@ class TrainingStep(ABC):
         raise NotImplementedError
 
 
+class JetPasses(ABC):
+    """Jets are [channels, samples, outputs]: the values, each input's slopes, and any Laplacian."""
+
+    @abstractmethod
+    def forward(self, x: Tensor, params: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The float32 jets, and what the backward pass may use."""
+
+    @abstractmethod
+    def backward(
+        self, x: Tensor, params: Tensor, upstream: Tensor, kept: Sequence[Tensor]
+    ) -> Tensor:
+        """The gradient of `params`. `kept` may be empty."""
+
+
 class Kernels(ABC):
     """A model's passes, on matrices that are checked, contiguous and aligned.
 
@@ -88,6 +102,8 @@ class Kernels(ABC):
     dtype: torch.dtype
     params_went_to_grad = False  # whether a caller has asked `autograd.grad` for their gradient
     count: Tensor | None = None  # see `within`
+    # From the inputs that a Laplacian sums, where there are kernels for jets.
+    jet_passes: Callable[[tuple[int, ...]], JetPasses] | None = None
 
     def within(self, count: Tensor) -> Kernels | None:
         """The same passes on the first `count` rows only, if the kernels can read that themselves.
@@ -164,10 +180,11 @@ class Kernels(ABC):
         tensors: Sequence[Tensor],
         weights: Sequence[Tensor | None],
         wanted: Sequence[bool],
+        graph: dict[str, Any] | None = None,
     ) -> tuple[Tensor | None, ...]:
         """`differentiate_gradients`, for what no kernel does."""
         return differentiate_gradients(
-            self.spec, self.dtype, seed, tensors, weights, wanted, self.count
+            self.spec, self.dtype, seed, tensors, weights, wanted, self.count, graph
         )
 
     def training_step(self, loss: LossSpec, adam: AdamSpec | None) -> TrainingStep | None:

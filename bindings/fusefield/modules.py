@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusefield.autodiff.evaluator import Evaluator
+from fusefield.autodiff.jets import split_jets
 from fusefield.autodiff.operators.graph_model import GraphModel
 from fusefield.backend import switches
 from fusefield.base import capture
@@ -23,6 +24,7 @@ from fusefield.base.torch_internals import (
     parameter_of,
 )
 from fusefield.base.tracing import HAS_OPERATORS, is_building_a_graph, is_transforming
+from fusefield.field.from_planes import encoding_from_planes
 from fusefield.field.from_torch import network_from_torch
 from fusefield.field.initialization import initial_params
 from fusefield.field.module_tools import ModuleTools
@@ -133,7 +135,7 @@ class Module(ModuleTools):
         Both are differentiable, so a loss on a divergence or a curl trains the model.
 
         Args:
-            x: Points, [..., n_input_dims]. They need not require a gradient.
+            x: Points, [..., n_input_dims]. It is much faster if they require no gradient.
 
         Example:
             >>> flow = fusefield.Network(3, 3, {"n_neurons": 32, "activation": "Tanh"})
@@ -165,13 +167,14 @@ class Module(ModuleTools):
         self, x: Tensor, summed: tuple[int, ...]
     ) -> tuple[Tensor, Tensor, Tensor]:
         params = parameter_of(self, "params")
-        if is_building_a_graph():
-            evaluator = Evaluator(self._spec, self._dtype_for(params))
+        dtype = self._dtype_for(params)
+        if not is_building_a_graph():
+            jets = self._evaluator_for(params).jets(x, params, summed)
+        elif _operators_serve():
+            jets = self._graph_model.jets(x, params, dtype, summed)
         else:
-            evaluator = self._evaluator_for(params)
-        return evaluator.with_derivatives(
-            x, params, self._output_dtype_for(evaluator.dtype), summed
-        )
+            jets = Evaluator(self._spec, dtype).jets(x, params, summed)
+        return split_jets(jets, x, self._output_dtype_for(dtype))
 
     def extra_repr(self) -> str:
         sizes = f"n_input_dims={self._spec.n_inputs}, n_output_dims={self._spec.n_outputs}"
@@ -239,6 +242,8 @@ class Module(ModuleTools):
     def _evaluator_for(self, params: Tensor) -> Evaluator:
         device, chosen = params.device, self._chosen_dtype
         is_live = self._spec.n_levels > 0 and capture.is_capturing(device)
+        if is_live:
+            self._live_levels.note_capture(self._spec.fades)
         key = device, params.dtype, params.shape, chosen, switches(chosen), is_live
         evaluator = self._evaluators.get(key)
         if evaluator is None:
@@ -246,7 +251,7 @@ class Module(ModuleTools):
             self._place_live_levels()
             spec = self._spec
             if is_live:
-                spec = spec.with_active_levels(spec.n_levels, self._live_levels.on(device))
+                spec = spec.with_all_levels(self._live_levels.on(device))
             evaluator = self._evaluators[key] = Evaluator.on(device, spec, self._dtype_for(params))
         return evaluator
 
@@ -321,6 +326,33 @@ class Encoding(Module):
     ) -> None:
         super().__init__(parse_encoding_model(n_input_dims, encoding_config), seed, dtype)
         self.encoding_config = encoding_config
+
+    @classmethod
+    def from_planes(
+        cls,
+        planes: Iterable[Any],
+        dims: Sequence[Any] | None = None,
+        bounds: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> Encoding:
+        """An encoding with a copy of planes and lines, as K-Planes and TensoRF store them.
+
+        It gives the values of `grid_sample` with `align_corners=True` and border padding.
+
+        Args:
+            planes: Groups of tensors [1, channels, height, width]. Those of a group multiply each
+                other, and the groups' features follow one another.
+            dims: The inputs of each plane, that of its width first: one list for all groups, or one
+                for each. A line has one input. None is every pair of inputs, in order.
+            bounds: The inputs' lowest and highest corner. None is from -1 to 1.
+            dtype: As for `Encoding`.
+
+        Example:
+            >>> scales = [[torch.rand(1, 16, n, n) for _ in range(3)] for n in (8, 16)]
+            >>> fusefield.Encoding.from_planes(scales)(torch.rand(100, 3)).shape
+            torch.Size([100, 32])
+        """
+        return encoding_from_planes(cls, planes, dims, bounds, dtype)
 
 
 class Network(Module):

@@ -95,6 +95,8 @@ class QuantizedModel(torch.nn.Module):
             raise TypeError(f"model must be one Fusefield module, not {type(model).__name__}")
         if dtype not in reference.LARGEST_CODE:
             raise ValueError(f"dtype is {dtype!r}, but must be torch.int8 or torch.float8_e4m3fn")
+        if model._spec.attentions:
+            raise ValueError("a model with an Attention encoding cannot be quantised")
         # Levels that are not active get tables of zeros, so that the state alone says what counts.
         self._spec = model._spec.with_active_levels(model._spec.n_levels)
         self.dtype = dtype

@@ -11,10 +11,12 @@ _NETWORK_KEYS = ("activation", "n_hidden_layers", "n_neurons", "otype", "output_
 _LEAF_KEYS: dict[type, tuple[str, ...]] = {
     encoding.Identity: ("offset", "scale"),
     encoding.Frequency: ("n_frequencies",),
+    encoding.Fourier: ("frequencies",),
     encoding.TriangleWave: ("n_frequencies",),
     encoding.OneBlob: ("n_bins",),
     encoding.SphericalHarmonics: ("degree",),
     encoding.Empty: (),
+    encoding.Attention: ("head_size", "n_heads", "n_latents", "top_k"),
     Grid: (
         *("base_resolution", "hash", "interpolation"),
         *("n_features_per_level", "per_level_scale", "type"),
@@ -51,11 +53,13 @@ def _describe_encoding(node: encoding.EncodingSpec) -> dict[str, Any]:
         values["nested"] = [_describe_encoding(child) for child in node.children]
         if node.reduction != "Concatenation":
             values["reduction"] = node.reduction
+    if isinstance(node, encoding.Attention):
+        values["nested"] = _describe_encoding(node.nested)
     if isinstance(node, Grid):
         values["n_levels"] = len(node.levels)
         if node.type == "Hash":
             values["log2_hashmap_size"] = node.log2_hashmap_size
-        for flag in ("fixed_point_pos", "stochastic_interpolation"):
+        for flag in ("align_corners", "fixed_point_pos", "stochastic_interpolation"):
             if getattr(node, flag):
                 values[flag] = True
         if node.bounds:

@@ -5,8 +5,9 @@
 #pragma once
 
 #include "fusefield/encodings/elementwise.cuh"
+#include "fusefield/encodings/fourier.cuh"
 #include "fusefield/encodings/spherical_harmonics.cuh"
-#include "fusefield/grids/grid.cuh"
+#include "fusefield/grids/spline_grid.cuh"
 #include "fusefield/networks/activations.cuh"
 
 namespace fusefield {
@@ -32,6 +33,14 @@ class ThreadEncoding {
 #pragma unroll
       for (int f = 0; f < Grid::n_features; ++f) features_[level.first_feature + f] += part[f];
     }
+  }
+
+  template <typename Grid>
+  DEVICE void blend(const float* params, const SplineLevel& level) {
+    const auto rows = Grid::template blend<float, Grid::n_features, false>(
+        params, level, level.planned_fade, Grid::position(x_.values, 0), 0);
+#pragma unroll
+    for (int f = 0; f < Grid::n_features; ++f) features_[level.first_feature + f] = rows[0][f];
   }
 
   DEVICE void write(float* columns) const {

@@ -18,6 +18,10 @@ struct Dual {
 template <typename Real>
 constexpr bool is_dual = is_same<Real, Dual>;
 
+// Whether a sample's terms are more than an upstream gradient times weights from 0 to 1.
+template <typename Real>
+constexpr bool has_derivatives = !is_same<Real, float>;
+
 DEVICE Dual operator-(Dual a) { return {-a.value, -a.tangent}; }
 DEVICE Dual operator+(Dual a, Dual b) { return {a.value + b.value, a.tangent + b.tangent}; }
 DEVICE Dual operator-(Dual a, Dual b) { return {a.value - b.value, a.tangent - b.tangent}; }

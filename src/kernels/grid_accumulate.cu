@@ -26,7 +26,7 @@ struct GridAccumulate {
     int records_per_source;
     ActiveLevels active;
     typename Sink::Args sink;
-    BinnedLevel jobs[max_levels_per_launch];
+    BinnedLevel<Level> jobs[max_levels_per_launch];
   };
 
   struct Run {
@@ -47,7 +47,7 @@ struct GridAccumulate {
   };
 
   DEVICE static void run(const Args& args) {
-    const BinnedLevel job = args.jobs[blockIdx.y];
+    const auto job = args.jobs[blockIdx.y];
     if (blockIdx.x > (job.level.n_entries - 1) >> job.slice_bits) return;
     const u32 first_entry = blockIdx.x << job.slice_bits;
     const u32 first_in_bin = first_entry & ((1 << job.bin_bits) - 1);
@@ -130,7 +130,7 @@ struct GridAccumulate {
   DEVICE static Terms decode(const Item& record, u32 first, int bin_bits, float scale) {
     Terms terms = {first, first ^ record.difference(bin_bits)};
     const auto values = record.values();
-    if constexpr (is_dual<Real>) {
+    if constexpr (has_derivatives<Real>) {
 #pragma unroll
       for (int v = 0; v < 2 * F; ++v) terms.values[v] = TableSums::term(values[v] * scale);
     } else {

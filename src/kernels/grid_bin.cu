@@ -20,6 +20,8 @@ struct GridBin {
   static constexpr int F = Grid::n_features;
   using Samples = Contributions<Grid, Real>;
   using Corners = typename Samples::Corners;
+  using Level = typename Grid::Level;
+  using Job = BinnedLevel<Level>;
   using Item = Record<T, F, Real>;
   using Upstream = Vector<Vector<Real, F>, Units>;
   static constexpr int size = Corners::group_size;
@@ -32,7 +34,7 @@ struct GridBin {
     int n_counters;  // at least store.max_starts, and a multiple of 128
     int n_staged;    // how many records shared memory holds
     int n_reducing_rows;
-    BinnedLevel jobs[max_levels_per_launch];
+    Job jobs[max_levels_per_launch];
     typename Reduce::Args reduce;
   };
 
@@ -67,7 +69,7 @@ struct GridBin {
 
     for (int step = row; step < n_levels; step += n_rows) {
       const int index = level_at(step);
-      const BinnedLevel job = args.jobs[index];
+      const Job job = args.jobs[index];
       const int n_bins = ((job.level.n_entries - 1) >> job.bin_bits) + 1;
       Unit units[Units];
       with_known_indexing(job.level, [&](const Level& level) {
@@ -142,8 +144,7 @@ struct GridBin {
     return upstream;
   }
 
-  DEVICE static void count(Unit& unit, const Level& level, const BinnedLevel& job, int group,
-                           u32* counts) {
+  DEVICE static void count(Unit& unit, const Level& level, const Job& job, int group, u32* counts) {
     unit.first = Grid::template entries<Corners>(level, unit.cell, 0, group);
     const auto second = Grid::template entries<Corners>(level, unit.cell, 1, group);
     bool all_pair = true;
@@ -162,13 +163,15 @@ struct GridBin {
   }
 
   DEVICE static void emit(const Unit& unit, const Vector<Real, F>& upstream, float scale,
-                          const BinnedLevel& job, int group, const u32* starts, Item* sorted) {
+                          const Job& job, int group, const u32* starts, Item* sorted) {
     constexpr int both_sides = -1;
-    const float share = Corners::n_sides == 2 ? value_of(unit.cell.upper_weight[0]) : 0.f;
+    constexpr bool shares_vary = Grid::mode == Interpolation::Cubic;
+    const float first_share = Samples::share(unit.cell, 0);
     const auto put = [&](int k, u32 entry, u32 rank, u32 run_length, int side) {
       const int corner = group * size + k;
+      const float share = shares_vary ? Samples::share(unit.cell, corner) : first_share;
       Vector<float, Item::n_values> values = {};
-      if constexpr (is_dual<Real>) {
+      if constexpr (has_derivatives<Real>) {
 #pragma unroll
         for (int v = 0; v < (side == both_sides ? Corners::n_sides : 1) * F; ++v) {
           const int own_side = side == both_sides ? v / F : side;
@@ -176,12 +179,12 @@ struct GridBin {
         }
       } else {
         const float factor = side == both_sides ? scale : scale * (side ? share : 1 - share);
-        const float weight = factor * Corners::weight(unit.cell, 0, corner, 0);
+        const float weight = factor * Samples::weight_of_both_sides(unit.cell, corner);
 #pragma unroll
         for (int f = 0; f < F; ++f) values[f] = upstream[f] * weight;
       }
       sorted[starts[entry >> job.bin_bits] + rank] =
-          Item::make(entry, run_length, is_dual<Real> ? 0.f : share, values, job.bin_bits);
+          Item::make(entry, run_length, has_derivatives<Real> ? 0.f : share, values, job.bin_bits);
     };
     if (unit.ranks[0] < is_split) {
 #pragma unroll

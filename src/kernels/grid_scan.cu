@@ -14,6 +14,7 @@ struct GridScan {
   static constexpr int min_blocks = 1;
   static constexpr int F = Grid::n_features;
   using Samples = Contributions<Grid, Real>;
+  using Level = typename Grid::Level;
   using Corners = typename Samples::Corners;
   using TableSums = typename Slice::TableSums;
 

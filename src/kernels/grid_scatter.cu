@@ -14,6 +14,7 @@ struct GridScatter {
   static constexpr int min_blocks = 1;
   static constexpr int F = Grid::n_features;
   using Samples = Contributions<Grid, Real>;
+  using Level = typename Grid::Level;
   using Corners = typename Samples::Corners;
 
   struct Job {

@@ -9,7 +9,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusefield
-from fusefield import attending, attention
+from attention_cases import by_formula, drawn, with_an_eikonal_loss
+from fusefield import attention
+from fusefield.autodiff import attention as attending
 from fusefield.base.tracing import HAS_OPERATORS
 
 
@@ -19,30 +21,11 @@ def _small_chunks(monkeypatch):
     monkeypatch.setattr(attending, "_SCORES_AT_ONCE_ON_A_GPU", 1000)
 
 
-def drawn(*shapes, dtype=torch.float64, device="cpu"):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes]
-
-
-def by_formula(q, k, v, scale=None, top_k=None):
-    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
-    losers = scores.sort(dim=-1, descending=True, stable=True).indices[..., top_k or k.shape[-2] :]
-    weights = (scores - scores.amax(-1, keepdim=True)).exp().scatter(-1, losers, 0)
-    return weights @ v / weights.sum(-1, keepdim=True)
-
-
-def with_an_eikonal_loss(function, q, k, v, **options):
-    values = function(q, k, v, **options)
-    upstream = torch.arange(values.numel(), device=q.device).cos().view_as(values).half().to(values)
-    first = torch.autograd.grad(values, (q, k, v), upstream, create_graph=True)
-    loss = first[0].square().sum() + values.square().sum()
-    return values, *first, *torch.autograd.grad(loss, (q, k, v))
-
-
 SHAPES = {
     "ragged": [(2, 3, 53, 17), (2, 3, 37, 17), (2, 3, 37, 5)],
     "shared keys": [(2, 3, 53, 16), (3, 9, 16), (1, 1, 9, 16)],
     "shared queries": [(53, 16), (4, 9, 16), (4, 9, 16)],
+    "keys shared in between": [(2, 3, 4, 5, 16), (2, 1, 4, 9, 16), (1, 4, 9, 3)],
     "one key": [(2, 5, 16), (2, 1, 16), (2, 1, 16)],
     "no queries": [(2, 0, 16), (2, 9, 16), (2, 9, 16)],
     "no sets": [(0, 5, 16), (0, 9, 16), (0, 9, 16)],
@@ -60,10 +43,14 @@ def test_values_and_derivatives(device, shapes, top_k):
     assert_close(found, expected, rtol=1e-9, atol=1e-9)
 
 
-@pytest.mark.parametrize("scale", [None, 0.7])
+@pytest.mark.parametrize("scale", [None, 0.7, -0.7, 0.0])
 def test_as_pytorchs(device, scale):
     tensors = drawn(*SHAPES["ragged"], dtype=torch.float32, device=device)
-    assert_close(attention(*tensors, scale), scaled_dot_product_attention(*tensors, scale=scale))
+    q, k, v = tensors
+    expected = scaled_dot_product_attention(
+        q * (17**-0.5 if scale is None else scale), k, v, scale=1
+    )
+    assert_close(attention(*tensors, scale), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -126,7 +113,7 @@ def test_no_tensor_has_the_size_of_all_scores():
     (slopes,) = torch.autograd.grad(values.sum(), q, create_graph=True)
     with Largest() as largest:
         slopes.square().sum().backward()
-    assert sum(saved) == 800 and largest.size == 1000
+    assert sum(saved) == 800 + 200 * (2 + 4) + 2 * 256 and largest.size == 1000
 
 
 def test_torch_func_and_no_grad():

@@ -10,7 +10,7 @@ import torch
 import fusefield
 from comparing import assert_close, by_kernels, by_reference, grid, mlp
 from cpu_cases import build, random
-from encoding_cases import ENCODINGS, composite
+from encoding_cases import ENCODINGS, SPLINES, composite
 from fusefield import _native
 from fusefield.cpu import kernels as cpu_kernels
 from fusefield.kernels import Batch
@@ -18,7 +18,7 @@ from fusefield.reference import loss as reference_loss
 from fusefield.reference.model import evaluate
 from fusefield.specs.activations import ACTIVATIONS
 from fusefield.specs.encoding import Composite
-from fusefield.specs.grid import HASHES, INTERPOLATIONS_WITH_KERNELS
+from fusefield.specs.grid import FEATURE_COUNTS, HASHES, INTERPOLATIONS
 from fusefield.specs.loss import LOSSES, parse_loss
 from optimizer_cases import ADAM_WITH_EVERYTHING, LEAVES, assert_matches_reference
 from training_cases import (
@@ -80,23 +80,24 @@ def test_hashes_in_all_dimensions(n_dims, hash):
         log2_hashmap_size=8,
         hash=hash,
         n_features_per_level=2 ** (turn % 4),
-        interpolation=INTERPOLATIONS_WITH_KERNELS[turn % 3],
+        interpolation=INTERPOLATIONS[turn % 3],
     )
     module = build(n_dims, config)
     assert [level.hashed for level in module._spec.grids[0].levels] == [False, True]
     check(module, 37)
 
 
-@pytest.mark.parametrize("interpolation", INTERPOLATIONS_WITH_KERNELS)
+@pytest.mark.parametrize("interpolation", INTERPOLATIONS)
 @pytest.mark.parametrize("otype", ["HashGrid", "DenseGrid", "TiledGrid"])
 def test_grid_types_inside_and_outside_the_unit_cube(otype, interpolation):
-    for n_features, stochastic in itertools.product([1, 2, 4, 8], [False, True]):
+    for n_features, stochastic in itertools.product(FEATURE_COUNTS, [False, True]):
+        stochastic &= interpolation != "Cubic"
         keys = {"n_features_per_level": n_features, "stochastic_interpolation": stochastic}
         module = build(2, grid(otype=otype, interpolation=interpolation, **keys))
         check(module, torch.cat((random(280, 2), random(61, 2, low=-3, high=4))))
 
 
-@pytest.mark.parametrize("interpolation", INTERPOLATIONS_WITH_KERNELS)
+@pytest.mark.parametrize("interpolation", INTERPOLATIONS)
 def test_fixed_point_positions(interpolation):
     module = build(3, grid(fixed_point_pos=True, base_resolution=1, interpolation=interpolation))
     bits = torch.randint(-(2**31), 2**31, (301, 3), generator=torch.Generator().manual_seed(0))
@@ -123,6 +124,16 @@ def test_far_and_non_finite_coordinates(otype):
     assert outputs[3:].isfinite().all()
     assert dL_dx[3:].isfinite().all()
     assert dL_dparams.isnan().any()
+
+
+@pytest.mark.parametrize("name", SPLINES)
+def test_splines_and_their_products(name):
+    module = build(*SPLINES[name])
+    x = random(301, module.n_input_dims, low=-0.2, high=1.2)
+    x[:2] = torch.tensor([[0.0], [1.0]])
+    check(module, x)
+    module.active_levels -= 0.7
+    check(module, x)
 
 
 def test_bounds_input_lists_and_inactive_levels():
@@ -162,7 +173,8 @@ def test_activations_over_their_whole_range(activation):
     sizes = torch.logspace(-12, 1.9, 500)
     x = torch.cat((-sizes, sizes, torch.tensor([0, math.nan])))[:, None]
     got, want = (run(module, x, torch.ones_like(x)) for run in (by_kernels, by_reference))
-    floor = 1e-5 if activation == "Sine" else 1e-30
+    # Far below zero, PyTorch's GELU has no digit left even in float64.
+    floor = {"Sine": 1e-5, "GELU": 1e-14}.get(activation, 1e-30)
     torch.testing.assert_close(got[0].double(), want[0], rtol=5e-5, atol=floor, equal_nan=True)
     torch.testing.assert_close(got[1][:-1].double(), want[1][:-1], rtol=5e-5, atol=1e-5)
 

@@ -23,6 +23,9 @@ MORE = {
     "cubic_dense_bounded": (2, CUBIC | {"type": "Dense", "bounds": [[-1, 0], [2, 1.5]]}),
     "cubic_product": (3, planes("Product", interpolation="Cubic")),
     **encoding_cases.ENCODINGS,
+    **{
+        name: encoding_cases.SPLINES[name] for name in ("cubic_aligned", "smooth_bounded", "planes")
+    },
 }
 ALL_CASES = [
     *(pytest.param(*case, id=f"{case[0]}-{case[1]}") for case in CASES),
@@ -161,20 +164,15 @@ def test_a_cubic_grid_is_twice_continuous_and_keeps_its_sides_apart():
     assert [int(each.count_nonzero()) for each in ends] == [8, 8] and not (ends[0] * ends[1]).any()
 
 
-def test_a_cubic_grid_serves_wherever_a_model_does(any_gpu, tmp_path, monkeypatch):
+def test_a_cubic_grid_serves_wherever_a_model_does(any_gpu, tmp_path):
     model = fusefield.NetworkWithInputEncoding(3, 3, CUBIC, NETWORKS["softplus"]).to(any_gpu.device)
     trainer = fusefield.Trainer(model, {"otype": "L2"}, {"otype": "Adam", "learning_rate": 0.02})
     x = points(model, 200)
     losses = [trainer.step(x, x) for _ in range(60)]
-    assert model.backend == "reference" and losses[-1] < 0.2 * losses[0]
+    assert model.backend == "cuda" and losses[-1] < 0.2 * losses[0]
     trainer.save(tmp_path / "a.safetensors")
     loaded = fusefield.Trainer.load(tmp_path / "a.safetensors", any_gpu.device)
     assert torch.equal(loaded.predict(x), trainer.predict(x))
     for copy in (model.to_torch(), fusefield.quantize(model, x, torch.int8)):
         assert_close(copy(x).float(), model(x), rtol=0, atol=0.05)
     assert model.total_variation() > 0
-    with pytest.raises(ValueError, match="no device code for Cubic"):
-        model.device_function("f")
-    monkeypatch.setenv("FUSEFIELD_BACKEND", "cuda")
-    with pytest.raises(fusefield.ConfigError, match="no kernel for Cubic"):
-        model(x)

@@ -113,7 +113,14 @@ def test_the_native_module_follows_active_levels():
 
 @pytest.mark.parametrize(
     ("value", "error"),
-    [(-1, ValueError), (3, ValueError), (1.0, TypeError), (True, TypeError), ("1", TypeError)],
+    [
+        (-1, ValueError),
+        (3, ValueError),
+        (2.5, ValueError),
+        (torch.nan, TypeError),
+        (True, TypeError),
+        ("1", TypeError),
+    ],
 )
 def test_bad_level_counts(value, error):
     model = build("hash_grid")
@@ -237,3 +244,33 @@ def test_total_variation_does_not_wait_for_the_gpu(own_gpu):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert value.item() == pytest.approx(16 * 2 / 3, rel=0.01)  # twice the entries' variance
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_fraction_fades_the_next_level_in_and_is_stored(backend, monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSEFIELD_BACKEND", backend)
+    model = build("hash_grid")
+    x = points(model)
+    expected = model(x) * torch.tensor([1, 1, 0.3, 0.3])
+    model.active_levels = 1.3
+    fusefield.Trainer(model, {}, {}).save(tmp_path / "saved")
+    loaded = fusefield.Trainer.load(tmp_path / "saved", "cpu").model
+    assert loaded.active_levels == model.active_levels == 1.3
+    for each in (model, loaded, model.to_torch(), copy.deepcopy(model)):
+        torch.testing.assert_close(each(x), expected)
+    monkeypatch.delenv("FUSEFIELD_BACKEND")
+    small = fusefield.quantize(model, x, torch.int8)
+    torch.testing.assert_close(small(x), expected, rtol=0, atol=0.01)
+
+
+def test_fourier_frequencies_follow_from_the_configuration_alone():
+    config, x = {"otype": "Fourier", "n_frequencies": 2000, "scale": 3}, torch.tensor([0.3, -7.0])
+    model = fusefield.Encoding(2, config).cpu()
+    frequencies = torch.tensor(model._spec.encoding.frequencies, dtype=torch.float64)
+    assert frequencies.std() == pytest.approx(3, rel=0.03)
+    assert frequencies[0].tolist() == pytest.approx([-2.10956192, -1.47084713], abs=1e-7)
+    angles = 2 * torch.pi * frequencies @ x.double()
+    expected = torch.stack((angles.sin(), angles.cos()), 1).flatten()
+    torch.testing.assert_close(model(x), expected.float(), rtol=0, atol=2e-6)
+    assert torch.equal(fusefield.Encoding(2, config, seed=5).cpu()(x), model(x))
+    assert not torch.equal(fusefield.Encoding(2, config | {"seed": 5}).cpu()(x), model(x))

@@ -153,7 +153,7 @@ class ScaledLinear(nn.Linear):
         *(
             (chain((3, 8), layer), f"{type(layer).__name__}. computes none of")
             for layer in (
-                *(nn.GELU(), nn.ReLU6(), nn.LeakyReLU(0.2), nn.Softplus(threshold=2)),
+                *(nn.GELU("tanh"), nn.ReLU6(), nn.LeakyReLU(0.2), nn.Softplus(threshold=2)),
                 *(nn.Dropout(0.1), nn.Softmax(1), nn.GLU(), nn.BatchNorm1d(8, affine=False)),
             )
         ),

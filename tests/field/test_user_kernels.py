@@ -7,7 +7,7 @@ import torch
 
 import fusefield
 from comparing import assert_close, grid, mlp, random
-from encoding_cases import ENCODINGS, inputs
+from encoding_cases import ENCODINGS, SPLINES, inputs
 from fusefield.cuda.launch import Launch, Slot
 from fusefield.reference.model import evaluate
 
@@ -40,6 +40,8 @@ extern "C" __global__ void fill(double* out, const int* __restrict__ table, cons
   out[threadIdx.x] = values[threadIdx.x];
 }
 """
+MODELS |= {name: (*SPLINES[name], None) for name in ("cubic_aligned", "planes_beside_a_grid")}
+MODELS["fourier"] = (*ENCODINGS["fourier"], mlp(16, 1, "GELU"))
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ def test_a_device_function_computes_the_model(any_gpu, name):
     model.to(any_gpu.device).params.data = random(any_gpu, len(model.params), low=-0.3, high=0.3)
     if name == "field":
         model.active_levels = 3
+    if name in ("cubic_aligned", "planes_beside_a_grid"):
+        model.active_levels -= 0.5
     x = inputs(any_gpu, n_inputs)
     want = evaluate(model._spec, x, model.params.detach().double(), torch.float32)
     assert_close(run_in_a_kernel(any_gpu, model, x), want, 2e-5, "outputs")

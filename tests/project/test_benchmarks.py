@@ -104,6 +104,16 @@ def test_the_benchmark_of_surfaces_fits_and_extracts(load, monkeypatch, capsys, 
     assert 0.8 < float(figures[1]) < 1 and int(figures[2].replace(",", "")) > 1000
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("planes", ["--batch=50", "--shrink=16"]), ("attention", ["--shrink=8192", "--rows=1"])],
+)
+def test_a_comparison_with_pytorch_agrees(load, monkeypatch, capsys, name, sizes):
+    monkeypatch.setattr(sys, "argv", [name, "--device=cpu", *sizes])
+    assert load(name).main() == 0
+    assert "PyTorch" in capsys.readouterr().out
+
+
 def test_the_ways_to_a_laplacian_agree(load, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["laplacian.py", "--batch=16", "--device=cpu"])
     monkeypatch.setattr(

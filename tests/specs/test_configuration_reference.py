@@ -40,6 +40,7 @@ SECTIONS = {
 }
 # These have no constant default; tests/test_specs.py and the recordings cover them.
 DERIVED = {"type", "n_dims_to_encode", "dims_to_encode_begin", ("DenseGrid", "per_level_scale")}
+DERIVED |= {("Fourier", "scale"), ("Attention", "nested")}
 
 
 def chapter(heading):

@@ -202,7 +202,7 @@ def test_a_stray_key_warns_once_and_has_no_effect():
         (3, grid(n_levels="16"), "encoding.n_levels is '16', but must be an integer from 1 to 128"),
         (3, grid(n_levels=True), "encoding.n_levels is True"),
         (3, grid(n_levels=float("nan")), "encoding.n_levels is nan"),
-        (3, grid(n_features_per_level=3), "n_features_per_level is 3, but must be 1, 2, 4 or 8"),
+        (3, grid(n_features_per_level=3), "n_features_per_level is 3, but must be 1, 2, 4, 8"),
         (3, grid(n_features=8), "encoding.n_features is 8, but must be left out when n_levels"),
         (
             3,
@@ -238,7 +238,7 @@ def test_a_bad_encoding_names_its_fault(n_inputs, config, message):
         (0, {}, "n_output_dims is 0"),
         (3, None, "network is None, but must be an object"),
         (3, {"otype": "ResNet"}, "network.otype is 'ResNet', but must be one of FullyFusedMLP"),
-        (3, {"activation": "GELU"}, "network.activation is 'GELU', but must be one of None, ReLU"),
+        (3, {"activation": "Mish"}, "network.activation is 'Mish', but must be one of None, ReLU"),
         (3, {"output_activation": None}, "network.output_activation is None"),
         (3, {"n_neurons": 0}, "network.n_neurons is 0"),
         (3, {"n_hidden_layers": -1}, "network.n_hidden_layers is -1"),

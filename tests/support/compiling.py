@@ -1,15 +1,40 @@
 """Compiles kernels with NVRTC for GPUs that need not be there."""
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+from fusefield import backend
 from fusefield.cuda import nvrtc, nvrtc_library
 from fusefield.cuda.architectures import limits_of, require_fit
 from fusefield.cuda.launch import Launch, Limits
 
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
 TRAP = b"__assertfail"  # what CUTLASS calls in place of an instruction that NVRTC lacks
+
+
+class _Recorder:
+    """A device that only notes its launches."""
+
+    def __init__(self, limits):
+        self.limits, self.launches = limits, []
+        self.plan = self.preload = self.launches.extend
+
+    def run(self, *_):
+        pass
+
+    run_with_scratch = run
+
+
+def launches_of(work, limits, monkeypatch):
+    """Those that `work(gpu)` would issue on such a GPU. Its results mean nothing."""
+    recorder = _Recorder(limits)
+    monkeypatch.delenv("FUSEFIELD_BACKEND", raising=False)
+    monkeypatch.setattr(backend, "device_for", lambda _: recorder)
+    work(SimpleNamespace(device=torch.device("cpu"), runtime=recorder))
+    return list({launch.source: launch for launch in recorder.launches}.values())
 
 
 def assert_compiles(make_launches: Callable[[Limits], Sequence[Launch]], arch: int) -> None:

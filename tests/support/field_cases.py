@@ -21,10 +21,12 @@ def planes(reduction, **keys):
 
 FREQUENCY = {"otype": "Frequency", "n_frequencies": 2}
 HARMONICS = {"otype": "SphericalHarmonics", "degree": 4}
+ATTENTION = {"otype": "Attention", "n_latents": 5, "n_heads": 2, "head_size": 3}
 BOX = [[-1, -2, 0], [1, 3, 0.75]]
 ENCODINGS = {
     "identity": (3, {"otype": "Identity", "scale": 2.5, "offset": -1}),
     "frequency": (2, FREQUENCY),
+    "fourier": (3, {"otype": "Fourier", "n_frequencies": 3, "scale": 1}),
     "triangle_wave": (2, {"otype": "TriangleWave", "n_frequencies": 3}),
     "oneblob": (2, {"otype": "OneBlob", "n_bins": 4}),
     "harmonics": (3, HARMONICS | {"degree": 3}),
@@ -32,6 +34,7 @@ ENCODINGS = {
     "hash_grid": (3, tiny_grid()),
     "smooth_dense_grid": (2, tiny_grid(type="Dense", interpolation="Smoothstep")),
     "tiled_grid": (2, tiny_grid(type="Tiled", n_features_per_level=1)),
+    "aligned_uneven_grid": (2, tiny_grid(base_resolution=[3, 5], align_corners=True)),
     "nearest_grid": (2, tiny_grid(interpolation="Nearest")),
     "bounded_grid_with_input": (3, tiny_grid(bounds=BOX, include_input=True)),
     "concatenation": (
@@ -41,6 +44,15 @@ ENCODINGS = {
             tiny_grid(dims=[3, 0], n_features_per_level=4, n_levels=1),
             HARMONICS | {"dims": [2, 1, 0]},
             {"otype": "Empty", "dims": [1]},
+        ),
+    ),
+    "attention": (2, ATTENTION | {"nested": FREQUENCY}),
+    "attention_among_grids": (
+        3,
+        composite(
+            tiny_grid(dims=[1], n_levels=1, n_features_per_level=1),
+            ATTENTION | {"dims": [2, 0], "top_k": 3, "nested": tiny_grid(include_input=True)},
+            tiny_grid(dims=[0, 1], n_levels=1),
         ),
     ),
     "sum": (3, planes("Sum")),

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fusefield.autodiff.functions import differentiable_forward, differentiable_value_and_gradient
+from fusefield.autodiff.jets import Jets
+from fusefield.autodiff.stages import Stages
 from fusefield.backend import choose_kernels
 from fusefield.base.tensors import as_dense, as_rows, first_rows
 from fusefield.base.tracing import is_transforming, needs_plain_operations
@@ -24,14 +26,18 @@ class Evaluator:
     spec: ModelSpec
     dtype: torch.dtype
     kernels: Kernels | None = None
+    stages: Stages | None = None  # in place of the reference
 
     @classmethod
     def on(cls, device: torch.device, spec: ModelSpec, dtype: torch.dtype) -> Evaluator:
+        if spec.attentions:
+            return cls(spec, dtype, stages=Stages(spec, dtype, lambda s: cls.on(device, s, dtype)))
         return cls(spec, dtype, choose_kernels(spec, dtype, device))
 
     @property
     def backend(self) -> str:
-        return self.kernels.backend if self.kernels else "reference"
+        serving = self.kernels or self.stages
+        return serving.backend if serving else "reference"
 
     def within(self, count: Tensor | None) -> Evaluator:
         """The same for the first `count` rows of a matrix, with zeros for the others."""
@@ -78,25 +84,26 @@ class Evaluator:
             return outputs, gradient
         return outputs.view(*x.shape[:-1], shape[1]), gradient.view(x.shape)
 
-    def with_derivatives(
-        self, x: Tensor, params: Tensor, output_dtype: torch.dtype, summed: tuple[int, ...]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The outputs, their Jacobian, and if any inputs are `summed` the Laplacian over those."""
-        rows = as_rows(x, self.spec.n_inputs, params.device, "the input")
+    def jets(self, x: Tensor, params: Tensor, summed: tuple[int, ...]) -> Tensor:
+        """As `JetPasses` has them, with a Laplacian if any inputs are `summed`."""
+        rows, kernels = as_rows(x, self.spec.n_inputs, params.device, "the input"), self.kernels
+        if kernels and kernels.jet_passes and not is_transforming():
+            jets: Tensor = Jets.apply(as_dense(rows), as_dense(params), kernels, summed)  # type: ignore[no-untyped-call]
+            return jets
         wide = torch.promote_types(self.dtype, torch.float32)
         rows = rows if rows.dtype is wide else rows.float()
         with _without_autocast(x):
-            jet = evaluate_with_derivatives(self.spec, rows, params.to(wide), self.dtype, summed)
-        shape = *x.shape[:-1], self.spec.n_outputs
-        jacobian = jet.slopes.movedim(0, -1).contiguous().view(*shape, self.spec.n_inputs)
-        return jet.value.to(output_dtype).view(shape), jacobian, jet.laplacian.sum(0).view(shape)
+            return evaluate_with_derivatives(self.spec, rows, params.to(wide), self.dtype, summed)
 
     def _by_reference(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         wide = torch.promote_types(self.dtype, torch.float32)
         x = x if x.dtype is wide else x.float()
-        seed = draw_seed(self.spec, x.device)
         with _without_autocast(x):
-            outputs = evaluate(self.spec, x, params.to(wide), self.dtype, seed)
+            if self.stages:
+                outputs = self.stages(x, params.to(wide))
+            else:
+                seed = draw_seed(self.spec, x.device)
+                outputs = evaluate(self.spec, x, params.to(wide), self.dtype, seed)
         return outputs.to(output_dtype)
 
     def _both_by_reference(

@@ -44,7 +44,7 @@ class _Forward(torch.autograd.Function):
             if is_rid:
                 return None, None, None, None
             if left:
-                saved, wanted = (x, params, left[0], *kept), (*_awaited_inputs(ctx, 2), False)
+                saved, wanted = (x, params, left[0], *kept), (*awaited_inputs(ctx, 2), False)
                 return *_higher_order(ctx, saved, wanted, upstream, left[1], None), None
         wanted = _wanted_of_first_order(ctx, x, params)
         if is_batched(upstream):
@@ -80,7 +80,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def backward(ctx: Any, of_inputs: Tensor | None, of_params: Tensor | None) -> Gradients:
-        saved, wanted, of_outputs = ctx.saved_tensors, _awaited_inputs(ctx, 3), None
+        saved, wanted, of_outputs = ctx.saved_tensors, awaited_inputs(ctx, 3), None
         if _may_share_work(ctx):
             # The other node has no edge to the upstream gradient.
             can_wait = of_inputs is not None and of_params is None and not wanted[2]
@@ -104,7 +104,7 @@ class _ValueAndGradient(torch.autograd.Function):
     @staticmethod
     @uncompiled
     def backward(ctx: Any, of_outputs: Tensor | None, of_inputs: Tensor | None) -> Gradients:
-        saved, wanted = ctx.saved_tensors, _awaited_inputs(ctx, 3)
+        saved, wanted = ctx.saved_tensors, awaited_inputs(ctx, 3)
         return *_higher_order(ctx, saved, wanted, of_outputs, of_inputs, None), None
 
 
@@ -186,7 +186,9 @@ def _higher_order(
         return kernels.second_order(x, params, scalar, kept, wanted, seed)
 
     def by_reference() -> Gradients:
-        found: Gradients = kernels.by_reference(seed, saved[:3], weights, wanted)
+        # A Laplacian by autograd comes here once for each axis.
+        graph = vars(ctx).setdefault("graph", {}) if isinstance(ctx, BackwardCFunction) else None
+        found: Gradients = kernels.by_reference(seed, saved[:3], weights, wanted, graph)
         return found
 
     if any(wanted) and any(each is not None and is_batched(each) for each in weights):
@@ -206,7 +208,7 @@ def _wanted_of_first_order(ctx: Any, x: Tensor, params: Tensor) -> tuple[bool, .
     return asking_may_be_slow or is_awaited(of_x) is not False, True
 
 
-def _awaited_inputs(ctx: Any, n_inputs: int) -> tuple[bool, ...]:
+def awaited_inputs(ctx: Any, n_inputs: int) -> tuple[bool, ...]:
     """Which of x, params and perhaps upstream this very backward pass needs the gradients of."""
     required: tuple[bool, ...] = ctx.needs_input_grad[:n_inputs]
     if sum(required) == 1:  # or the node would not run

@@ -4,8 +4,12 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 import torch
+
+# Set during a Trainer's own captures, which it repeats when a module has changed.
+is_renewable: ContextVar[bool] = ContextVar("is_renewable", default=False)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -1,8 +1,12 @@
-"""A module's `active_levels` on its GPU, where each replay of a CUDA graph reads it."""
+"""A module's `active_levels` on its GPU, where each replay of a CUDA graph reads it.
+
+It is one int64. The low half is the count rounded up, and the high half is the count in `STEPS`.
+"""
 
 from __future__ import annotations
 
 import itertools
+import math
 from weakref import WeakValueDictionary
 
 import torch
@@ -10,15 +14,26 @@ from torch import Tensor
 
 from fusefield.base import capture
 
+STEPS = 2**20  # to a level; spline_grid.cuh has this too
+
 _numbers = itertools.count(1)
 _by_number: WeakValueDictionary[int, LiveLevels] = WeakValueDictionary()
+
+
+def live_fade(live_count: Tensor, level: int) -> Tensor:
+    return (live_count // 2**32 - level * STEPS).clamp(0, STEPS) / STEPS
+
+
+def _packed(count: float) -> int:
+    return round(count * STEPS) << 32 | math.ceil(count)
 
 
 class LiveLevels:
     """Eager calls take the count from their spec, so a change cannot reach their backward pass."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: float) -> None:
         self._count = count
+        self._is_read_as_whole = False  # by a graph that will not be captured again
         self._copies: dict[torch.device, Tensor] = {}
         self.number = next(_numbers)  # how a compiled graph names this
         _by_number[self.number] = self
@@ -31,13 +46,21 @@ class LiveLevels:
         """Comes ahead of any capture, which would record the first write and not carry it out."""
         if device not in self._copies and not capture.is_capturing(device):
             with torch.inference_mode(False):
-                self._copies[device] = torch.full((), self._count, dtype=torch.int32, device=device)
+                self._copies[device] = torch.full((), _packed(self._count), device=device)
 
-    def change(self, count: int) -> None:
+    def note_capture(self, fades: bool) -> None:
+        self._is_read_as_whole |= not (fades or capture.is_renewable.get())
+
+    def change(self, count: float) -> None:
+        if count % 1 and self._is_read_as_whole:
+            raise RuntimeError(
+                f"active_levels is {count}, but a CUDA graph was captured while it was an integer,"
+                " and cannot fade a level in: assign a float, such as 1.0, before the capture"
+            )
         for device in self._copies:
             capture.refuse_capture(device, "a change of active_levels", "make it between replays")
         for copy in self._copies.values():
-            copy.fill_(count)
+            copy.fill_(_packed(count))
         self._count = count
 
     def on(self, device: torch.device) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import itertools
 import math
@@ -139,6 +140,17 @@ class Section:
                 return lows, highs
         form = f"two lists of {n_dims} finite numbers"
         raise self.error(key, f"be [[low, ...], [high, ...]]: {form}, each low below its high")
+
+    def along_axes(self, keys: Iterable[str], n_axes: int) -> list[Section]:
+        """This section for each axis, where those keys may be lists with a value for each."""
+        lists = {key: items for key in keys if (items := self._list(key, None)) is not None}
+        for key, items in lists.items():
+            if len(items) != n_axes:
+                raise self.error(key, f"be a number, or a list of {n_axes}: one for each input")
+        sections = [copy.copy(self) for _ in range(n_axes)]
+        for axis, section in enumerate(sections):
+            section._values = {**self._values, **{key: each[axis] for key, each in lists.items()}}
+        return sections
 
     def child(self, key: str) -> Section:
         """A nested object, empty if absent."""

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from fusefield._native import CpuAxis, CpuBlock, CpuEncoding, CpuGrid, CpuLayer, CpuLevel, CpuModel
+from fusefield.reference.grid import strides_of
 from fusefield.specs.encoding import (
     Composite,
     Empty,
     EncodingSpec,
+    Fourier,
     Frequency,
     Identity,
     OneBlob,
@@ -50,6 +52,8 @@ def _node(node: EncodingSpec) -> CpuEncoding:
             return CpuEncoding.identity(node.inputs, node.scale, node.offset)
         case Frequency():
             return CpuEncoding.frequency(node.inputs, node.n_frequencies)
+        case Fourier():
+            return CpuEncoding.fourier(node.inputs, node.frequencies)
         case TriangleWave():
             return CpuEncoding.triangle_wave(node.inputs, node.n_frequencies)
         case OneBlob():
@@ -64,14 +68,13 @@ def _grid(grid: Grid, first_table_param: int) -> CpuGrid:
     maps = grid.to_unit_cube or [(0.0, 1.0)] * len(grid.inputs)
     levels = [
         CpuLevel(
-            level.scale,
-            level.resolution % 2**32,
+            grid.scales_of(level),
+            strides_of(grid, level),
             level.n_entries,
             level.hashed,
-            level.n_indexed_axes,
             first_table_param + level.first_param,
             level.first_feature,
-            level.is_active,
+            level.fade * level.is_active,
         )
         for level in grid.levels
     ]
@@ -81,6 +84,7 @@ def _grid(grid: Grid, first_table_param: int) -> CpuGrid:
         grid.n_features_per_level,
         grid.interpolation,
         grid.hash,
+        grid.align_corners,
         grid.fixed_point_pos,
         grid.stochastic_interpolation,
     )

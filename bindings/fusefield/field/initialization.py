@@ -12,14 +12,16 @@ from torch import Tensor
 from fusefield._native import draw_uniform
 from fusefield.config.section import to_float32
 from fusefield.field.sphere_initialization import reshape_into_sphere
+from fusefield.reference.encoding import parts_of
 from fusefield.reference.network import split_layers
 from fusefield.specs.columns import constants_of
-from fusefield.specs.encoding import Composite, EncodingSpec
+from fusefield.specs.encoding import Attention, Composite, EncodingSpec
 from fusefield.specs.grid import Grid
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.network import NetworkSpec
 
 GRID_AMPLITUDE = to_float32(1e-4)
+KEY_AMPLITUDE, VALUE_AMPLITUDE = 2.0, 0.3
 
 
 def initial_params(spec: ModelSpec, seed: int) -> Tensor:
@@ -33,6 +35,10 @@ def initial_params(spec: ModelSpec, seed: int) -> Tensor:
         _fill_grid(table, seed, start, amplitude)
         if centre:
             table.add_(centre)
+    start = spec.n_params - sum(each.n_params for each in spec.attentions)
+    for attention in spec.attentions:
+        _fill_attention(params[start : start + attention.n_params], attention, seed, start)
+        start += attention.n_params
     if spec.network and spec.network.init == "sphere":
         reshape_into_sphere(params, spec, seed)
     return params
@@ -54,6 +60,13 @@ def _fill_network(params: Tensor, network: NetworkSpec, encoding: EncodingSpec, 
         _centre(matrix, amplitude)
         if biases is not None:
             _centre(biases, bias_amplitude * feeds_sine)
+
+
+def _fill_attention(params: Tensor, attention: Attention, seed: int, first_draw: int) -> None:
+    _draw(params, seed, first_draw, 1)
+    amplitudes = math.sqrt(6 / attention.nested.width), 0.0, KEY_AMPLITUDE, VALUE_AMPLITUDE
+    for part, amplitude in zip(parts_of(attention, params), amplitudes, strict=True):
+        _centre(part, amplitude)
 
 
 def _centre(draws: Tensor, amplitude: float) -> None:
@@ -89,8 +102,10 @@ def _grid_ranges(
     values are mostly positive: random signs pull against each other, and equal values are a saddle.
     """
     if not isinstance(node, Composite):
-        (leaf,) = node.leaves
-        if isinstance(leaf, Grid):
+        leaf = node.leaves[0]
+        if isinstance(leaf, Attention):
+            yield from _grid_ranges(leaf.nested, GRID_AMPLITUDE, False)
+        elif isinstance(leaf, Grid):
             yield (leaf, size, 1.5 * size) if is_factor else (leaf, 0.0, size)
         return
     parts = [each for each in node.children if any(isinstance(lf, Grid) for lf in each.leaves)]

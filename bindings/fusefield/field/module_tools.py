@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -11,14 +13,17 @@ import torch
 from torch import Tensor
 
 from fusefield.autodiff.evaluator import Evaluator
+from fusefield.backend import forced_backend
 from fusefield.base import capture
 from fusefield.base.live_levels import LiveLevels
 from fusefield.base.tensors import check_params
 from fusefield.base.tracing import needs_plain_operations
+from fusefield.config.section import as_number
 from fusefield.cuda.fused.device_function import device_function
 from fusefield.field.variation import TotalVariation
 from fusefield.field.views import Layer, Level, layers_of, levels_of
 from fusefield.plain.to_torch import to_torch
+from fusefield.reference.variation import PlainVariation
 from fusefield.specs.model import ModelSpec
 
 T = TypeVar("T")
@@ -57,21 +62,21 @@ class ModuleTools(torch.nn.Module):
     levels: _Parts[tuple[Level, ...]] = _Parts(levels_of)
 
     @property
-    def active_levels(self) -> int:
+    def active_levels(self) -> float:
         """How many levels of each grid count, from the coarsest. The others give zeros.
 
-        Assigning None restores all of them.
+        A fraction fades the next level in. Assigning None restores all of them.
         """
         return self._spec.n_active_levels
 
     @active_levels.setter
-    def active_levels(self, count: int | None) -> None:
+    def active_levels(self, count: float | None) -> None:
         n_levels = self._spec.n_levels
-        count = n_levels if count is None else _integer("active_levels", count)
+        count = n_levels if count is None else _number("active_levels", count)
         if not 0 <= count <= n_levels:
             rule = f"be from 0 to {n_levels}" if n_levels else "be 0, as this model has no grid"
             raise ValueError(f"active_levels is {count}, but must {rule}")
-        if count != self._spec.n_active_levels:
+        if (count, isinstance(count, float)) != (self._spec.n_active_levels, self._spec.fades):
             self._live_levels.change(count)
             self._change_spec(self._spec.with_active_levels(count))
 
@@ -92,14 +97,13 @@ class ModuleTools(torch.nn.Module):
         if n_samples < 1:
             raise ValueError(f"n_samples is {n_samples}, but must be at least 1")
         params = self._checked_params()
-        device, n_active = params.device, self._spec.n_active_levels
+        device, n_active = params.device, math.ceil(self._spec.n_active_levels)
         if needs_plain_operations():  # a tracer's constants must not last
-            return TotalVariation(self._spec, n_samples, device)(params, n_active, generator)
-        known, key = _variations.get(self, {}), (n_samples, device)
+            return PlainVariation(self._spec, n_samples, device)(params, n_active, generator)
+        known, key = _variations.get(self, {}), (n_samples, device, params.dtype, forced_backend())
         if key not in known:
             known = _variations[self] = {k: each for k, each in known.items() if each.is_in_a_graph}
-            with torch.inference_mode(False):  # later calls may need its tensors for a gradient
-                known[key] = TotalVariation(self._spec, n_samples, device)
+            known[key] = TotalVariation(self._spec, n_samples, params)
         if self._spec.grids and capture.is_capturing(device):
             known[key].is_in_a_graph = True
             return known[key](params, self._live_levels.on(device), generator)
@@ -116,8 +120,8 @@ class ModuleTools(torch.nn.Module):
         Args:
             name: The source defines `void name(const float* params, const float* x, float* y)`.
         """
-        if part := self._spec.needs_the_reference:
-            raise ValueError(f"there is no device code for {part}")
+        if self._spec.attentions:
+            raise ValueError("there is no device code for an Attention encoding")
         return device_function(self._spec, name)
 
     def _change_spec(self, spec: ModelSpec) -> None:
@@ -132,6 +136,13 @@ class ModuleTools(torch.nn.Module):
     def _is_foreign_subclass(self) -> bool:
         """Whether this class was written for another library, where our members' names are free."""
         return False
+
+
+def _number(name: str, value: Any) -> float:
+    number = as_number(value)
+    if number is None:
+        raise TypeError(f"{name} is {value!r}, but must be a finite number")
+    return operator.index(value) if isinstance(value, Integral) else number
 
 
 def _integer(name: str, value: Any) -> int:

@@ -1,131 +1,81 @@
-"""The total variation of a model's grids, in a few operations per grid whatever its levels.
-
-A fine level has far too many vertices to visit, so a fresh sample of them stands for it. Each
-vertex is compared with its upper neighbour along every axis, or with itself at the boundary.
-"""
+"""A model's total variation in autograd, on a GPU's kernels or on the reference."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusefield.reference.grid import entries_of, strides_of
-from fusefield.reference.pcg32 import UINT32_MASK
-from fusefield.specs.grid import Grid, Level
+from fusefield.backend import kernel_device
+from fusefield.base.tensors import as_dense, is_batched
+from fusefield.base.tracing import uncompiled
+from fusefield.cuda.encodings.variation import VariationKernels
+from fusefield.reference.variation import PlainVariation
 from fusefield.specs.model import ModelSpec
-
-_MAX_SIDE = 2**31  # no position lies in a cell beyond
 
 
 class TotalVariation:
-    """Holds its constants on the device, so that a call copies nothing there."""
+    """Of one module, for one number of samples and one kind of `params`."""
 
-    def __init__(self, spec: ModelSpec, n_samples: int, device: torch.device) -> None:
-        self.is_in_a_graph = False  # whose replays read these constants
-        self._sizes = [spec.n_network_params, *(grid.n_params for grid in spec.grids)]
-        self._grids = [_GridVariation(grid, n_samples, device) for grid in spec.grids]
-
-    def __call__(
-        self, params: Tensor, n_active_levels: int | Tensor, generator: torch.Generator | None
-    ) -> Tensor:
-        network, *tables = torch.split(params, self._sizes)
-        terms = [
-            grid(table, n_active_levels, generator)
-            for grid, table in zip(self._grids, tables, strict=True)
-        ]
-        if not terms:
-            return network[:0].sum(dtype=_sum_dtype(params))
-        return sum(terms[1:], terms[0])
-
-
-class _GridVariation:
-    def __init__(self, grid: Grid, n_samples: int, device: torch.device) -> None:
-        self._n_features, n_dims = grid.n_features_per_level, len(grid.inputs)
-        rows = [torch.zeros((n_dims + 1, 0), dtype=torch.int64, device=device)]
-        weights = [torch.zeros(0, dtype=torch.float32, device="cpu")]
-        levels = [level for level in grid.levels if level.resolution > 1]
-        small = [level for level in levels if level.resolution**n_dims <= n_samples]
-        for level in small:
-            rows.append(_Levels(grid, [level], device).rows_of_all())
-            weights.append(_weights(grid, level, level.resolution**n_dims))
-        self._small_rows = torch.cat(rows, dim=1)
-
-        self._n_samples = n_samples
-        self._sampled, in_order = [], list(small)
-        for hashed in (False, True):
-            alike = [level for level in levels if level not in small and level.hashed == hashed]
-            if alike:
-                self._sampled.append(_Levels(grid, alike, device))
-                in_order += alike
-                weights += [_weights(grid, level, n_samples) for level in alike]
-        self._weights = torch.cat(weights)[:, None].to(device)
-        pairs = zip(weights, [0, *map(grid.levels.index, in_order)], strict=True)
-        numbers = [torch.full_like(each, number, dtype=torch.uint8) for each, number in pairs]
-        self._level_numbers = torch.cat(numbers)[:, None].to(device)
+    def __init__(self, spec: ModelSpec, n_samples: int, params: Tensor) -> None:
+        self.is_in_a_graph = False  # whose replays read the reference's constants
+        self._spec, self._n_samples = spec, n_samples
+        self._gpu = kernel_device(params.device) if params.dtype is torch.float32 else None
+        self._kernels: dict[object, VariationKernels] = {}
+        self._plain: PlainVariation | None = None
 
     def __call__(
-        self, params: Tensor, n_active_levels: int | Tensor, generator: torch.Generator | None
+        self, params: Tensor, n_active: int | Tensor, generator: torch.Generator | None
     ) -> Tensor:
-        drawn = [levels.rows_of_some(self._n_samples, generator) for levels in self._sampled]
-        rows = torch.cat((self._small_rows, *drawn), dim=1) if drawn else self._small_rows
-        values = params.view(-1, self._n_features).index_select(0, rows.flatten())
-        values = values.to(_sum_dtype(params)).view(*rows.shape, self._n_features)
-        own, neighbours = torch.split(values, [1, len(rows) - 1])
-        weights = self._weights * (self._level_numbers < n_active_levels)
-        return ((neighbours - own).square().sum(0) * weights).sum()
+        """`n_active` may be a live count."""
+        if self._gpu and self._spec.grids and (kernels := self._kernels_for(n_active)).fit:
+            value: Tensor = _Value.apply(  # type: ignore[no-untyped-call]
+                as_dense(params), kernels.draw(generator, params.device), kernels
+            )
+            return value
+        if self._plain is None:
+            with torch.inference_mode(False):  # later calls may need its tensors for a gradient
+                self._plain = PlainVariation(self._spec, self._n_samples, params.device)
+        return self._plain(params, n_active, generator)
+
+    def _kernels_for(self, n_active: int | Tensor) -> VariationKernels:
+        assert self._gpu
+        key = None if isinstance(n_active, Tensor) else n_active
+        if key not in self._kernels:
+            if isinstance(n_active, Tensor):
+                spec = self._spec.with_all_levels(n_active)
+            else:
+                spec = self._spec.with_active_levels(n_active)
+            self._kernels[key] = VariationKernels(spec, self._n_samples, self._gpu)
+        return self._kernels[key]
 
 
-class _Levels:
-    """Levels of one grid that are all hashed or all not, indexed together."""
+class _Value(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, params: Tensor, draws: Tensor, kernels: VariationKernels) -> Tensor:
+        ctx.save_for_backward(params, draws)
+        ctx.kernels = kernels
+        return kernels.value(params, draws)
 
-    def __init__(self, grid: Grid, levels: Sequence[Level], device: torch.device) -> None:
-        def per_level(values: Sequence[int]) -> Tensor:
-            return torch.tensor(values, device=device)[:, None]
-
-        self._grid, self._first = grid, levels[0]
-        self._n_dims = len(grid.inputs)
-        starts = [level.first_param - grid.levels[0].first_param for level in levels]
-        self._first_rows = per_level([start // grid.n_features_per_level for start in starts])
-        self._sides = per_level([_side(level) for level in levels])
-        self._last_vertices = self._sides - 1
-        self._sizes = per_level([level.n_entries for level in levels])
-        strides = zip(*(strides_of(level, self._n_dims) for level in levels), strict=True)
-        self._strides = torch.stack([per_level(axis) for axis in strides])[:, None]
-        steps = torch.eye(self._n_dims + 1, dtype=torch.int64, device=device)[1:]
-        self._steps = steps[..., None, None]
-
-    def rows_of_all(self) -> Tensor:
-        side = torch.arange(self._first.resolution, device=self._sides.device)
-        vertices = torch.stack(torch.meshgrid([side] * self._n_dims, indexing="ij"))
-        return self._rows(vertices.view(self._n_dims, 1, -1))
-
-    def rows_of_some(self, count: int, generator: torch.Generator | None) -> Tensor:
-        shape = self._n_dims, len(self._sides), count
-        draws = torch.randint(2**62, shape, generator=generator, device=self._sides.device)
-        return self._rows(draws % self._sides)
-
-    def _rows(self, vertices: Tensor) -> Tensor:
-        """[axes, levels, n] to the table's rows for the vertices, then for their neighbours."""
-        stencils = torch.minimum(vertices[:, None] + self._steps, self._last_vertices)
-        if self._first.hashed:  # all such levels have one size
-            entries = entries_of(self._grid, self._first, list(stencils))
-        else:
-            entries = ((stencils * self._strides).sum(0) & UINT32_MASK) % self._sizes
-        return (entries + self._first_rows).flatten(1)
+    @staticmethod
+    @uncompiled
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        params, draws = ctx.saved_tensors
+        if torch.is_grad_enabled() or is_batched(upstream):
+            return upstream * _Gradient.apply(params, draws, ctx.kernels), None, None  # type: ignore[no-untyped-call]
+        return ctx.kernels.gradient(params, draws, as_dense(upstream)), None, None
 
 
-def _side(level: Level) -> int:
-    return min(level.resolution, _MAX_SIDE)
+class _Gradient(torch.autograd.Function):
+    """That of a sum of squares is linear and symmetric, and so its own backward pass."""
 
+    @staticmethod
+    def forward(ctx: Any, params: Tensor, draws: Tensor, kernels: VariationKernels) -> Tensor:
+        ctx.draws, ctx.kernels = draws, kernels
+        return kernels.gradient(params, draws, params.new_ones(()))
 
-def _weights(grid: Grid, level: Level, n_vertices: int) -> Tensor:
-    """One over the number of differences that are expected not to lie at the boundary."""
-    n_edges = n_vertices * len(grid.inputs) * (1 - 1 / _side(level))
-    weight = 1 / (n_edges * grid.n_features_per_level)
-    return torch.full((n_vertices,), weight, dtype=torch.float32, device="cpu")
-
-
-def _sum_dtype(params: Tensor) -> torch.dtype:
-    return torch.promote_types(params.dtype, torch.float32)
+    @staticmethod
+    @uncompiled
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return _Gradient.apply(as_dense(upstream), ctx.draws, ctx.kernels), None, None  # type: ignore[no-untyped-call]

@@ -66,7 +66,7 @@ class Level:
 
     __slots__ = ("_resolution", "_table")
 
-    def __init__(self, table: _Slice, resolution: int) -> None:
+    def __init__(self, table: _Slice, resolution: int | tuple[int, ...]) -> None:
         self._table = table
         self._resolution = resolution
 
@@ -80,8 +80,8 @@ class Level:
         self._table.write("table", values)
 
     @property
-    def resolution(self) -> int:
-        """Vertices per axis."""
+    def resolution(self) -> int | tuple[int, ...]:
+        """Vertices per axis: a tuple if the axes differ."""
         return self._resolution
 
     @property
@@ -112,5 +112,6 @@ def levels_of(spec: ModelSpec, params: Callable[[], Tensor]) -> tuple[Level, ...
         for level in grid.levels:
             start = spec.n_network_params + level.first_param
             table = _Slice(params, start, (level.n_entries, grid.n_features_per_level))
-            levels.append(Level(table, level.resolution))
+            sides = tuple(grid.resolutions_of(level))
+            levels.append(Level(table, sides if len(set(sides)) > 1 else level.resolution))
     return tuple(levels)

@@ -58,6 +58,6 @@ def _is_unchanged(field: Any) -> bool:
         type(part) is kind
         and part.dtype is torch.float16
         and not has_forward_hooks(part)
-        and not part._spec.needs_the_reference
+        and not part._spec.attentions
         for part, kind in parts
     )

@@ -70,6 +70,7 @@ def _fill_tables(spec: ModelSpec, tables: Tensor, model: Quantized) -> None:
     pairs = zip(levels, tables.split(sizes), model.tables.split(sizes), strict=False)
     for i, (level, table, codes) in enumerate(pairs):
         if level.is_active:
+            table = table * level.fade
             model.level_scales[i] = _scale(table, dtype)
             codes.copy_(nearest_codes(table / model.level_scales[i], dtype))
 

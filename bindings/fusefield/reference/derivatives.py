@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusefield.base.tensors import first_rows
+from fusefield.reference.forward_mode import evaluate_with_derivatives
 from fusefield.reference.grid import Seed
 from fusefield.reference.model import evaluate
 from fusefield.specs.model import ModelSpec
@@ -20,30 +21,60 @@ def differentiate_gradients(
     weights: Sequence[Tensor | None],
     wanted: Sequence[bool],
     count: Tensor | None = None,
+    graph: dict[str, Any] | None = None,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `tensors`, which are x, params and an upstream gradient, each if `wanted`.
 
     The scalar is the sum of `weights` times the outputs, dL_dx and dL_dparams. With a `count`, only
-    so many rows have outputs.
+    so many rows have outputs. Calls on the same tensors may share a `graph`, which starts empty.
     """
     keeps_graph = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-        # Aliases make the three independent here, even if upstream was computed from x.
-        x, params, upstream = aliases = [
-            each.view_as(each) if each.requires_grad else each.detach().requires_grad_()
-            for each in tensors
-        ]
-        outputs = first_rows(evaluate(spec, first_rows(x, count), params, storage, seed), count)
+        graph = graph if keeps_graph and graph is not None else {}
+        if not graph:
+            x, params, _ = aliases = _independent(tensors)
+            outputs = evaluate(spec, first_rows(x, count), params, storage, seed)
+            graph.update(aliases=aliases, outputs=first_rows(outputs, count))
+        aliases, outputs = graph["aliases"], graph["outputs"]
         zero = sum(alias[:0].sum().float() for alias in aliases)  # so that all are reached
         # The weights stay outside the graph, since they may be batched.
         terms: list[tuple[Any, Tensor | None]] = [(zero, None)]
         if weights[0] is not None:
             terms.append((outputs, weights[0]))
-        for tensor, weight in zip((x, params), weights[1:], strict=True):
+        for name, tensor, weight in zip(("x", "params"), aliases, weights[1:], strict=False):
             if weight is not None:
-                (first,) = torch.autograd.grad(outputs, tensor, upstream, create_graph=True)
-                terms += [(first, weight)] if first.requires_grad else []
+                if name not in graph:
+                    (graph[name],) = torch.autograd.grad(
+                        outputs, tensor, aliases[2], create_graph=True
+                    )
+                terms += [(graph[name], weight)] if graph[name].requires_grad else []
         asked = [alias for alias, wants in zip(aliases, wanted, strict=True) if wants]
         results, upstreams = zip(*terms, strict=True)
         found = iter(torch.autograd.grad(results, asked, upstreams, create_graph=keeps_graph))
     return tuple(next(found) if wants else None for wants in wanted)
+
+
+def differentiate_jets(
+    spec: ModelSpec,
+    storage: torch.dtype,
+    summed: tuple[int, ...],
+    tensors: Sequence[Tensor],
+    upstream: Tensor,
+    wanted: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `tensors`, which are x and params, each if `wanted`."""
+    keeps_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(upstream.device.type, enabled=False):
+        x, params = aliases = _independent(tensors)
+        jets = evaluate_with_derivatives(spec, x, params, storage, summed)
+        asked = [alias for alias, wants in zip(aliases, wanted, strict=True) if wants]
+        found = iter(torch.autograd.grad(jets, asked, upstream, create_graph=keeps_graph))
+    return tuple(next(found) if wants else None for wants in wanted)
+
+
+def _independent(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Aliases that do not depend on each other, even if one tensor was computed from another."""
+    return [
+        each.view_as(each) if each.requires_grad else each.detach().requires_grad_()
+        for each in tensors
+    ]

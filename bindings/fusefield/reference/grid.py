@@ -8,6 +8,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from fusefield.base.live_levels import live_fade
 from fusefield.config.section import to_float32
 from fusefield.reference import pcg32
 from fusefield.reference.pcg32 import UINT32_MASK
@@ -29,14 +30,22 @@ def encode_grid(grid: Grid, x: Tensor, params: Tensor, storage: torch.dtype, see
     """`x` holds this grid's inputs, and `params` its tables. Positions keep the dtype of `x`."""
     axes = unit_axes(grid, x)
     features = [
-        _encode_level(grid, level, axes, table, storage, seed)
+        faded(grid, number, _encode_level(grid, level, axes, table, storage, seed))
         if level.is_active
         else table.new_zeros((x.shape[0], table.shape[1]))
-        for level, table in zip(grid.levels, tables_of(grid, params), strict=True)
+        for number, (level, table) in enumerate(
+            zip(grid.levels, tables_of(grid, params), strict=True)
+        )
     ]
-    if grid.live_count is not None:
-        features = [each.where(i < grid.live_count, 0) for i, each in enumerate(features)]
     return round_to(torch.cat(features, dim=1), storage)
+
+
+def faded(grid: Grid, number: int, features: Tensor) -> Tensor:
+    """What counts of an active level's features."""
+    if grid.live_count is not None:
+        fade = live_fade(grid.live_count, number)
+        return (features * fade).where(fade > 0, 0)
+    return features * grid.levels[number].fade if grid.fades else features
 
 
 def tables_of(grid: Grid, params: Tensor) -> list[Tensor]:
@@ -110,12 +119,21 @@ def _spread(values: Tensor) -> list[Tensor]:
 
 def locate(grid: Grid, level: Level, axes: Tensor) -> tuple[Tensor, Tensor]:
     """The cells, and the places within them."""
-    return (_locate_fixed_point if grid.fixed_point_pos else _locate)(axes, level.scale)
+    if not level.axes:
+        return _locate(grid, axes, level.scale)
+    found = [_locate(grid, *pair) for pair in zip(axes, grid.scales_of(level), strict=True)]
+    return torch.stack([each[0] for each in found]), torch.stack([each[1] for each in found])
 
 
-def _locate(axes: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    positions = (axes.double() * scale + 0.5).to(axes.dtype)  # a fused multiply-add
+def _locate(grid: Grid, axes: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    if grid.fixed_point_pos:
+        return _locate_fixed_point(axes, scale)
+    is_between_corners = grid.align_corners and grid.interpolation != "Nearest"
+    axes = axes.clamp(0, 1) if grid.align_corners else axes
+    offset = 0 if is_between_corners else 0.5
+    positions = (axes.double() * scale + offset).to(axes.dtype)  # a fused multiply-add
     lower = positions.detach().floor()
+    lower = lower.clamp(max=scale - 1) if is_between_corners else lower
     cells = lower.nan_to_num(0.0).clamp(-(2**31), 2**31).long().clamp(max=2**31 - 1)
     return cells & UINT32_MASK, positions - lower
 
@@ -134,9 +152,10 @@ def _locate_fixed_point(axes: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     return cells & UINT32_MASK, fractions + zero * scale
 
 
-def strides_of(level: Level, n_dims: int) -> list[int]:
+def strides_of(grid: Grid, level: Level) -> list[int]:
     """What each axis adds to the index of a level that is not hashed."""
-    return [pow(level.resolution, d, 2**32) * (d < level.n_indexed_axes) for d in range(n_dims)]
+    sides = grid.resolutions_of(level)
+    return [math.prod(sides[:d]) % 2**32 * (d < level.n_indexed_axes) for d in range(len(sides))]
 
 
 def entries_of(grid: Grid, level: Level, vertices: list[Tensor]) -> Tensor:
@@ -145,7 +164,7 @@ def entries_of(grid: Grid, level: Level, vertices: list[Tensor]) -> Tensor:
 
     n_dims = len(vertices)
     if not level.hashed:
-        return (combine(operator.add, strides_of(level, n_dims)) & UINT32_MASK) % level.n_entries
+        return (combine(operator.add, strides_of(grid, level)) & UINT32_MASK) % level.n_entries
     if grid.hash == "BaseConvert":
         hashes = combine(
             operator.add, [pow(CONVERSION_BASE, n_dims - d, 2**32) for d in range(n_dims)]

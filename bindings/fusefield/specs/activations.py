@@ -54,6 +54,11 @@ def _of_silu(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return s * (1 + x * (1 - s)), s * (1 - s) * (2 + x * (1 - 2 * s))
 
 
+def _of_gelu(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    density = torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+    return (1 + torch.erf(x / math.sqrt(2))) / 2 + x * density, (2 - x * x) * density
+
+
 ACTIVATIONS = {
     "None": Activation(
         lambda x: x,
@@ -98,4 +103,5 @@ ACTIVATIONS = {
         largest_curvature=lambda gain: gain * gain,
     ),
     "SiLU": Activation(functional.silu, _of_silu, "SiLU"),
+    "GELU": Activation(functional.gelu, _of_gelu, "GELU"),
 }

@@ -2,6 +2,7 @@
 
 from fusefield.specs.activations import ACTIVATIONS
 from fusefield.specs.encoding import (
+    Attention,
     Composite,
     EncodingSpec,
     Identity,
@@ -43,6 +44,8 @@ def _degree(node: EncodingSpec, axis: int) -> int:
     leaf: Leaf = node.leaves[0]
     if axis not in leaf.inputs or not leaf.width:
         return 0
+    if isinstance(leaf, Attention):
+        return _CURVED if _degree(leaf.nested, axis) else 0
     if isinstance(leaf, Grid):
         return len(BASES[leaf.interpolation][0]) - 1
     if isinstance(leaf, SphericalHarmonics):

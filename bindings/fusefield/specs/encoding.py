@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+MAX_TOP_K = 32
+
 
 @dataclass(frozen=True)
 class EncodingSpec:
@@ -70,6 +72,17 @@ class Frequency(Leaf):
 
 
 @dataclass(frozen=True)
+class Fourier(Leaf):
+    """A sine and a cosine for each row of `frequencies`, which are in turns per unit of input."""
+
+    frequencies: tuple[tuple[float, ...], ...]
+
+    @property
+    def width(self) -> int:
+        return 2 * len(self.frequencies)
+
+
+@dataclass(frozen=True)
 class TriangleWave(Leaf):
     n_frequencies: int
 
@@ -112,6 +125,35 @@ class Empty(Leaf):
 
 
 @dataclass(frozen=True)
+class Attention(Leaf):
+    """`nested` is projected to a query for each head, which attends to that head's latents."""
+
+    nested: EncodingSpec
+    n_latents: int
+    n_heads: int
+    head_size: int
+    top_k: int  # 0 for all
+
+    @property
+    def width(self) -> int:
+        return self.n_heads * self.head_size
+
+    @property
+    def leaves(self) -> tuple[Leaf, ...]:
+        return self, *self.nested.leaves
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of its own parameters: the projection's matrix and biases, the keys and the values."""
+        latents = self.n_heads, self.n_latents, self.head_size
+        return (self.width, self.nested.width), (self.width,), latents, latents
+
+    @property
+    def n_params(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+
+@dataclass(frozen=True)
 class Padded(EncodingSpec):
     leaf: Leaf
     n_columns: int
@@ -126,7 +168,7 @@ class Padded(EncodingSpec):
 
     @property
     def leaves(self) -> tuple[Leaf, ...]:
-        return (self.leaf,)
+        return self.leaf.leaves
 
     def padded(self, n_columns: int) -> EncodingSpec:
         return Padded(self.leaf, self.n_columns + n_columns)
@@ -165,6 +207,8 @@ def map_leaves(node: EncodingSpec, change: Callable[[Leaf], Leaf]) -> EncodingSp
     if isinstance(node, Composite):
         return replace(node, children=tuple(map_leaves(child, change) for child in node.children))
     if isinstance(node, Padded):
-        return replace(node, leaf=change(node.leaf))
+        return map_leaves(node.leaf, change).padded(node.n_columns)
+    if isinstance(node, Attention):
+        node = replace(node, nested=map_leaves(node.nested, change))
     assert isinstance(node, Leaf)
     return change(node)

@@ -5,12 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from fusefield.config.section import Section
 from fusefield.errors import ConfigError
 from fusefield.specs.encoding import (
+    MAX_TOP_K,
+    Attention,
     Composite,
     Empty,
     EncodingSpec,
+    Fourier,
     Frequency,
     Identity,
     Leaf,
@@ -25,12 +30,14 @@ from fusefield.specs.sharing import Inputs, share_inputs
 OTYPES = (
     *GRID_TYPES,
     *("Identity", "Frequency", "TriangleWave", "OneBlob", "SphericalHarmonics", "Empty"),
-    *("Composite", "NRC", "OneBlobFrequency"),
+    *("Fourier", "Attention", "Composite", "NRC", "OneBlobFrequency"),
 )
 REDUCTIONS = ("Concatenation", "Sum", "Product")
 TRAINED_WITH = ("fusefield", "tcnn-1", "tcnn-2", "tcnn-2-jit")
 MAX_FREQUENCIES = 64
 MAX_BINS = 2**12
+MAX_FOURIER_VALUES = 2**12  # each is a constant in the kernels
+_NESTED_IN_ATTENTION = {"otype": "Frequency", "n_frequencies": 8}
 
 
 def parse_encoding(
@@ -59,6 +66,8 @@ class _Parser:
                 return Identity(section.real("scale", 1), section.real("offset", 0), inputs=inputs)
             case "Frequency":
                 return _periodic(Frequency, section, inputs)
+            case "Fourier":
+                return _fourier(section, inputs)
             case "TriangleWave":
                 return _periodic(TriangleWave, section, inputs)
             case "OneBlob":
@@ -70,6 +79,8 @@ class _Parser:
                 return SphericalHarmonics(degree, inputs=inputs, pad_in_front=not jit)
             case "Empty":
                 return Empty(inputs=inputs, pad_value=0 if jit else 1)
+            case "Attention":
+                return self._attention(section, inputs)
             case "Composite":
                 return self._composite(section, inputs)
             case "NRC" | "OneBlobFrequency":
@@ -85,6 +96,18 @@ class _Parser:
             raise section.error("include_input", "be false with fixed_point_pos")
         children = Identity(1.0, 0.0, inputs=inputs), grid
         return Composite("Concatenation", children, is_grid_with_input=True)
+
+    def _attention(self, section: Section, inputs: Inputs) -> Attention:
+        n_latents = section.integer("n_latents", 256, 1, 2**20)
+        sizes = section.integer("n_heads", 4, 1, 256), section.integer("head_size", 32, 1, 256)
+        top_k = section.integer("top_k", 0, 0, min(MAX_TOP_K, n_latents))
+        given = section.child("nested") if "nested" in section else None
+        nested = self.parse(
+            given or Section(_NESTED_IN_ATTENTION, section.path + ".nested"), inputs
+        )
+        if not nested.width:
+            raise section.error("nested", "be an encoding with outputs")
+        return Attention(nested, n_latents, *sizes, top_k, inputs=inputs)
 
     def _oneblob(self, section: Section, inputs: Inputs, default_bins: int) -> OneBlob:
         n_bins = section.integer("n_bins", default_bins, 1, MAX_BINS)
@@ -131,6 +154,16 @@ class _Parser:
 def _periodic(kind: type[Frequency | TriangleWave], section: Section, inputs: Inputs) -> Leaf:
     n_frequencies = section.integer("n_frequencies", 12, 0, MAX_FREQUENCIES)
     return kind(n_frequencies, inputs=inputs) if n_frequencies else Empty(inputs=inputs)
+
+
+def _fourier(section: Section, inputs: Inputs) -> Fourier:
+    count = section.integer("n_frequencies", 64, 1, MAX_FOURIER_VALUES // len(inputs))
+    # Among more inputs, so few frequencies of a large scale would leave out all low ones.
+    scale = section.real("scale", min(10, 80 / len(inputs) ** 3), above=0, maximum=2**20)
+    # NumPy keeps this generator's numbers for ever, so a stored configuration gives them again.
+    generator = np.random.RandomState(section.integer("seed", 1337, 0, 2**32 - 1))
+    rows = generator.normal(0, scale, (count, len(inputs))).astype(np.float32)
+    return Fourier(tuple(map(tuple, rows.tolist())), inputs=inputs)
 
 
 def _wrong_input_count(section: Section, inputs: Inputs, rule: str) -> ConfigError:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fusefield.specs.columns import constants_of
 from fusefield.specs.encoding import Composite, EncodingSpec
-from fusefield.specs.grid import Grid, uncapped_entries
+from fusefield.specs.grid import FEATURE_COUNTS, Grid, uncapped_entries
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.network import PADDING, NetworkSpec
 
@@ -58,7 +58,7 @@ def _grid_changes(grids: tuple[Grid, ...]) -> _Changes:
             break
 
     n_entries = sum(level.n_entries for grid in grids for level in grid.levels)
-    for n_features in (1, 2, 4, 8):
+    for n_features in FEATURE_COUNTS:
         change = n_features * n_entries - sum(grid.n_params for grid in grids)
         yield f"a grid with n_features_per_level {n_features}", change
 
@@ -70,7 +70,7 @@ def _grid_changes(grids: tuple[Grid, ...]) -> _Changes:
 
 
 def _size_with_table(grid: Grid, max_entries: int) -> int:
-    sizes = (uncapped_entries(level.resolution, len(grid.inputs)) for level in grid.levels)
+    sizes = (uncapped_entries(grid.resolutions_of(level)) for level in grid.levels)
     return grid.n_features_per_level * sum(min(size, max_entries) for size in sizes)
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from fusefield.config.json_copy import json_copy
 from fusefield.config.section import Section
 from fusefield.errors import ConfigError
-from fusefield.specs.encoding import EncodingSpec, Leaf, map_leaves
+from fusefield.specs.encoding import Attention, EncodingSpec, Leaf, map_leaves
 from fusefield.specs.encoding_parser import parse_encoding
-from fusefield.specs.grid import INTERPOLATIONS_WITH_KERNELS, Grid
+from fusefield.specs.grid import Grid
 from fusefield.specs.network import MAX_WIDTH, PADDING, NetworkSpec, parse_network
 from fusefield.specs.sphere import plan_sphere
 
@@ -22,7 +22,9 @@ MAX_PARAMS = 2**32 - 1
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """The parameter vector holds the network's matrices and biases, then each grid's levels."""
+    """The parameter vector holds the network's matrices and biases, each grid's levels, and
+    then each attention's own parameters.
+    """
 
     n_inputs: int
     encoding: EncodingSpec
@@ -52,10 +54,8 @@ class ModelSpec:
         return any(grid.stochastic_interpolation for grid in self.grids)
 
     @cached_property
-    def needs_the_reference(self) -> str | None:
-        """The part of it that no back end has a kernel for, if any."""
-        lacking = [g for g in self.grids if g.interpolation not in INTERPOLATIONS_WITH_KERNELS]
-        return f"{lacking[0].interpolation} interpolation" if lacking else None
+    def attentions(self) -> tuple[Attention, ...]:
+        return tuple(leaf for leaf in self.encoding.leaves if isinstance(leaf, Attention))
 
     @cached_property
     def n_network_params(self) -> int:
@@ -63,7 +63,7 @@ class ModelSpec:
 
     @cached_property
     def n_params(self) -> int:
-        return self.n_network_params + sum(grid.n_params for grid in self.grids)
+        return self.n_network_params + sum(param_sizes(self.encoding))
 
     @cached_property
     def n_levels(self) -> int:
@@ -71,15 +71,30 @@ class ModelSpec:
         return max((len(grid.levels) for grid in self.grids), default=0)
 
     @cached_property
-    def n_active_levels(self) -> int:
-        counts = (sum(level.is_active for level in grid.levels) for grid in self.grids)
-        return max(counts, default=0)
+    def n_active_levels(self) -> float:
+        """An int, unless it `fades`."""
+        counts = (sum(each.fade for each in grid.levels if each.is_active) for grid in self.grids)
+        return (float if self.fades else int)(max(counts, default=0))
 
-    def with_active_levels(self, n_active: int, live_count: Tensor | None = None) -> ModelSpec:
+    @cached_property
+    def fades(self) -> bool:
+        return any(grid.fades for grid in self.grids)
+
+    def with_all_levels(self, live_count: Tensor | None = None) -> ModelSpec:
+        """It still `fades` if this does, as `live_count` may then have a fraction."""
+        return self.with_active_levels((float if self.fades else int)(self.n_levels), live_count)
+
+    def with_active_levels(self, n_active: float, live_count: Tensor | None = None) -> ModelSpec:
         def change(leaf: Leaf) -> Leaf:
             return leaf.with_active_levels(n_active, live_count) if isinstance(leaf, Grid) else leaf
 
         return replace(self, encoding=map_leaves(self.encoding, change))
+
+
+def param_sizes(encoding: EncodingSpec) -> list[int]:
+    """Of each part that has parameters, in storage order."""
+    grids = [leaf.n_params for leaf in encoding.leaves if isinstance(leaf, Grid)]
+    return grids + [leaf.n_params for leaf in encoding.leaves if isinstance(leaf, Attention)]
 
 
 def parse_encoding_model(n_input_dims: object, encoding_config: object) -> ModelSpec:
@@ -116,6 +131,8 @@ def _within_limits(spec: ModelSpec) -> ModelSpec:
         largest = (
             "network.n_neurons or network.n_hidden_layers"
             if 2 * spec.n_network_params > spec.n_params
+            else "encoding.n_latents, encoding.n_heads or encoding.head_size"
+            if 2 * sum(each.n_params for each in spec.attentions) > spec.n_params
             else "encoding.log2_hashmap_size, encoding.n_levels or encoding.per_level_scale"
         )
         raise ConfigError(

@@ -37,7 +37,8 @@ def doubt_about(spec: ModelSpec, stored_release: object) -> str | None:
             " give other values in this one. Set that key in its outermost encoding"
         )
     is_chosen = spec.encoding_config is None or "trained_with" in spec.encoding_config
-    if is_chosen or (network and (network.bias or network.skip_connections)):  # ours alone
+    is_ours_alone = spec.attentions or (network and (network.bias or network.skip_connections))
+    if is_chosen or is_ours_alone:
         return None
     ours = _reading(spec, own)
     others = [release for release in TRAINED_WITH if _reading(spec, release) != ours]

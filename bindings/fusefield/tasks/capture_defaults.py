@@ -14,13 +14,12 @@ from fusefield.radiance.scene import Scene, parse_scene
 from fusefield.rays import ray_aabb_intersect
 from fusefield.resources import DATA_DIR
 from fusefield.specs.encoding_parser import parse_encoding
-from fusefield.specs.grid import MAX_RESOLUTION
 from fusefield.specs.loss import parse_loss
 from fusefield.specs.model import ModelSpec, parse_network_model
 from fusefield.specs.network import parse_network
 from fusefield.specs.optimizer import parse_optimizer
 from fusefield.tasks.captures.reading import Capture
-from fusefield.tasks.defaults import unscaled_grids
+from fusefield.tasks.defaults import max_resolution_for, unscaled_grids
 from fusefield.tasks.variants import Config
 
 SECTIONS = ("encoding", "network", "dir_encoding", "rgb_network", "loss", "optimizer", "scene")
@@ -53,9 +52,9 @@ def complete(sections: Config, capture: Capture) -> None:
     scene.setdefault("distortion_loss", _DISTORTION_LOSS if scene["aabb_scale"] > 1 else 0)
     scene.setdefault("high_dynamic_range", capture.training.is_linear)
     _require_in_view(parse_scene(scene), capture)
-    finest = min(_finest_resolution(capture, scene), MAX_RESOLUTION)
+    finest = _finest_resolution(capture, scene)
     for config, grid in unscaled_grids(sections["encoding"], 3):
-        config["max_resolution"] = max(finest * (len(grid.levels) > 1), grid.base_resolution)
+        config["max_resolution"] = max_resolution_for(grid, finest)
 
 
 def parse_sections(sections: Config) -> tuple[ModelSpec, ModelSpec]:

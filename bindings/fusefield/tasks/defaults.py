@@ -78,8 +78,15 @@ def set_finest_levels(encoding: Config, data: Values) -> None:
 
 def _set_scales(encoding: Config, n_inputs: int, finest_of: Callable[[Grid], int]) -> None:
     for config, grid in unscaled_grids(encoding, n_inputs):
-        finest = finest_of(grid) if len(grid.levels) > 1 else 0
-        config["max_resolution"] = min(max(finest, grid.base_resolution), MAX_RESOLUTION)
+        config["max_resolution"] = max_resolution_for(grid, finest_of(grid))
+
+
+def max_resolution_for(grid: Grid, finest: int) -> int | list[int]:
+    """Axes that differ keep their proportions, and the longest gets `finest`."""
+    base = grid.base_resolution
+    longest = base if isinstance(base, int) else max(base)
+    finest = min(max(finest * (len(grid.levels) > 1), longest), MAX_RESOLUTION)
+    return finest if isinstance(base, int) else [round(each * finest / longest) for each in base]
 
 
 def unscaled_grids(encoding: Config, n_inputs: int) -> list[tuple[Config, Grid]]:
@@ -92,6 +99,8 @@ def unscaled_grids(encoding: Config, n_inputs: int) -> list[tuple[Config, Grid]]
             for child in zip(config["nested"], nested, share_inputs(nested, inputs), strict=True):
                 if child[-1]:
                     yield from within(*child)
+        elif otype == "Attention" and "nested" in section:
+            yield from within(config["nested"], section.child("nested"), inputs)
         elif otype in GRID_TYPES and not {"per_level_scale", "max_resolution"} & set(config):
             flat = Section(config | {"per_level_scale": 1}, section.path)
             yield config, parse_grid(flat, otype, inputs, [], "fusefield")

@@ -1,5 +1,6 @@
 """The levels, layers, parameters and bytes of a configuration or a checkpoint."""
 
+import math
 from pathlib import Path
 
 from fusefield.errors import ConfigError
@@ -90,10 +91,12 @@ def describe_model(spec: ModelSpec) -> str:
     for grid in spec.grids:
         rows = [("level", "index", "resolution", "entries", "parameters", "bytes")]
         for number, level in enumerate(grid.levels):
-            is_whole = level.resolution ** len(grid.inputs) <= level.n_entries
+            sides = grid.resolutions_of(level)
+            is_whole = math.prod(sides) <= level.n_entries
             index = "hashed" if level.hashed else "dense" if is_whole else "tiled"
             n_params = level.n_entries * grid.n_features_per_level
-            sizes = f"{level.resolution:,}", f"{level.n_entries:,}", *_sizes(n_params)
+            resolution = " x ".join(f"{side:,}" for side in sides[: None if level.axes else 1])
+            sizes = resolution, f"{level.n_entries:,}", *_sizes(n_params)
             rows.append((str(number), index, *sizes))
         lines += ["", format_table(rows, n_text_columns=2)]
     if network:

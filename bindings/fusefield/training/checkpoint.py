@@ -259,8 +259,10 @@ def _parse_model(kind: str, model: Mapping[str, Any]) -> ModelSpec:
         encoding = {"otype": "Identity"} if kind == "Network" else encoding
         n_outputs = model.get("n_output_dims")
         spec = parse_network_model(n_inputs, n_outputs, encoding, model.get("network"))
-    count = Section(model, "description.model").integer("active_levels", None, 0, spec.n_levels)
-    return spec.with_active_levels(count)
+    Section(model, "description.model").real(
+        "active_levels", None, minimum=0, maximum=spec.n_levels
+    )
+    return spec.with_active_levels(model["active_levels"])
 
 
 def typed(values: Mapping[str, Any], key: str, kind: type) -> Any:

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "fusefield/encodings/tree.cuh"
-#include "fusefield/ptx/math.cuh"
+#include "fusefield/encodings/waves.cuh"
 
 namespace fusefield {
 
@@ -52,13 +52,7 @@ struct Frequency {
 
   DEVICE static Taylor at(float x, int k) {
     const float frequency = power_of_two(k / 2);
-    // Whole turns come off exactly, so high frequencies are as accurate as low ones.
-    const float turns = 0.5f * frequency * x;
-    const float angle = 2 * pi * (turns - rintf(turns));
-    const float complement = pi / 2 - fabsf(angle);
-    const bool is_cosine = k % 2;
-    const float value = fast_sin(is_cosine ? complement : angle), speed = pi * frequency;
-    return {value, speed * fast_sin(is_cosine ? -angle : complement), -speed * value * speed};
+    return wave(0.5f * frequency * x, k % 2, pi * frequency);
   }
 };
 

@@ -5,6 +5,28 @@
 
 namespace fusefield {
 
+enum class Interpolation { Nearest, Linear, Smoothstep, Cubic };
+
+// How many vertices along an axis a sample reads, as a power of two.
+__device__ constexpr int step_bits(Interpolation mode) {
+  return mode == Interpolation::Nearest ? 0 : mode == Interpolation::Cubic ? 2 : 1;
+}
+
+// The weight of the vertex that is `step` above the cell's lower one, by the fraction `t`.
+template <Interpolation Mode>
+DEVICE Taylor vertex_weight(float t, int step) {
+  if (Mode == Interpolation::Nearest) return {1.f, 0.f, 0.f};
+  if (Mode == Interpolation::Cubic) {
+    const float sign = step % 2 ? 1.f : -1.f, u = step % 2 ? t : 1 - t;
+    if (step % 3 == 0) return {u * u * u * (1.f / 6), sign * 0.5f * u * u, u};
+    return {2.f / 3 + u * u * (0.5f * u - 1), sign * u * (1.5f * u - 2), 3 * u - 2};
+  }
+  const Taylor upper = Mode == Interpolation::Linear
+                           ? Taylor{t, 1.f, 0.f}
+                           : Taylor{t * t * (3 - 2 * t), 6 * t * (1 - t), 6 - 12 * t};
+  return step ? upper : Taylor{1 - upper.value, -upper.slope, -upper.curvature};
+}
+
 // Finds the cell's lower vertex, and returns the fraction within the cell.
 template <bool FixedPoint>
 DEVICE float locate_on_axis(float scale, float x, u32& lower) {
@@ -18,6 +40,17 @@ DEVICE float locate_on_axis(float scale, float x, u32& lower) {
     lower = __float2int_rd(position);
     return position - floorf(position);
   }
+}
+
+// The same with vertices at 0 and 1, to which x is clamped. `rate` is the fraction's slope.
+template <Interpolation Mode>
+DEVICE float locate_between_corners(float scale, float x, u32& lower, float& rate) {
+  const float inside = x < 0 ? 0.f : x > 1 ? 1.f : x;
+  rate = inside == x ? scale : 0.f;
+  if (Mode == Interpolation::Nearest) return locate_on_axis<false>(scale, inside, lower);
+  const float position = __fmul_rn(scale, inside), cell = lesser(floorf(position), scale - 1);
+  lower = __float2int_rd(cell);
+  return position - cell;
 }
 
 // The number in [0, 1) by which stochastic interpolation picks a side.

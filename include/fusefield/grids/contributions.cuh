@@ -76,6 +76,14 @@ struct Contributions {
     return spot;
   }
 
+  // For float only: the upper side's part of what both sides of a corner get, and their weight.
+  DEVICE static float share(const Spot& spot, int) {
+    return Corners::n_sides == 2 ? value_of(spot.upper_weight[0]) : 0.f;
+  }
+  DEVICE static Real weight_of_both_sides(const Spot& spot, int corner) {
+    return Corners::weight(spot, 0, corner, 0);
+  }
+
   DEVICE static float term(const Spot& spot, int side, int corner, Real upstream) {
     Real weight = Corners::weight(spot, side, corner);
     if constexpr (draws && is_dual<Real>) weight.value = Corners::weight(spot.drawn, side, corner);

@@ -35,7 +35,7 @@ struct ActiveLevels {
 };
 
 // Compiles `body` once for hashed levels and once for the others, so that its loops do not ask.
-template <typename Body>
+template <typename Level, typename Body>
 DEVICE void with_known_indexing(Level level, Body body) {
   static_for<2>([&](auto hashed) {
     if (level.hashed != hashed.value) return;
@@ -44,8 +44,6 @@ DEVICE void with_known_indexing(Level level, Body body) {
     body(known);
   });
 }
-
-enum class Interpolation { Nearest, Linear, Smoothstep };
 
 // Maps the inputs to the unit cube. `Bits` are two float32 for each axis: its low end, and a
 // factor.
@@ -111,8 +109,13 @@ template <typename Inputs, typename Bounds, int F, Interpolation Mode, typename 
 struct Grid {
   static constexpr int D = Inputs::count;
   static constexpr int n_dims = D, n_features = F, alignment = Alignment;
-  static constexpr bool is_stochastic = Stochastic;
+  static constexpr bool is_stochastic = Stochastic, is_fixed_point = FixedPoint;
+  static constexpr Interpolation mode = Mode;
   static constexpr float steepest_weight = Mode == Interpolation::Smoothstep ? 1.5f : 1.f;
+  using Axes = Inputs;
+  using Box = Bounds;
+  using Hashing = Hash;
+  using Level = fusefield::Level;
   using Position = Vector<float, D>;
   using Features = Vector<float, F>;
   using Reads = Stencil<Mode == Interpolation::Nearest ? 0 : D>;

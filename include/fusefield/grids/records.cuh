@@ -8,6 +8,7 @@
 
 namespace fusefield {
 
+template <typename Level>
 struct BinnedLevel {
   Level level;
   int bin_bits;
@@ -31,11 +32,11 @@ struct RecordStore {
 // low bits only, so one record serves both; where they do not, each gets a record of its own.
 //
 // From the lowest bit up, the header holds the first entry's place in its bin, the length of that
-// run in 4 bits, and the second entry's share of the values in what is left. In a second-order
-// pass the two are not in proportion, so each entry has values of its own.
+// run in 4 bits, and the second entry's share of the values in what is left. With derivatives
+// the two are not in proportion, so each entry has values of its own.
 template <typename T, int F, typename Real>
 struct Record {
-  static constexpr int n_values = is_dual<Real> ? 2 * F : F;
+  static constexpr int n_values = has_derivatives<Real> ? 2 * F : F;
   static constexpr int n_words = 1 + ceil_div<int>(n_values * sizeof(T), 4);
   Vector<u32, n_words> words;
 

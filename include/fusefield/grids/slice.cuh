@@ -9,11 +9,13 @@
 
 namespace fusefield {
 
-// Tables start and end at multiples of `Alignment` parameters.
-template <int F, int Alignment, int MaxEntries, typename Kind>
+// Tables start and end at multiples of `Alignment` parameters. Of entries that are `Stride` wide,
+// a slice has the `F` features from the level's first parameter on.
+template <int F, int Stride, int Alignment, int MaxEntries, typename Kind>
 struct Slice {
   using TableSums = Kind;
   static_assert(Alignment % F == 0 || F % Alignment == 0);
+  static_assert(Stride == F || Alignment <= F);
   static constexpr int in_flight = 2;
   const TableSums sums = {shared_memory<int>() + 32, MaxEntries * F};
 
@@ -32,7 +34,7 @@ struct Slice {
                               u32 n_entries) {
     const u32 own = 32 * threadIdx.x;
     if (own >= count_params(level, first_entry, n_entries)) return;
-    Sink::prefetch(sink, first_param_of(level, first_entry) + own);
+    Sink::prefetch(sink, first_param_of(level, first_entry) + spread(own));
   }
 
   template <typename Sink>
@@ -48,14 +50,14 @@ struct Slice {
       bool matters[in_flight];
 #pragma unroll
       for (int j = 0; j < in_flight; ++j) {
-        const u32 v = first + j * blockDim.x, p = Alignment * v;
+        const u32 v = first + j * blockDim.x, p = spread(Alignment * v);
         gradients[j] = vector_of_totals(lesser(v, n_vectors - 1), unit);
         matters[j] = v < n_vectors && Sink::matters(sink, gradients[j], false);
         if (matters[j]) loaded[j] = Sink::template load<Alignment>(sink, first_param + p);
       }
 #pragma unroll
       for (int j = 0; j < in_flight; ++j) {
-        const u32 p = Alignment * (first + j * blockDim.x);
+        const u32 p = spread(Alignment * (first + j * blockDim.x));
         if (matters[j]) Sink::take(sink, first_param + p, gradients[j], loaded[j], false);
       }
     }
@@ -63,8 +65,11 @@ struct Slice {
 
  private:
   DEVICE static i64 first_param_of(const Level& level, u32 entry) {
-    return level.first_param + i64(entry) * F;
+    return level.first_param + i64(entry) * Stride;
   }
+
+  // How far the slice's parameter number `p` lies from its first.
+  DEVICE static u32 spread(u32 p) { return Stride == F ? p : p / F * Stride + p % F; }
 
   DEVICE static u32 count_params(const Level& level, u32 first_entry, u32 n_entries) {
     return lesser(level.n_entries - first_entry, n_entries) * F;

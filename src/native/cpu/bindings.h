@@ -16,18 +16,20 @@ inline float* floats(uintptr_t address) { return reinterpret_cast<float*>(addres
 
 inline Grid make_grid(std::vector<Axis> axes, std::vector<Level> levels, int n_features,
                       const std::string& interpolation, const std::string& hash,
-                      bool is_fixed_point, bool is_stochastic) {
+                      bool aligns_corners, bool is_fixed_point, bool is_stochastic) {
   return {std::move(axes),
           std::move(levels),
           n_features,
           named<Interpolation>(interpolation, {{"Nearest", Interpolation::Nearest},
                                                {"Linear", Interpolation::Linear},
-                                               {"Smoothstep", Interpolation::Smoothstep}}),
+                                               {"Smoothstep", Interpolation::Smoothstep},
+                                               {"Cubic", Interpolation::Cubic}}),
           named<Hash>(hash, {{"CoherentPrime", Hash::CoherentPrime},
                              {"Prime", Hash::Prime},
                              {"ReversedPrime", Hash::ReversedPrime},
                              {"BaseConvert", Hash::BaseConvert},
                              {"Rng", Hash::Rng}}),
+          aligns_corners,
           is_fixed_point,
           is_stochastic};
 }
@@ -165,12 +167,14 @@ inline void bind(pybind11::module_& module) {
       .def_static("product", product)
       .def_static("identity", identity)
       .def_static("frequency", frequency)
+      .def_static("fourier", fourier)
       .def_static("triangle_wave", triangle_wave)
       .def_static("one_blob", one_blob)
       .def_static("spherical_harmonics", spherical_harmonics);
 
   py::class_<Axis>(module, "CpuAxis").def(py::init<int, float, float>());
-  py::class_<Level>(module, "CpuLevel").def(py::init<float, u32, u32, bool, int, i64, int, bool>());
+  py::class_<Level>(module, "CpuLevel")
+      .def(py::init<std::vector<float>, std::vector<u32>, u32, bool, i64, int, float>());
   py::class_<Grid>(module, "CpuGrid").def(py::init(&make_grid));
   py::class_<Block>(module, "CpuBlock").def(py::init<i64, int, bool>());
   py::class_<Layer>(module, "CpuLayer")

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "fusefield/grids/cells.cuh"
 #include "fusefield/grids/hashes.cuh"
 #include "loops.h"
 
@@ -18,6 +17,14 @@ template <typename Body>
 void with_known_dims(int n_dims, Body body) {
   static_for<max_grid_dims + 1, 1>([&](auto dims) {
     if (dims.value == n_dims) body(dims);
+  });
+}
+
+// Calls body(Constant<the interpolation's number>).
+template <typename Body>
+void with_known_interpolation(Interpolation interpolation, Body body) {
+  static_for<4>([&](auto mode) {
+    if (Interpolation(mode.value) == interpolation) body(mode);
   });
 }
 
@@ -67,48 +74,64 @@ void wrap_around(u32* entries, int n, u32 n_entries) {
 }  // namespace
 
 Cells::Cells(const Grid& grid, const Level& level, const float* positions, int n_samples)
-    : grid_(grid), level_(level), n_samples_(n_samples), n_dims_(grid.axes.size()) {
-  n_blended_axes_ = grid.interpolation == Interpolation::Nearest ? 0 : n_dims_;
-  const float scale = level.scale;
-  const bool is_smooth = grid.interpolation == Interpolation::Smoothstep;
-  for (int d = 0; d < n_dims_; ++d) {
-    const auto locate = [&](auto is_fixed_point) {
-      const float* x = positions + d * block_size;
-      for_each_lane(n_samples, [=, vertices = vertices_[d], weights = side_weights_[d],
-                                fractions = fractions_[d]](int i) {
-        u32 lower;
-        const float t = locate_on_axis<decltype(is_fixed_point)::value>(scale, x[i], lower);
-        const float upper_weight = is_smooth ? t * t * (3 - 2 * t) : t;
-        vertices[0][i] = lower, vertices[1][i] = lower + 1;
-        weights[0][i] = 1 - upper_weight, weights[1][i] = upper_weight;
-        fractions[i] = t;
-      });
-    };
-    grid.is_fixed_point ? locate(std::true_type{}) : locate(std::false_type{});
-  }
+    : grid_(grid),
+      level_(level),
+      n_samples_(n_samples),
+      n_dims_(grid.axes.size()),
+      step_bits_(step_bits(grid.interpolation)) {
+  with_known_interpolation(grid.interpolation, [&](auto known) {
+    constexpr auto mode = Interpolation(decltype(known)::value);
+    for (int d = 0; d < n_dims_; ++d) {
+      const auto fill = [&](auto locate) {
+        for_each_lane(n_samples, [=, x = positions + d * block_size, scale = level.scales[d],
+                                  vertices = vertices_[d], weights = side_weights_[d],
+                                  fractions = fractions_[d], rates = rates_[d]](int i) {
+          u32 lower;
+          float rate = scale;
+          const float t = locate(scale, x[i], lower, rate);
+          fractions[i] = t, rates[i] = rate;
+#pragma GCC unroll 4
+          for (int step = 0; step < 1 << step_bits(mode); ++step) {
+            vertices[step][i] = lower + step, weights[step][i] = vertex_weight<mode>(t, step).value;
+          }
+        });
+      };
+      if (grid.aligns_corners) {
+        fill([](auto&&... all) { return locate_between_corners<mode>(all...); });
+      } else if (grid.is_fixed_point) {
+        fill([](float s, float x, u32& lower, float) { return locate_on_axis<true>(s, x, lower); });
+      } else {
+        fill(
+            [](float s, float x, u32& lower, float) { return locate_on_axis<false>(s, x, lower); });
+      }
+    }
+  });
 }
 
 void Cells::draw_corners(u32 seed, u32 first_sample) {
   const int feature = level_.first_feature;
-  for (int d = 0; d < n_blended_axes_; ++d) {
+  for (int d = 0; step_bits_ && d < n_dims_; ++d) {
     for_each_lane(n_samples_, [=, lower = vertices_[d][0], weights = side_weights_[d][1]](int i) {
       lower[i] += draw_for_axis(seed, first_sample + i, feature, d) < weights[i];
     });
   }
-  n_blended_axes_ = 0;
+  step_bits_ = 0;
 }
 
 u32* Cells::entries(int corner) {
   PerAxis<u32> coordinates{};
-  for (int d = 0; d < n_dims_; ++d) coordinates[d] = vertices_[d][corner >> d & 1];
+  for (int d = 0; d < n_dims_; ++d) coordinates[d] = vertices_[d][step(corner, d)];
   with_known_dims(n_dims_, [&](auto dims) {
     constexpr int D = decltype(dims)::value;
     if (level_.hashed) {
       return hash_function<D>(grid_.hash)(coordinates, n_samples_, level_.n_entries - 1, entries_);
     }
-    for_each_lane(n_samples_, [coordinates, entries = &entries_[0], resolution = level_.resolution,
-                               n_axes = level_.n_indexed_axes](int i) {
-      entries[i] = linear_index(vertex_of<D>(coordinates, i), resolution, n_axes);
+    std::array<u32, D> strides;
+    std::copy_n(level_.strides.begin(), D, strides.begin());
+    for_each_lane(n_samples_, [coordinates, strides, entries = &entries_[0]](int i) {
+      u32 index = 0;
+      for (int d = 0; d < D; ++d) index += coordinates[d][i] * strides[d];
+      entries[i] = index;
     });
   });
   if (!level_.hashed) wrap_around(entries_, n_samples_, level_.n_entries);
@@ -116,17 +139,22 @@ u32* Cells::entries(int corner) {
 }
 
 const float* Cells::weights(int corner) {
-  if (n_blended_axes_) return product(corner, 0, side_weights_[0][corner & 1]);
-  std::fill_n(weights_, n_samples_, 1.f);
+  if (step_bits_) return product(corner, 0, side_weights_[0][step(corner, 0)]);
+  std::fill_n(weights_, n_samples_, level_.fade);
   return weights_;
 }
 
 const float* Cells::slopes(int corner, int axis) {
-  const float scale = corner >> axis & 1 ? level_.scale : -level_.scale;
-  const bool is_smooth = grid_.interpolation == Interpolation::Smoothstep;
-  for_each_lane(n_samples_, [=, slopes = &weights_[0], t = fractions_[axis]](int i) {
-    const float fraction = t[i];
-    slopes[i] = is_smooth ? scale * 6 * fraction * (1 - fraction) : scale;
+  with_known_interpolation(grid_.interpolation, [&](auto mode) {
+    static_for<4>([&](auto own) {
+      if (own.value != step(corner, axis)) return;
+      for_each_lane(n_samples_, [slopes = &weights_[0], t = fractions_[axis],
+                                 rates = rates_[axis]](int i) {
+        slopes[i] =
+            rates[i] *
+            vertex_weight<Interpolation(decltype(mode)::value)>(t[i], decltype(own)::value).slope;
+      });
+    });
   });
   return product(corner, axis, weights_);
 }
@@ -134,11 +162,11 @@ const float* Cells::slopes(int corner, int axis) {
 // The product of the corner's weights on all axes, with other numbers standing in on one.
 const float* Cells::product(int corner, int axis, const float* replacement) {
   PerAxis<float> factors{};
-  for (int d = 0; d < n_dims_; ++d) factors[d] = side_weights_[d][corner >> d & 1];
+  for (int d = 0; d < n_dims_; ++d) factors[d] = side_weights_[d][step(corner, d)];
   factors[axis] = replacement;
   with_known_dims(n_dims_, [&](auto dims) {
-    for_each_lane(n_samples_, [factors, weights = &weights_[0]](int i) {
-      float weight = factors[0][i];
+    for_each_lane(n_samples_, [factors, weights = &weights_[0], fade = level_.fade](int i) {
+      float weight = fade * factors[0][i];
       for (int d = 1; d < decltype(dims)::value; ++d) weight *= factors[d][i];
       weights[i] = weight;
     });

@@ -38,6 +38,7 @@ Node product(std::vector<Node> children);
 
 Node identity(Inputs inputs, float scale, float offset);
 Node frequency(Inputs inputs, int n_frequencies);
+Node fourier(Inputs inputs, std::vector<std::vector<float>> frequencies);
 Node triangle_wave(Inputs inputs, int n_frequencies);
 Node one_blob(Inputs inputs, int n_bins, int edge_period);
 Node spherical_harmonics(Inputs inputs, int degree);

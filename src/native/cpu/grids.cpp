@@ -19,7 +19,7 @@ constexpr i64 max_prefetched_params = 1 << 17;
 // Calls body(Constant<n_features>).
 template <typename Body>
 void with_known_features(int n_features, Body body) {
-  static_for<4>([&](auto log2) {
+  static_for<6>([&](auto log2) {
     if (1 << log2.value == n_features) body(Constant<1 << decltype(log2)::value>{});
   });
 }
@@ -114,7 +114,7 @@ template <int F>
 void GridPasses::gather_block(const Lookup& lookup, i64 block, float* features) const {
   features += feature_offset(lookup, block);
   std::fill_n(features, F * block_size, 0.f);
-  if (!lookup.level.is_active) return;
+  if (!lookup.level.is_active()) return;
   Cells found = cells(lookup, block);
   const int n = samples_in(block);
   alignas(64) float values[block_size * F];
@@ -130,7 +130,7 @@ void GridPasses::gather_block(const Lookup& lookup, i64 block, float* features) 
 // A small table of which most will be needed comes faster in order than by random misses.
 void GridPasses::prefetch_table(const Lookup& lookup, i64 n_samples) const {
   const i64 size = i64(lookup.level.n_entries) * lookup.grid.n_features, line = 16;
-  if (!lookup.level.is_active || size > max_prefetched_params || size / line > n_samples) return;
+  if (!lookup.level.is_active() || size > max_prefetched_params || size / line > n_samples) return;
   const float* table = batch_.params + lookup.level.first_param;
   for (i64 i = 0; i < size; i += line) __builtin_prefetch(table + i, 0, 2);
 }
@@ -194,7 +194,7 @@ void GridPasses::scatter_into(const float* dL_dfeatures, const GradientSink& sin
       const i64 n_features = slice.lookup.grid.n_features, count = slice.n_entries * n_features;
       std::fill_n(sums.get(), count + n_features, Sum(0));
       with_known_features(n_features, [&](auto f) {
-        for (i64 block = 0; level.is_active && block < n_blocks_; ++block) {
+        for (i64 block = 0; level.is_active() && block < n_blocks_; ++block) {
           scatter_block<f.value>(slice, block, dL_dfeatures, sums.get());
         }
       });
@@ -246,7 +246,8 @@ void GridPasses::add_input_gradient(const float* dL_dfeatures, float* dL_dx) con
   for_each_task(batch_.n_threads, n_spans, [&](i64 span) {
     const i64 end = n_blocks_ * (span + 1) / n_spans;
     for (const Lookup& lookup : lookups_) {
-      if (!lookup.level.is_active || lookup.grid.interpolation == Interpolation::Nearest) continue;
+      if (!lookup.level.is_active() || lookup.grid.interpolation == Interpolation::Nearest)
+        continue;
       with_known_features(lookup.grid.n_features, [&](auto f) {
         for (i64 block = n_blocks_ * span / n_spans; block < end; ++block) {
           add_input_gradient<f.value>(lookup, block, dL_dfeatures, dL_dx);

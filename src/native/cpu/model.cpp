@@ -117,7 +117,7 @@ class TileWorker {
   void measure(const Tile& tile, u32& largest) const {
     for (const Grid& grid : model_.grids) {
       for (const Level& level : grid.levels) {
-        for (int f = 0; level.is_active && f < grid.n_features; ++f) {
+        for (int f = 0; level.is_active() && f < grid.n_features; ++f) {
           const float* plane = tile.dL_dfeatures + (level.first_feature + f) * block_size;
           largest = greater(largest, largest_magnitude_bits(plane, tile.n_samples));
         }

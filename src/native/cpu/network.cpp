@@ -90,6 +90,7 @@ Activation::Activation(const std::string& name, float gain)
                           {"Tanh", loops_of<WithoutGain<TanhActivation>>()},
                           {"Squareplus", loops_of<WithoutGain<SquareplusActivation>>()},
                           {"SiLU", loops_of<WithoutGain<SiLUActivation>>()},
+                          {"GELU", loops_of<WithoutGain<GELUActivation>>()},
                           {"Softplus", loops_of<Softplus>()},
                           {"Sine", loops_of<Sine>()}});
 }

@@ -26,6 +26,8 @@ inline float pick(bool condition, float if_true, float if_false) {
   return __uint_as_float((__float_as_uint(if_true) & mask) | (__float_as_uint(if_false) & ~mask));
 }
 
+inline float __fmul_rn(float a, float b) { return a * b; }
+
 // Like the GPU's, these conversions saturate and turn NaN into 0.
 inline int __float2int_rd(float x) {
   const unsigned inside = int(pick(fabsf(x) < 0x1p31f, floorf(x), 0.f));

@@ -1,5 +1,8 @@
-// Encodings in which each input has its own run of columns.
+// Encodings in which each input has its own run of columns, and waves across all inputs.
+#include <algorithm>
+
 #include "encodings.h"
+#include "fusefield/encodings/waves.cuh"
 #include "fusefield/optimizers/math.cuh"
 #include "loops.h"
 
@@ -48,6 +51,53 @@ Node elementwise(Inputs inputs, int n_columns, WaveOf wave_of) {
   return std::make_shared<Elementwise<WaveOf>>(std::move(inputs), n_columns, wave_of);
 }
 
+struct Fourier : Encoding {
+  const Inputs inputs;
+  const std::vector<std::vector<float>> frequencies;
+
+  Fourier(Inputs given, std::vector<std::vector<float>> rows)
+      : Encoding(2 * rows.size()), inputs(std::move(given)), frequencies(std::move(rows)) {}
+
+  void forward(const Tile& tile, float* values) const override {
+    alignas(64) float turns[block_size];
+    for (const auto& row : frequencies) {
+      find_turns(tile, row, turns);
+      for_each_lane(tile.n_samples, [=, turns = &turns[0]](int i) {
+        values[i] = wave(turns[i], false).value;
+        values[block_size + i] = wave(turns[i], true).value;
+      });
+      values += 2 * block_size;
+    }
+  }
+
+  void backward(const Tile& tile, const float* upstream) const override {
+    if (!tile.dL_dx) return;
+    alignas(64) float turns[block_size];
+    for (const auto& row : frequencies) {
+      find_turns(tile, row, turns);
+      for_each_lane(tile.n_samples, [=, turns = &turns[0]](int i) {
+        turns[i] = wave(turns[i], false).slope * upstream[i] +
+                   wave(turns[i], true).slope * upstream[block_size + i];
+      });
+      for (size_t d = 0; d < inputs.size(); ++d) {
+        for_each_lane(tile.n_samples,
+                      [dL_dx = tile.dL_dx + inputs[d] * block_size, dL_dturns = &turns[0],
+                       rate = row[d]](int i) { dL_dx[i] += rate * dL_dturns[i]; });
+      }
+      upstream += 2 * block_size;
+    }
+  }
+
+  void find_turns(const Tile& tile, const std::vector<float>& row, float* turns) const {
+    std::fill_n(turns, tile.n_samples, 0.f);
+    for (size_t d = 0; d < inputs.size(); ++d) {
+      for_each_lane(tile.n_samples, [=, x = tile.x + inputs[d] * block_size, rate = row[d]](int i) {
+        turns[i] += part_of_a_turn(rate, x[i]);
+      });
+    }
+  }
+};
+
 // The mass below `edge` of the blobs at x - 1, x and x + 1, but for a constant.
 Taylor mass_below(float edge, float x, float n_bins) {
   Taylor mass{};
@@ -70,13 +120,13 @@ Node identity(Inputs inputs, float scale, float offset) {
 Node frequency(Inputs inputs, int n_frequencies) {
   return elementwise(std::move(inputs), 2 * n_frequencies, [](int k) {
     return [rate = ldexpf(0.5f, k / 2), is_cosine = float(k % 2)](float x) {
-      // Whole turns come off exactly, so high frequencies are as accurate as low ones.
-      const float turns = rate * x, angle = 2 * pi * (turns - rintf(turns));
-      const float complement = pi / 2 - fabsf(angle);
-      return Taylor{fast_sin(is_cosine != 0 ? complement : angle),
-                    2 * pi * rate * fast_sin(is_cosine != 0 ? -angle : complement), 0};
+      return wave(rate * x, is_cosine != 0, 2 * pi * rate);
     };
   });
+}
+
+Node fourier(Inputs inputs, std::vector<std::vector<float>> frequencies) {
+  return std::make_shared<Fourier>(std::move(inputs), std::move(frequencies));
 }
 
 Node triangle_wave(Inputs inputs, int n_frequencies) {

@@ -8,7 +8,7 @@ import torch
 from comparing import build, check, emulate_only_if, grid, mlp
 from encoding_cases import ENCODINGS, composite, inputs, part
 from fusefield.specs.activations import ACTIVATIONS
-from fusefield.specs.grid import HASHES, INTERPOLATIONS_WITH_KERNELS
+from fusefield.specs.grid import HASHES, INTERPOLATIONS
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -51,7 +51,7 @@ def random_encoding(draw, n_inputs, depth):
             n_features_per_level=draw.choice([1, 2, 4, 8]),
             base_resolution=draw.randint(2, 5),
             log2_hashmap_size=draw.randint(2, 16),
-            interpolation=draw.choice(INTERPOLATIONS_WITH_KERNELS),
+            interpolation=draw.choice(INTERPOLATIONS),
             hash=draw.choice(HASHES),
         )
     keys = {

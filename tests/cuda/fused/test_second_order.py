@@ -16,7 +16,7 @@ from comparing import (
     random,
     tolerances,
 )
-from encoding_cases import ENCODINGS, MIXED, VARIANTS, inputs
+from encoding_cases import ENCODINGS, MIXED, SPLINES, VARIANTS, inputs
 from fusefield.cuda.encodings import grid_gradient
 from fusefield.cuda.planning import schedule
 from fusefield.reference import derivatives
@@ -135,6 +135,18 @@ def test_grids(any_gpu, name, scans, monkeypatch):
     check_value_and_gradient(any_gpu, module, x, 1)
     if not any_gpu.emulated:
         check_value_and_gradient(any_gpu, module, x, 1, by_autograd)
+
+
+@on_kernels
+@pytest.mark.parametrize("name", SPLINES)
+def test_splines_and_their_products(any_gpu, name):
+    emulate_only_if(any_gpu, name in ("cubic", "stochastic_uneven", "planes"))
+    module = build(any_gpu, *SPLINES[name], dtype=torch.float32)
+    module.active_levels -= 0.25
+    check_value_and_gradient(any_gpu, module, inputs(any_gpu, module.n_input_dims, -0.1, 1.1), 1)
+    if not any_gpu.emulated:
+        module = build(any_gpu, *SPLINES[name], SOFTPLUS)
+        check_double_backward(any_gpu, module, inputs(any_gpu, module.n_input_dims))
 
 
 @on_kernels

@@ -14,7 +14,7 @@ from torch import Tensor
 from fusefield.autodiff.higher_order import Gradients, differentiate_backward_pass
 from fusefield.autodiff.operation import define_operator
 from fusefield.autodiff.operators import passes
-from fusefield.reference.derivatives import differentiate_gradients
+from fusefield.reference.derivatives import differentiate_gradients, differentiate_jets
 from fusefield.reference.model import draw_seed
 
 _ops = torch.ops.fusefield
@@ -50,6 +50,19 @@ def _value_and_gradient_shapes(
     return outputs, x.new_empty(x.shape), ticket
 
 
+def _jets_shapes(
+    x: Tensor,
+    params: Tensor,
+    model: str,
+    active_levels: int,
+    kept_for: str,
+    dtype: torch.dtype,
+    summed: Sequence[int],
+) -> tuple[Tensor, Tensor]:
+    outputs, ticket = _evaluate_shapes(x, params, model, active_levels, params.dtype, kept_for)
+    return outputs.new_empty((1 + x.shape[1] + bool(summed), *outputs.shape)), ticket
+
+
 def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     wanted = next(each for each in arguments if isinstance(each, list | tuple))
     pairs = zip(arguments, wanted, strict=False)
@@ -74,6 +87,24 @@ def _save_of_value_and_gradient(ctx: Any, inputs: Any, output: Any) -> None:
 def _save_of_backward(ctx: Any, inputs: Any, output: Any) -> None:
     _save(ctx, (*inputs[:4], inputs[9]), *inputs[4:7], inputs[8] or inputs[2].dtype)
     ctx.computed = inputs[7]
+
+
+def _save_of_jets(ctx: Any, inputs: Any, output: Any) -> None:
+    _save(ctx, (*inputs[:2], output[1]), *inputs[2:6])
+    ctx.summed = tuple(inputs[6])
+
+
+def _differentiate_jets(ctx: Any, upstream: Tensor | None, _: object) -> Gradients:
+    (x, params, ticket), wanted = ctx.saved_tensors, ctx.needs_input_grad[:2]
+    if upstream is None:
+        return (None,) * 7
+    if torch.is_grad_enabled():  # a second derivative may follow
+        model, active_levels, _, dtype = ctx.call
+        spec = passes.evaluator_for(model, int(active_levels), dtype, x.device)[0].spec
+        found = differentiate_jets(spec, dtype, ctx.summed, (x, params), upstream, wanted)
+    else:
+        found = _ops.jets_backward(x, params, upstream, ticket, *ctx.call, wanted, ctx.summed)
+    return *_only(found, wanted), *[None] * 5
 
 
 def _differentiate_evaluate(ctx: Any, of_outputs: Tensor | None, _: object) -> Gradients:
@@ -161,6 +192,22 @@ define_operator(
     _gradient_shapes,
     _save_of_backward,
     _differentiate_backward,
+)
+define_operator(
+    "jets",
+    "(Tensor x, Tensor params, str model, SymInt active_levels, str kept_for, ScalarType dtype,"
+    " int[] summed) -> (Tensor, Tensor)",
+    passes.jets,
+    _jets_shapes,
+    _save_of_jets,
+    _differentiate_jets,
+)
+define_operator(
+    "jets_backward",
+    "(Tensor x, Tensor params, Tensor upstream, Tensor ticket, str model, SymInt active_levels,"
+    " str kept_for, ScalarType dtype, bool[2] wanted, int[] summed) -> (Tensor, Tensor)",
+    passes.jets_backward,
+    _gradient_shapes,
 )
 define_operator(
     "second_order",

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fusefield.autodiff.operators.passes import LEVELS_RADIX
+from fusefield.autodiff.operators.passes import as_argument
 from fusefield.base.tensors import as_rows
 from fusefield.base.torch_internals import as_graph_input, is_dynamo_compiling, is_exporting
 from fusefield.base.tracing import HAS_OPERATORS
@@ -28,11 +28,11 @@ class GraphModel:
             if isinstance(member, cached_property):  # whose lock the compiler cannot trace
                 getattr(spec, name)
         self._n_inputs, self._n_outputs = spec.n_inputs, spec.n_outputs
-        self._text = spec_to_text(spec.with_active_levels(spec.n_levels))
-        self._n_active_levels = spec.n_active_levels
+        self._text = spec_to_text(spec.with_all_levels())
+        self._n_active_levels = as_argument(spec.n_active_levels)
         # An input of the graph, or coarse-to-fine training would compile once for each level.
         is_variable = HAS_OPERATORS and spec.grids
-        levels = live_levels * LEVELS_RADIX + spec.n_active_levels
+        levels = as_argument(spec.n_active_levels, live_levels)
         self._variable_levels = as_graph_input(levels) if is_variable else 0
 
     def evaluate(
@@ -80,6 +80,14 @@ class GraphModel:
             count,
         )
         return outputs.view(*x.shape[:-1], outputs.shape[1]), gradient.view(x.shape)
+
+    def jets(
+        self, x: Tensor, params: Tensor, dtype: torch.dtype, summed: tuple[int, ...]
+    ) -> Tensor:
+        rows = self._rows(x, params, dtype)
+        call = self._text, self._levels(), _kept_for(rows, params), dtype, list(summed)
+        jets: Tensor = torch.ops.fusefield.jets(rows, _widened(params, dtype), *call)[0]
+        return jets
 
     def _rows(self, x: Tensor, params: Tensor, dtype: torch.dtype) -> Tensor:
         if is_dynamo_compiling() and isinstance(x, Tensor) and x.ndim:

@@ -19,15 +19,21 @@ from fusefield.autodiff.evaluator import Evaluator
 from fusefield.autodiff.operators.tickets import Tickets
 from fusefield.backend import switches
 from fusefield.base import capture
-from fusefield.base.live_levels import LiveLevels
+from fusefield.base.live_levels import STEPS, LiveLevels
 from fusefield.base.tensors import as_count, as_dense, as_leaf, check_params
 from fusefield.kernels import SecondOrder
 from fusefield.reference.model import draw_seed
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.text import spec_from_text
 
-# To the count in `active_levels`, a compiled graph adds this times the number of a `LiveLevels`.
-LEVELS_RADIX = 256
+_WHOLE_RADIX = 256
+LEVELS_RADIX = _WHOLE_RADIX * STEPS
+
+
+def as_argument(count: float, live_levels: int = 0) -> int:
+    """`active_levels`, whose digits are the number of a `LiveLevels`, a fraction and a count."""
+    whole, fraction = divmod(round(count * STEPS), STEPS)
+    return live_levels * LEVELS_RADIX + fraction * _WHOLE_RADIX + whole
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,7 +44,10 @@ def spec_of(model: str) -> ModelSpec:
 def evaluator_for(
     model: str, active_levels: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Evaluator, Tickets]:
-    levels = active_levels if capture.is_capturing(device) else active_levels % LEVELS_RADIX
+    number, levels = divmod(active_levels, LEVELS_RADIX)
+    if number and capture.is_capturing(device):
+        LiveLevels.numbered(number).note_capture(spec_of(model).fades)
+        levels = number * LEVELS_RADIX
     return _evaluator_for(model, levels, dtype, device, switches(dtype))
 
 
@@ -151,14 +160,57 @@ def second_order(
     return _as_results(found, tensors)
 
 
+def jets(
+    x: Tensor,
+    params: Tensor,
+    model: str,
+    active_levels: int,
+    kept_for: str,
+    dtype: torch.dtype,
+    summed: Sequence[int],
+) -> tuple[Tensor, Tensor]:
+    call = _Call(x, params, model, active_levels, dtype, kept_for, None, tuple(summed))
+    kept: list[Tensor] = []
+    if call.kernels and call.kernels.jet_passes:
+        found, kept = call.kernels.jet_passes(tuple(summed)).forward(as_dense(x), as_dense(params))
+    else:
+        found = call.evaluator.jets(x.detach(), params.detach(), tuple(summed)).contiguous()
+    return found, call.ticket(kept, found)
+
+
+def jets_backward(
+    x: Tensor,
+    params: Tensor,
+    upstream: Tensor,
+    ticket: Tensor,
+    model: str,
+    active_levels: int,
+    kept_for: str,
+    dtype: torch.dtype,
+    wanted: Sequence[bool],
+    summed: Sequence[int],
+) -> tuple[Tensor, ...]:
+    call = _Call(x, params, model, active_levels, dtype, kept_for, None, tuple(summed))
+    if wanted[0] or not (call.kernels and call.kernels.jet_passes):
+        plain, tensors = Evaluator(call.evaluator.spec, dtype), (x, params)
+        found = _by_autograd(
+            lambda x, params: [plain.jets(x, params, tuple(summed))], tensors, [upstream], wanted
+        )
+        return _as_results(found, tensors)
+    passes, kept = call.kernels.jet_passes(tuple(summed)), call.kept(ticket, by_inputs=False)
+    return x.new_empty(0), passes.backward(as_dense(x), as_dense(params), upstream, kept or [])
+
+
 @functools.lru_cache(maxsize=128)
 def _evaluator_for(
     model: str, active_levels: int, dtype: torch.dtype, device: torch.device, switched: object
 ) -> tuple[Evaluator, Tickets]:
-    number, count = divmod(active_levels, LEVELS_RADIX)
-    spec = spec_of(model).with_active_levels(count)
-    if number:
-        spec = spec.with_active_levels(spec.n_levels, LiveLevels.numbered(number).on(device))
+    spec = spec_of(model)
+    if number := active_levels // LEVELS_RADIX:
+        spec = spec.with_all_levels(LiveLevels.numbered(number).on(device))
+    else:
+        fraction, whole = divmod(active_levels, _WHOLE_RADIX)
+        spec = spec.with_active_levels(whole + fraction / STEPS if spec.fades else whole)
     return Evaluator.on(device, spec, dtype), Tickets()
 
 
@@ -174,6 +226,7 @@ class _Call:
         dtype: torch.dtype,
         kept_for: str,
         count: Tensor | None,
+        summed: tuple[int, ...] | None = None,
     ) -> None:
         whole, self._tickets = evaluator_for(model, active_levels, dtype, params.device)
         self.evaluator = whole.within(None if count is None else as_count(count, x))
@@ -181,7 +234,7 @@ class _Call:
         self._x, self._params, self._kept_for = x, params, kept_for
         check_params(params, self.evaluator.spec.n_params)
         self._require_rows(x, self.evaluator.spec.n_inputs)
-        self._key = self.kernels and whole.kernels, x.shape[0], kept_for
+        self._key = self.kernels and whole.kernels, x.shape[0], kept_for, summed
 
     def checked(self, tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:
         self._require_rows(tensor, width)

@@ -143,9 +143,9 @@ def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
     return launches
 
 
-def shares_of_batch(work: Workspace, n_jobs: int) -> int:
+def shares_of_batch(work: Workspace, n_jobs: int, threads: int = WHOLE_TABLE_THREADS) -> int:
     """Into how many blocks to split each job, if a thread takes four samples at a time."""
-    most = ceil_div(work.capacity, 4 * WHOLE_TABLE_THREADS)
+    most = ceil_div(work.capacity, 4 * threads)
     return max(1, min(work.limits.n_multiprocessors // n_jobs, most))
 
 

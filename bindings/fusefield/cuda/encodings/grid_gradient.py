@@ -6,8 +6,11 @@ A small batch may sort all levels, or with small tables let each slice go throug
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
 
 import torch
 
@@ -20,19 +23,57 @@ from fusefield.cuda.encodings.grid import (
     shares_of_batch,
     table_alignment,
 )
-from fusefield.cuda.launch import Launch, Struct, ceil_div, template
+from fusefield.cuda.launch import Argument, Launch, Struct, ceil_div, template
 from fusefield.cuda.planning import tuning
 from fusefield.cuda.planning.jobs import MAX_LEVELS_PER_LAUNCH, NO_BLOCK, fill_array, in_launches
 from fusefield.cuda.planning.slots import SLOTS
 from fusefield.cuda.planning.workspace import Workspace
 from fusefield.cuda.updates.reduction import Partials, Reduction
-from fusefield.specs.grid import Grid, Level
+from fusefield.specs.grid import BASES, Grid, Level
 
 _MAX_SCRATCH_BYTES = 128  # what block_max needs
 _THREADS = 512
 _BIN_BLOCKS_PER_MULTIPROCESSOR = 2
 _SCAN_THREADS = 1024
 _MAX_SCAN_SEGMENTS = 2
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a grid's samples add to its tables: a `Contributions` of contributions.cuh."""
+
+    work: Workspace
+    grid: Grid
+    upstream: Struct
+    plane_shift: int  # from a feature's number to its upstream plane
+
+    includes: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def real_type(self) -> str:
+        return self.work.real_type
+
+    @property
+    def has_derivatives(self) -> bool:
+        return self.work.is_dual
+
+    @property
+    def strip(self) -> int:
+        """How many of an entry's features are sorted at once."""
+        return self.grid.n_features_per_level
+
+    @property
+    def scatter_threads(self) -> int:
+        return WHOLE_TABLE_THREADS
+
+    def grid_type(self, grid: Grid) -> str:
+        return grid_type(self.work.spec, grid)
+
+    def level(self, level: Level) -> Struct:
+        return level_argument(self.work.spec, level, self.plane_shift)
+
+    def arguments(self, levels: Sequence[Level]) -> Struct:
+        return gradient_source(self.work, self.upstream, self.grid, levels)
 
 
 @dataclass(frozen=True)
@@ -57,14 +98,13 @@ def _sums(work: Workspace) -> _Sums:
     return _Sums("ExactSums", 6, 8192)
 
 
-def parameter_gradient(
-    work: Workspace, grid: Grid, upstream: Struct, plane_shift: int, left: Reduction
-) -> tuple[list[Launch], Reduction]:
+def parameter_gradient(source: Source, left: Reduction) -> tuple[list[Launch], Reduction]:
     """`left` is the reduction still to do. It comes back with more in it, or done and empty."""
-    if scan_pays(work, grid) and len(left.partials) <= _MAX_SCAN_SEGMENTS:
+    work, grid = source.work, source.grid
+    if scan_pays(source) and len(left.partials) <= _MAX_SCAN_SEGMENTS:
         launches = []
         for levels in in_launches(grid.levels):
-            launches.append(_scan(work, grid, levels, upstream, plane_shift, left))
+            launches.append(_scan(source, levels, left))
             left = Reduction(left.sink)
         return launches, left
 
@@ -75,32 +115,38 @@ def parameter_gradient(
     large = [level for level in grid.levels if level not in small]
     launches = []
     for levels in in_launches(small):
-        launch, partials = _scatter(work, grid, levels, upstream, plane_shift)
+        launch, partials = _scatter(source, levels)
         launches.append(launch)
         left = replace(left, partials=(*left.partials, *partials))
     if not large:
         return launches, left
     with work.temporarily():
-        launches += _bin_and_accumulate(work, grid, large, upstream, plane_shift, left)
+        launches += _bin_and_accumulate(source, large, left)
     return launches, Reduction(left.sink)
 
 
-def _slice_type(work: Workspace, grid: Grid) -> str:
-    n_features, alignment = grid.n_features_per_level, table_alignment(work.spec, grid)
-    return template("Slice", n_features, alignment, _slice_entries(work, grid), _sums(work).type)
+def _slice_type(work: Workspace, grid: Grid, n_features: int) -> str:
+    stride, alignment, sums = (
+        grid.n_features_per_level,
+        table_alignment(work.spec, grid),
+        _sums(work),
+    )
+    alignment = alignment if n_features == stride else math.gcd(alignment, n_features)
+    return template("Slice", n_features, stride, alignment, sums.per_slice // n_features, sums.type)
 
 
-def _slice_entries(work: Workspace, grid: Grid) -> int:
-    return _sums(work).per_slice // grid.n_features_per_level
+def _count_written_corners(source: Source) -> int:
+    grid = source.grid
+    if grid.stochastic_interpolation and not source.has_derivatives:
+        return 1
+    return math.prod(len(BASES[grid.interpolation]) for _ in grid.inputs)
 
 
-def _count_written_corners(work: Workspace, grid: Grid) -> int:
-    single = grid.interpolation == "Nearest" or (grid.stochastic_interpolation and not work.is_dual)
-    return 1 if single else 1 << len(grid.inputs)
-
-
-def scan_pays(work: Workspace, grid: Grid) -> bool:
-    n_corners = work.capacity * _count_written_corners(work, grid)
+def scan_pays(source: Source) -> bool:
+    work, grid = source.work, source.grid
+    if source.strip < grid.n_features_per_level:  # a thread would hold them all
+        return False
+    n_corners = work.capacity * _count_written_corners(source)
     fits_one_wave = grid.n_params <= _sums(work).per_slice * work.limits.n_multiprocessors
     return fits_one_wave and n_corners * grid.n_features_per_level <= tuning.MAX_SCAN_TERMS
 
@@ -112,29 +158,21 @@ def sorting_all_pays(work: Workspace, grid: Grid) -> bool:
     )
 
 
-def _scan(
-    work: Workspace,
-    grid: Grid,
-    levels: Sequence[Level],
-    upstream: Struct,
-    plane_shift: int,
-    left: Reduction,
-) -> Launch:
+def _scan(source: Source, levels: Sequence[Level], left: Reduction) -> Launch:
+    work, grid, n_features = source.work, source.grid, source.grid.n_features_per_level
     # Few lanes keep the blocks few, because each fills a multiprocessor.
     reduce_type, n_blocks, reduce_arguments = left.as_kernel(_SCAN_THREADS, _MAX_SCAN_SEGMENTS, 8)
     jobs: list[Struct] = []
     for level in levels:
         # Even a small level gets a few blocks, whose atomics then collide less.
-        n_entries = min(4 * ceil_div(level.n_entries, 16), _slice_entries(work, grid))
-        argument = level_argument(work.spec, level, plane_shift)
-        jobs.append(dict(level=argument, first_block=n_blocks, slice_entries=n_entries))
+        n_entries = min(4 * ceil_div(level.n_entries, 16), _sums(work).per_slice // n_features)
+        jobs.append(dict(level=source.level(level), first_block=n_blocks, slice_entries=n_entries))
         n_blocks += ceil_div(level.n_entries, n_entries)
     jobs += [jobs[0] | dict(first_block=NO_BLOCK)] * (MAX_LEVELS_PER_LAUNCH - len(jobs))
-    source = gradient_source(work, upstream, grid, levels)
     types = (
-        grid_type(work.spec, grid),
-        work.real_type,
-        _slice_type(work, grid),
+        source.grid_type(grid),
+        source.real_type,
+        _slice_type(work, grid, n_features),
         left.sink.type,
         reduce_type,
     )
@@ -143,16 +181,15 @@ def _scan(
         template("GridScan", *types),
         (n_blocks, 1),
         _SCAN_THREADS,
-        dict(source=source, jobs=tuple(jobs), reduce=reduce_arguments),
+        dict(source=source.arguments(levels), jobs=tuple(jobs), reduce=reduce_arguments),
         _sums(work).slice_bytes,
+        source.includes,
     )
 
 
-def _scatter(
-    work: Workspace, grid: Grid, levels: Sequence[Level], upstream: Struct, plane_shift: int
-) -> tuple[Launch, list[Partials]]:
-    n_features = grid.n_features_per_level
-    n_shares = shares_of_batch(work, len(levels) * n_features)
+def _scatter(source: Source, levels: Sequence[Level]) -> tuple[Launch, list[Partials]]:
+    work, grid, n_features = source.work, source.grid, source.grid.n_features_per_level
+    n_shares = shares_of_batch(work, len(levels) * n_features, source.scatter_threads)
     partials = []
     jobs: list[Struct] = []
     for level in levels:
@@ -160,14 +197,15 @@ def _scatter(
         sums = work.allocate(4 * n_shares * n_params)
         first_param = work.spec.n_network_params + level.first_param
         partials.append(Partials(sums, first_param, n_params, n_shares, n_features))
-        jobs.append(dict(level=level_argument(work.spec, level, plane_shift), partials=sums))
+        jobs.append(dict(level=source.level(level), partials=sums))
     launch = Launch(
         "grid_scatter",
-        template("GridScatter", grid_type(work.spec, grid), work.real_type, _sums(work).type),
+        template("GridScatter", source.grid_type(grid), source.real_type, _sums(work).type),
         (n_shares, len(levels) * n_features),
-        WHOLE_TABLE_THREADS,
-        dict(source=gradient_source(work, upstream, grid, levels), jobs=fill_array(jobs)),
+        source.scatter_threads,
+        dict(source=source.arguments(levels), jobs=fill_array(jobs)),
         _sums(work).shared_bytes(max(level.n_entries for level in levels)),
+        source.includes,
     )
     return launch, partials
 
@@ -208,32 +246,26 @@ def _split_levels(work: Workspace, n_sources: int, n_levels: int) -> int:
     return min(range(1, n_levels + 1), key=duration)
 
 
-def _bin_and_accumulate(
-    work: Workspace,
-    grid: Grid,
-    large: list[Level],
-    upstream: Struct,
-    plane_shift: int,
-    left: Reduction,
-) -> list[Launch]:
+def _bin_and_accumulate(source: Source, large: list[Level], left: Reduction) -> list[Launch]:
     """Also does what is `left`: first, before the large levels push its sums out of the cache."""
-    sink, n_features = left.sink, grid.n_features_per_level
-    pairs_per_sample = ceil_div(_count_written_corners(work, grid), 2)
+    work, grid, sink, n_features = source.work, source.grid, left.sink, source.strip
+    pairs_per_sample = ceil_div(_count_written_corners(source), 2)
     group_size = min(pairs_per_sample, 4)
-    n_values = 2 * n_features if work.is_dual else n_features
+    n_values = 2 * n_features if source.has_derivatives else n_features
     record_bytes = 4 + 4 * ceil_div(n_values * work.dtype.itemsize, 4)
     # Up to 48 KB of records per block, and no more cells per thread than registers hold.
     n_pairs = 4096 if record_bytes <= 12 else 2048 if record_bytes <= 24 else 1024
     threads = min(_THREADS, n_pairs // group_size)
-    units = min(n_pairs // (threads * group_size), 1 if work.is_dual else 4)
+    units = min(n_pairs // (threads * group_size), 1 if source.has_derivatives else 4)
     n_pairs = threads * units * group_size
     samples_per_source = n_pairs // pairs_per_sample
     n_sources = ceil_div(work.capacity, samples_per_source)
 
-    regions = {level: _Regions.of(level, _slice_entries(work, grid)) for level in large}
+    regions = {level: _Regions.of(level, _sums(work).per_slice // n_features) for level in large}
     n_starts = max(region.n_starts for region in regions.values())
-    passes = list(in_launches(large))
-    n_runs = max(map(len, passes)) * n_sources
+    strips = range(0, grid.n_features_per_level, n_features)
+    passes = [(levels, first) for levels in in_launches(large) for first in strips]
+    n_runs = max(len(levels) for levels, _ in passes) * n_sources
     store: Struct = dict(
         records=work.allocate(n_runs * 2 * n_pairs * record_bytes),
         starts=work.allocate(n_runs * n_starts * 2),
@@ -248,24 +280,28 @@ def _bin_and_accumulate(
     room = max(work.limits.shared_bytes - counter_bytes, 0)
     n_staged = min(n_wanted, room // record_bytes // 4 * 4)
     storage = "float" if work.dtype is torch.float32 else "half"  # records are scaled to fit
-    bin_types = storage, grid_type(work.spec, grid), work.real_type, threads, units
-    accumulate_kernel = template(
-        "GridAccumulate", storage, n_features, work.real_type, _slice_type(work, grid), sink.type
-    )
+    of_a_strip = source.grid_type(replace(grid, n_features_per_level=n_features))
+    bin_types = storage, of_a_strip, source.real_type, threads, units
+    record_type = storage, n_features, "Dual" if source.has_derivatives else "float"
+    slice_type = _slice_type(work, grid, n_features)
+    accumulate_kernel = template("GridAccumulate", *record_type, slice_type, sink.type)
+
+    def jobs(
+        levels: Sequence[Level], first: int, argument_of: Callable[[Level], Struct]
+    ) -> Argument:
+        found: list[Struct] = []
+        for level in levels:
+            argument = argument_of(level) | dict(
+                first_param=work.spec.n_network_params + level.first_param + first,
+                first_upstream_plane=level.first_feature + source.plane_shift + first,
+            )
+            bits = dict(bin_bits=regions[level].bin_bits, slice_bits=regions[level].slice_bits)
+            found.append(dict(level=argument, **bits))
+        return fill_array(found)
 
     is_lent = left.fits_in_another_launch
     launches = [] if is_lent else left.launches()
-    for i, levels in enumerate(passes):
-        jobs = fill_array(
-            [
-                dict(
-                    level=level_argument(work.spec, level, plane_shift),
-                    bin_bits=regions[level].bin_bits,
-                    slice_bits=regions[level].slice_bits,
-                )
-                for level in levels
-            ]
-        )
+    for i, (levels, first) in enumerate(passes):
         lent = left if is_lent and i == 0 else Reduction(sink)
         reduce_type, n_blocks, reduce_arguments = lent.as_kernel(threads)
         n_reducing_rows = ceil_div(n_blocks, n_sources) if lent.partials else 0
@@ -276,15 +312,16 @@ def _bin_and_accumulate(
                 (n_sources, n_reducing_rows + _split_levels(work, n_sources, len(levels))),
                 threads,
                 dict(
-                    source=gradient_source(work, upstream, grid, levels),
+                    source=source.arguments(levels),
                     store=store,
                     n_counters=n_counters,
                     n_staged=n_staged,
                     n_reducing_rows=n_reducing_rows,
-                    jobs=jobs,
+                    jobs=jobs(levels, first, source.level),
                     reduce=reduce_arguments,
                 ),
                 counter_bytes + n_staged * record_bytes,
+                source.includes,
                 # After a kernel that left little L1 cache, an early start costs later ones more.
                 starts_early=not (work.is_large or n_reducing_rows),
             ),
@@ -300,7 +337,7 @@ def _bin_and_accumulate(
                     records_per_source=2 * n_pairs,
                     active=active_levels(grid, levels),
                     sink=sink.arguments,
-                    jobs=jobs,
+                    jobs=jobs(levels, first, partial(level_argument, work.spec)),
                 ),
                 _sums(work).slice_bytes,
             ),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -21,6 +21,7 @@ from fusefield.specs.encoding import (
     Composite,
     Empty,
     EncodingSpec,
+    Fourier,
     Frequency,
     Identity,
     Leaf,
@@ -32,12 +33,23 @@ from fusefield.specs.encoding import (
 from fusefield.specs.grid import Grid
 from fusefield.specs.model import ModelSpec
 
-ENCODING_HEADERS = ("encodings/elementwise.cuh", "encodings/spherical_harmonics.cuh")
+ENCODING_HEADERS = (
+    "encodings/elementwise.cuh",
+    "encodings/fourier.cuh",
+    "encodings/spherical_harmonics.cuh",
+)
 _THREADS = 256
 
 
 def encoding_type(spec: ModelSpec, dtype: torch.dtype) -> str:
-    tree = _node_type(spec.encoding, spec)
+    first_planes = first_curvature_planes(spec)[0]
+
+    def of_grid(grid: Grid) -> str:
+        planes = (first_planes[grid], len(grid.levels)) if grid in first_planes else (0, 0)
+        features = grid.levels[0].first_feature, grid.width
+        return template("GridFeatures", inputs_type(grid), *features, *planes)
+
+    tree = node_type(spec.encoding, of_grid)
     n_copied = spec.n_inputs if spec.n_inputs % 2 == 0 and copies_inputs(spec) else 0
     n_verbatim = _count_verbatim_columns(spec.encoding) // 2 * 2
     return template(
@@ -137,7 +149,7 @@ def input_gradient(
     work: Workspace, upstream_type: str, upstream: Struct, curvatures: Argument
 ) -> Launch:
     # Lanes share an input where it has a long run of columns, so that they read neighbours.
-    elementwise = Frequency | TriangleWave | OneBlob
+    elementwise = Fourier | Frequency | TriangleWave | OneBlob
     leaves = [leaf for leaf in work.spec.encoding.leaves if isinstance(leaf, elementwise)]
     columns_per_input = sum(leaf.width for leaf in leaves) / work.spec.n_inputs
     shares = 8 if columns_per_input >= 32 else 4 if columns_per_input >= 8 else 1
@@ -179,18 +191,18 @@ def _count_verbatim_columns(node: EncodingSpec) -> int:
     return total
 
 
-def _node_type(node: EncodingSpec, spec: ModelSpec) -> str:
+def node_type(node: EncodingSpec, of_grid: Callable[[Grid], str]) -> str:
     match node:
         case Composite():
-            return _join(node.reduction, [_node_type(child, spec) for child in node.children])
+            return _join(node.reduction, [node_type(child, of_grid) for child in node.children])
         case Padded(leaf=leaf):
-            parts = [_node_type(leaf, spec), template("Padding", node.n_columns, leaf.pad_value)]
+            parts = [node_type(leaf, of_grid), template("Padding", node.n_columns, leaf.pad_value)]
             return _join("Concatenation", parts[::-1] if leaf.pad_in_front else parts)
         case Grid():
-            first_plane = first_curvature_planes(spec)[0].get(node)
-            planes = (0, 0) if first_plane is None else (first_plane, len(node.levels))
-            features = node.levels[0].first_feature, node.width
-            return template("GridFeatures", inputs_type(node), *features, *planes)
+            return of_grid(node)
+        case Fourier():
+            bits = [float_bits(number) for row in node.frequencies for number in row]
+            return template("Fourier", inputs_type(node), *bits)
         case SphericalHarmonics():
             return template("SphericalHarmonics", node.degree, inputs_type(node))
         case Identity():

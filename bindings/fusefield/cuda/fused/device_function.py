@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import torch
 
 from fusefield.cuda.encodings.grid import grid_type, level_argument
+from fusefield.cuda.encodings.splines import spline_level, spline_type
 from fusefield.cuda.encodings.tree import encoding_type
-from fusefield.cuda.launch import template
+from fusefield.cuda.launch import Argument, template
 from fusefield.cuda.planning.activation import activation_type
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.network import NetworkSpec
@@ -39,11 +40,22 @@ def require_identifier(name: str) -> None:
 
 def _look_ups(spec: ModelSpec) -> Iterator[str]:
     for i, grid in enumerate(spec.grids):
-        yield f"using Grid{i} = {grid_type(spec, grid)};"
+        yield f"using Grid{i} = {(grid_type if grid.has_tcnn_form else spline_type)(spec, grid)};"
         for level in grid.levels:
+            if grid.has_tcnn_form:
+                method, argument = "look_up", level_argument(spec, level)
+            else:
+                method, argument = "blend", spline_level(spec, grid, level)
             if level.is_active:
-                integers = ", ".join(map(str, list(level_argument(spec, level).values())[1:]))
-                yield f"encoding.look_up<Grid{i}>(params, {{{level.scale.hex()}f, {integers}}});"
+                yield f"encoding.{method}<Grid{i}>(params, {{{_listed(argument)}}});"
+
+
+def _listed(argument: Argument) -> str:
+    if isinstance(argument, dict | tuple):
+        return ", ".join(
+            map(_listed, argument.values() if isinstance(argument, dict) else argument)
+        )
+    return f"{argument.hex()}f" if isinstance(argument, float) else str(argument)
 
 
 def _layers(network: NetworkSpec) -> Iterator[str]:

@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
 
 from fusefield.base.tensors import address_of, in_chunks
 from fusefield.cuda.device import Device
+from fusefield.cuda.encodings.splines import with_products
 from fusefield.cuda.encodings.tree import grid_columns
 from fusefield.cuda.fused import mlp, passes
 from fusefield.cuda.fused.counted import clear_rows, counting
 from fusefield.cuda.fused.step import FusedStep
+from fusefield.cuda.jets import JetKernels
 from fusefield.cuda.launch import CUDA_TYPES, Limits
 from fusefield.cuda.planning.schedule import Schedule, Schedules, largest_chunk
 from fusefield.cuda.planning.seeds import seed_on_device
@@ -49,11 +51,13 @@ class FusedKernels(Kernels):
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device) -> None:
         self.spec, self.dtype, self._gpu = spec, dtype, gpu
-        self._inference = Schedules(spec, dtype, gpu)
+        self._planned = with_products(spec), dtype, gpu
+        self._inference = Schedules(*self._planned)
+        self.jet_passes = cache(partial(JetKernels, spec, dtype, gpu))
         self._empties: dict[torch.dtype, Tensor] = {}
         # A backward pass runs the network again, and a product needs its factors.
         self._needs_features = bool(spec.grids) and (
-            spec.network is not None or grid_columns(spec.encoding) is None
+            spec.network is not None or grid_columns(self._planned[0].encoding) is None
         )
 
     def within(self, count: Tensor) -> Kernels:
@@ -163,24 +167,20 @@ class FusedKernels(Kernels):
         ), tangents
 
     def training_step(self, loss: LossSpec, adam: AdamSpec | None) -> TrainingStep | None:
-        return (
-            FusedStep(self.spec, self.dtype, self._gpu, loss, adam) if self.spec.network else None
-        )
+        return FusedStep(*self._planned, loss, adam) if self.spec.network else None
 
     @cached_property
     def _schedules(self) -> Schedules:
         """All passes that share features must cut a batch alike."""
-        model = self.spec, self.dtype, self._gpu
         planner = partial(passes.backward, upstream_dtype=torch.float32, wanted=(True, True))
-        return Schedules(*model, largest_chunk(*model, planner))
+        return Schedules(*self._planned, largest_chunk(*self._planned, planner))
 
     @cached_property
     def _counting(self) -> FusedKernels:
         """A twin whose plans read `count`."""
-        model = self.spec, self.dtype, self._gpu
-        twin = FusedKernels(*model)
-        twin._inference = Schedules(*model, adapt=counting)
-        twin._schedules = Schedules(*model, self._schedules.chunk, counting)
+        twin = FusedKernels(self.spec, self.dtype, self._gpu)
+        twin._inference = Schedules(*self._planned, adapt=counting)
+        twin._schedules = Schedules(*self._planned, self._schedules.chunk, counting)
         return twin
 
     def _place(self, first: int) -> dict[str, int]:

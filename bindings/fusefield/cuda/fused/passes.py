@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from fusefield.cuda.encodings import grid, grid_gradient, tree
+from fusefield.cuda.encodings import grid, grid_gradient, splines, tree
 from fusefield.cuda.fused import mlp
 from fusefield.cuda.launch import CUDA_TYPES, Launch, Struct, template
 from fusefield.cuda.planning.slots import ADAM_STATE, SLOTS
@@ -16,13 +16,9 @@ from fusefield.cuda.planning.workspace import (
 )
 from fusefield.cuda.updates.adam import adam_arguments, adam_type
 from fusefield.cuda.updates.loss import loss_type
-from fusefield.cuda.updates.reduction import Reduction, Sink
+from fusefield.cuda.updates.reduction import STORE_GRADIENT, Reduction, Sink
 from fusefield.specs.loss import LossSpec
 from fusefield.specs.optimizer import AdamSpec
-
-_STORE_GRADIENT = Sink(
-    "StoreGradient", dict(gradient=SLOTS.gradient, accumulate=SLOTS.first_sample)
-)
 
 
 def forward(
@@ -67,7 +63,7 @@ def second_order(
 
 def train(work: Workspace, loss: LossSpec, adam: AdamSpec | None) -> list[Launch]:
     """From inputs and targets to the loss, and to updated parameters or else their gradient."""
-    network, sink = work.spec.network, _STORE_GRADIENT
+    network, sink = work.spec.network, STORE_GRADIENT
     assert network
     work = replace(work, features=work.allocate(work.feature_bytes))
     if adam:
@@ -94,7 +90,13 @@ def _applying(adam: AdamSpec, work: Workspace) -> tuple[Workspace, Sink]:
 
 
 def _gather(work: Workspace, for_training: bool) -> list[Launch]:
-    return [launch for each in work.spec.grids for launch in grid.gather(work, each, for_training)]
+    launches = []
+    for each in work.spec.grids:
+        is_plain = each.has_tcnn_form
+        launches += (
+            grid.gather(work, each, for_training) if is_plain else splines.gather(work, each)
+        )
+    return launches
 
 
 def _gather_and_keep(work: Workspace) -> list[Launch]:
@@ -113,7 +115,7 @@ def _from_upstream(
     work: Workspace, dtype: torch.dtype, wants_inputs: bool, wants_params: bool, stores: bool
 ) -> list[Launch]:
     """With `stores` it also writes `work.results`."""
-    sink = _STORE_GRADIENT if wants_params else None
+    sink = STORE_GRADIENT if wants_params else None
     if network := work.spec.network:
         head = mlp.upstream_head(work, network, dtype, stores)
         return _through_network(work, head, wants_inputs, sink)
@@ -171,11 +173,17 @@ def _through_encoding(
         curvatures = work.allocate_planes(n_planes)
         for each, first in first_planes.items():
             own = curvatures + 4 * first * work.capacity
-            launches += grid.curvature(work, each, planes, shifts[each], own)
+            curvature = grid.curvature if each.has_tcnn_form else splines.curvature
+            launches += curvature(work, each, planes, shifts[each], own)
         launches.append(tree.input_gradient(work, upstream_type, upstream, curvatures))
     if left:
         for each in spec.grids:
-            more, left = grid_gradient.parameter_gradient(work, each, planes, shifts[each], left)
-            launches += more
+            sources = [grid_gradient.Source(work, each, planes, shifts[each])]
+            if not each.has_tcnn_form:
+                more, sources = splines.sources(work, each, planes, shifts[each])
+                launches += more
+            for source in sources:
+                more, left = grid_gradient.parameter_gradient(source, left)
+                launches += more
         launches += left.launches()
     return launches

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from fusefield.base.tensors import address_of, as_dense, in_chunks
 from fusefield.cuda.device import Device
 from fusefield.cuda.fused.kernels import FusedKernels
+from fusefield.cuda.jets import JetKernels
 from fusefield.cuda.launch import Launch, ceil_div
 from fusefield.cuda.layered.layers import Layers
 from fusefield.cuda.layered.slots import Values
@@ -40,6 +41,7 @@ class LayeredKernels(Kernels):
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device, tf32: bool) -> None:
         self.spec, self.dtype, self._gpu, self._tf32 = spec, dtype, gpu, tf32
         self._encoding = FusedKernels(ModelSpec(spec.n_inputs, spec.encoding, None), dtype, gpu)
+        self.jet_passes = cache(partial(JetKernels, spec, dtype, gpu))
         self._record_sizes: dict[int, int] = {}
         self.chunk = self._largest_batch(MAX_CHUNK_BYTES)
         self._schedules = Schedules(spec, dtype, gpu, self.chunk)

@@ -17,12 +17,14 @@ from fusefield.cuda.planning.schedule import capacity_for
 THREADS = 256
 
 
-def launch(gpu: Device, file: str, kernel: str, n_threads: int, /, **arguments: Any) -> None:
+def launch(
+    gpu: Device, file: str, kernel: str, n_threads: int, shared_bytes: int = 0, /, **arguments: Any
+) -> None:
     """Starts at least `n_threads`. Tensors are contiguous, ints 64 bits wide, and dicts structs."""
     values: list[int] = []
     layout = _layout(arguments, values)
     n_blocks = ceil_div(capacity_for(max(n_threads, 1)), THREADS)
-    gpu.run(_plan(gpu, file, kernel, n_blocks, layout), *values)
+    gpu.run(_plan(gpu, file, kernel, n_blocks, shared_bytes, layout), *values)
 
 
 def _layout(arguments: dict[str, Any], values: list[int]) -> tuple[Any, ...]:
@@ -49,6 +51,8 @@ def _struct(layout: tuple[Any, ...], numbers: Iterator[int]) -> Struct:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(gpu: Device, file: str, kernel: str, n_blocks: int, layout: tuple[Any, ...]) -> Plan:
+def _plan(
+    gpu: Device, file: str, kernel: str, n_blocks: int, shared_bytes: int, layout: tuple[Any, ...]
+) -> Plan:
     arguments = _struct(layout, itertools.count())
-    return gpu.plan([Launch(file, kernel, (n_blocks, 1), THREADS, arguments)])
+    return gpu.plan([Launch(file, kernel, (n_blocks, 1), THREADS, arguments, shared_bytes)])

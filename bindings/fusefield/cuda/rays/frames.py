@@ -51,6 +51,7 @@ def can_render(field: Field, limits: Limits) -> bool:
             for each in networks
         )
         and len(grids) == 1
+        and grids[0].has_tcnn_form
         and field.geometry.n_active_levels == len(grids[0].levels) <= _MAX_LEVELS
         and not field.views.grids
         and field.geometry.n_outputs < field.colour.encoding.width <= CHUNK_COLUMNS

@@ -24,6 +24,9 @@ class Sink:
     arguments: Struct
 
 
+STORE_GRADIENT = Sink("StoreGradient", dict(gradient=SLOTS.gradient, accumulate=SLOTS.first_sample))
+
+
 @dataclass(frozen=True)
 class Partials:
     """`n_parts` partial sums of the gradient of a range of parameters."""

@@ -143,7 +143,7 @@ def _stored_model(file: Reader, model: torch.nn.Module) -> dict[str, Any]:
     return state
 
 
-def _stored_levels(texts: dict[str, Any], model: torch.nn.Module) -> list[tuple[Module, int]]:
+def _stored_levels(texts: dict[str, Any], model: torch.nn.Module) -> list[tuple[Module, float]]:
     modules, levels = _ours(model), []
     _require_same_names(texts, modules, "model")
     for name, module in modules.items():

@@ -93,6 +93,7 @@ inline long long __float2ll_rn(float x) {
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline int __ffs(int x) { return __builtin_ffs(x); }
+inline int __ffsll(long long x) { return __builtin_ffsll(x); }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) << shift % 32 >> 32;
 }

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusefield.base.capture import is_renewable
 from fusefield.base.torch_internals import abandon_pool
 
 
@@ -38,7 +39,7 @@ class Recording:
             # Other threads, such as a DataLoader's, may go on using the GPU.
             self._graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                self._results = function()
+                self._results = _renewably(function)
             except BaseException:
                 with contextlib.suppress(RuntimeError):  # the first error tells why
                     _end(self._graph, device, pool)
@@ -52,6 +53,14 @@ class Recording:
 
 
 _failed: list[torch.cuda.CUDAGraph] = []  # which the allocator may still point to
+
+
+def _renewably(function: Callable[[], Any]) -> Any:
+    token = is_renewable.set(True)
+    try:
+        return function()
+    finally:
+        is_renewable.reset(token)
 
 
 def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:

@@ -14,7 +14,7 @@ from fusefield.base.tensors import check_params
 
 # Of others, such as a division, PyTorch rounds the result with a number and a tensor differently.
 _EXACT_WITH_A_TENSOR = operator.mul, operator.add, operator.sub
-_LEVELS_AT = {"fusefield.evaluate": 3, "fusefield.value_and_gradient": 4}
+_LEVELS_AT = {"fusefield.evaluate": 3, "fusefield.value_and_gradient": 4, "fusefield.jets": 3}
 
 
 def type_of_number(user: fx.Node, number: fx.Node) -> torch.dtype | None:

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusefield.modules import Module
+
 _PLAIN = (numbers.Number, np.generic, str, type(None), torch.dtype, torch.device)
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "fusefield", "tinycudann"} - {"__main__"}
 _MAX_ITEMS, _MAX_PROBES = 64, 4096
@@ -71,7 +73,11 @@ def _fingerprint(device: torch.device, value: Any) -> Any:
     if inspect.isroutine(value) or isinstance(value, type):
         return getattr(value, "__code__", value)
     if isinstance(value, torch.nn.Module):
-        return type(value), *_members_of_module(value)
+        return (
+            type(value),
+            isinstance(value, Module) and value._spec.fades,
+            *_members_of_module(value),
+        )
     return type(value)
 
 
