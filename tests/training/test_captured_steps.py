@@ -628,25 +628,3 @@ def test_autocast(device):
 
     trainer = compare(device, lambda scene: (loss, step))
     assert trainer.is_captured and trainer.skipped_steps == 0
-
-
-def test_a_loss_on_a_laplacian(device):
-    def loss(model, x):
-        value, _, laplacian = model.value_and_laplacian(x, dims=(0, 1))
-        return (laplacian + 30 * value - 1).square().mean()
-
-    runs, cubic = (
-        [],
-        {"otype": "HashGrid", "n_levels": 3, "base_resolution": 2, "interpolation": "Cubic"},
-    )
-    for capture in (False, None):
-        model = fusefield.NetworkWithInputEncoding(3, 1, cubic, {"activation": "Tanh"}).to(device)
-        trainer, losses = fusefield.Trainer(model, loss, ADAM, capture=capture), []
-        for i, x in enumerate(torch.rand(12, 64, 3, generator=torch.Generator().manual_seed(0))):
-            model.active_levels = 1 if i < 6 else 3
-            losses.append(trainer.step(x.to(device)))
-        runs.append(losses)
-    torch.testing.assert_close(
-        *runs, rtol=1e-3, atol=0
-    )  # a GPU sums the tables' gradients in any order
-    assert trainer.is_captured

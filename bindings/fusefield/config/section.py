@@ -10,6 +10,7 @@ import numbers
 import operator
 import reprlib
 import warnings
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -149,7 +150,8 @@ class Section:
                 raise self.error(key, f"be a number, or a list of {n_axes}: one for each input")
         sections = [copy.copy(self) for _ in range(n_axes)]
         for axis, section in enumerate(sections):
-            section._values = {**self._values, **{key: each[axis] for key, each in lists.items()}}
+            own = {key: items[axis] for key, items in lists.items()}
+            section._values = ChainMap(own, cast(Any, self._values))
         return sections
 
     def child(self, key: str) -> Section:
