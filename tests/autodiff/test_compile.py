@@ -172,6 +172,9 @@ def test_opcheck(any_gpu, model):
     upstream = random(any_gpu, 9, 3, seed=1).half()
     torch.library.opcheck(ops.evaluate, (x, params, text, 4, torch.float16, "inputs"))
     torch.library.opcheck(ops.value_and_gradient, (x, params, upstream, text, 4, "second_order"))
+    torch.library.opcheck(ops.jets, (x.detach(), params, text, 4, "params", torch.float16, [0, 2]))
+    q, k, v = (random(any_gpu, 2, n, 16, seed=n).half().requires_grad_() for n in (9, 5, 5))
+    torch.library.opcheck(ops.attention, (q, k, v, 0.25, 3, torch.float16))
     x, params = x.detach(), params.detach()
     ticket = ops.evaluate(x, params, text, 4, torch.float16, "inputs")[1]
     call = ticket, text, 4, "inputs"

@@ -263,3 +263,10 @@ def test_what_cannot_be_saved_leaves_nothing(name, metadata, error, message, tmp
     with pytest.raises(error, match=message):
         fusefield.Trainer(small_field(), L2, ADAM).save(folder / name, metadata)
     assert list(tmp_path.rglob("*")) == [folder]
+
+
+def test_stored_planes_frequencies_and_latents_keep_their_values():
+    path = Path(__file__).parents[1] / "checkpoints" / "planes_and_latents.safetensors"
+    trainer = fusefield.Trainer.load(path, "cpu")
+    x, y = (torch.tensor(trainer.metadata[name]) for name in "xy")
+    torch.testing.assert_close(trainer.predict(x), y)
