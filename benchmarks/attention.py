@@ -54,6 +54,10 @@ def eikonal(function: Attention, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch.autograd.grad(slopes, tensors[:3], slopes.detach())
 
 
+def time_of(task: Callable[..., object], function: Attention, tensors: Sequence[Tensor]) -> float:
+    return microseconds(lambda _: task(function, tensors), tensors[0].device)
+
+
 def error_of(
     task: Callable[..., Sequence[Tensor]], ours: partial[Tensor], tensors: Sequence[Tensor]
 ) -> float:
@@ -91,9 +95,12 @@ def main() -> int:
         print(f"{n_heads} x {size}, {n_keys} keys")
         for name, task, *functions in cases:
             errors.append(error_of(task, functions[0], tensors))
-            calls = [partial(task, function, tensors) for function in functions]
-            ours, theirs = (microseconds(lambda _, call=call: call(), device) for call in calls)
+            ours, theirs = (time_of(task, function, tensors) for function in functions)
             print(f"  {name}: {ours:,} (PyTorch {theirs:,}), error {errors[-1]:.1e}", flush=True)
+        if size == 128:
+            rough = partial(fusefield.attention, fp8=True)
+            time = time_of(forward, rough, tensors)
+            print(f"  forward in FP8: {time:,}, error {error_of(forward, rough, tensors):.1e}")
     return int(not all(error <= TOLERANCE for error in errors))
 
 

@@ -13,7 +13,13 @@ from fusefield.specs.encoding import MAX_TOP_K
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, top_k: int | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    top_k: int | None = None,
+    *,
+    fp8: bool = False,
 ) -> Tensor:
     """As PyTorch's `scaled_dot_product_attention` without a mask, and differentiable to any order.
 
@@ -26,6 +32,7 @@ def attention(
         scale: The factor on the scores; by default 1 / sqrt(size).
         top_k: Each query attends only to this many of its best keys, up to 32. Ties go to the
             lower index.
+        fp8: For inference: a GPU that has FP8 multiplies in that, with some percent of error.
 
     Example:
         >>> q, latents = torch.randn(4, 1000, 32), torch.randn(4, 64, 32)
@@ -40,6 +47,11 @@ def attention(
             f"top_k is {top_k!r}, but must be an integer from 1 to {MAX_TOP_K}, and at most the"
             f" {k.shape[-2]} keys"
         )
+    if fp8 and (
+        top_k
+        or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
+    ):
+        raise ValueError("fp8 is for inference, under torch.no_grad() and without top_k")
     factor = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
     dtype = _precision_of(q)
     for name, tensor in (("k", k), ("v", v)):
@@ -59,7 +71,8 @@ def attention(
     n_queries = math.prod([leading[axis] for axis in order if shared[axis] == 1] + [q.shape[-2]])
     k, v = (each.expand(*shared, -1, -1).reshape(n_sets, *each.shape[-2:]) for each in (k, v))
     queries = q.reshape(n_sets, n_queries, q.shape[-1])
-    results = attend_to_sets(queries, k, v, factor, int(top_k or 0), dtype)
+    storage = torch.float8_e4m3fn if fp8 and dtype is not torch.float64 else dtype
+    results = attend_to_sets(queries, k, v, factor, int(top_k or 0), storage)
     back = [order.index(axis) for axis in range(n_axes)]
     return results.view(*q.shape[:-1], v.shape[-1]).permute(*back, n_axes, n_axes + 1)
 

@@ -19,6 +19,10 @@ struct bfloat16 {
   u16 bits;
 };
 
+struct float8 {
+  unsigned char bits;  // e4m3
+};
+
 struct alignas(8) Pair {
   float x, y;
 };

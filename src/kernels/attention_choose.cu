@@ -41,17 +41,18 @@ struct AttentionChoose {
     if (owner.set >= problem.n_sets) return;
     auto q = owner.load<A::key_size>(problem.q);
     // NaN is chosen first, so that it shows in the result.
-    const auto scores_of = [&](auto keys, i64 first_key) {
+    const auto scores_of = [&](char* keys, i64 first_key) {
       auto scores = A::template scores<false>(problem, owner, q, keys, first_key);
 #pragma unroll
       for (float& score : scores.values) score = fminf(score, infinity());
       return scores;
     };
 
+    typename A::Keys tiles(problem, owner.set, A::key_bytes);
     Best best[2];
 #pragma unroll
     for (int i = 0; i < 2 * K; ++i) best[i % 2].scores[i / 2] = -infinity();
-    A::template stream_keys<false>(problem, owner.set, [&](auto keys, auto, i64 first_key) {
+    tiles.for_each([&](char* keys, i64 first_key) {
       const auto scores = scores_of(keys, first_key);
 #pragma unroll
       for (int v = 0; v < scores.n_values; ++v) best[v / 2 % 2].offer(scores.values[v]);
@@ -66,8 +67,7 @@ struct AttentionChoose {
       for (int i = 0; i < K; ++i) n_tied[row] += best[row].scores[i] == lowest[row];
     }
 
-    __syncthreads();
-    A::template stream_keys<false>(problem, owner.set, [&](auto keys, auto, i64 first_key) {
+    tiles.for_each([&](char* keys, i64 first_key) {
       const auto scores = scores_of(keys, first_key);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
@@ -88,6 +88,7 @@ struct AttentionChoose {
         }
       }
     });
+    tiles.finish();
   }
 };
 

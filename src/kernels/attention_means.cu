@@ -27,9 +27,10 @@ struct AttentionMeans {
       auto q = owner.load<A::key_size>(problem.q), u = owner.load<A::key_size>(problem.u);
       const float largest[2] = {statistic(0, 0), statistic(0, 1)};
       const float inverses[2] = {statistic(1, 0), statistic(1, 1)};
-      A::template stream_keys<true>(problem, owner.set, [&](auto keys, auto values, i64 first_key) {
+      typename A::Keys tiles(problem, owner.set);
+      tiles.for_each([&](char* keys, i64 first_key) {
         const auto scores = A::scores(problem, owner, q, keys, first_key);
-        const auto pull = A::products(g, values), drift = A::products(u, keys);
+        const auto pull = A::products(g, keys + A::key_bytes), drift = A::products(u, keys);
 #pragma unroll
         for (int v = 0; v < scores.n_values; ++v) {
           const int row = v / 2 % 2;
@@ -39,6 +40,7 @@ struct AttentionMeans {
           both[row] += moved * pull.values[v];
         }
       });
+      tiles.finish();
     } else {
       const auto results = owner.load<A::value_size>(args.results);
 #pragma unroll

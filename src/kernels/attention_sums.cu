@@ -121,12 +121,12 @@ struct AttentionSums {
       for (int k = 0; k < n_terms; ++k) weights[k].pairs[i] = pack<T>(pairs[k][0], pairs[k][1]);
     }
     for_each_term([&](auto term, int k) {
-      multiply<T, true, true>(total_of(term, totals[k]), weights[k], tile_at(stage, term.place));
+      multiply<T, true, true>(total_of(term, totals[k]), weights[k], {tile_at(stage, term.place)});
     });
   }
 
-  DEVICE static Blocked<R> tile_at(char* stage, int place) {
-    return {stage + (place > 0) * A::key_bytes + (place > 1) * A::value_bytes};
+  DEVICE static char* tile_at(char* stage, int place) {
+    return stage + (place > 0) * A::key_bytes + (place > 1) * A::value_bytes;
   }
 
   template <typename Read>
@@ -146,13 +146,15 @@ struct AttentionSums {
       own[row] =
           statistics([&](int n) { return *problem.statistic(n, owner.set, owner.row(row)); });
     }
-    A::template stream_keys<true>(problem, owner.set, [&](auto keys, auto values, i64 first_key) {
+    typename A::Keys tiles(problem, owner.set);
+    tiles.for_each([&](char* keys, i64 first_key) {
       Scores scores = A::scores(problem, owner, q, keys, first_key);
-      const Scores pull = pulls ? A::products(g, values) : Scores{};
+      const Scores pull = pulls ? A::products(g, tile_at(keys, 1)) : Scores{};
       const Scores drift = drifts ? A::products(u, keys) : Scores{};
-      add(problem, scores, pull, drift, keys.bytes, scales, totals,
+      add(problem, scores, pull, drift, keys, scales, totals,
           [&](int v) { return own[v / 2 % 2]; });
     });
+    tiles.finish();
   }
 
   DEVICE static void over_queries(const Problem& problem, const Owner& owner, i64 split,
@@ -163,10 +165,10 @@ struct AttentionSums {
       return reinterpret_cast<u64*>(stage + choices_offset) + group_index() * R;
     };
     const auto fill = [&](char* stage, i64 first) {
-      start_tile_copy<R, A::key_size>(tile_at(stage, 0).bytes, problem.q, owner.set, first);
-      start_tile_copy<R, A::value_size>(tile_at(stage, 1).bytes, problem.g, owner.set, first);
+      start_tile_copy<R, A::key_size>(tile_at(stage, 0), problem.q, owner.set, first);
+      start_tile_copy<R, A::value_size>(tile_at(stage, 1), problem.g, owner.set, first);
       if (has_directions) {
-        start_tile_copy<R, A::key_size>(tile_at(stage, 2).bytes, problem.u, owner.set, first);
+        start_tile_copy<R, A::key_size>(tile_at(stage, 2), problem.u, owner.set, first);
       }
       if (const int piece = threadIdx.x; piece < n_statistics * R / 4) {
         start_copy_of_16_bytes(stage + statistics_offset + 16 * piece,

@@ -159,6 +159,8 @@ def test_a_decoder_of_latents_trains_on_an_eikonal_loss():
         ({"q": torch.ones(3, 5, 8)}, "leading dimensions differ"),
         ({"q": torch.ones(8)}, "q must be a tensor"),
         ({"v": torch.ones(2, 40, 8).double()}, "v is torch.float64"),
+        ({"fp8": True, "top_k": 2}, "fp8 is for inference"),
+        ({"fp8": True, "q": torch.ones(2, 5, 8, requires_grad=True)}, "fp8 is for inference"),
         *(({"top_k": bad}, "top_k is") for bad in (0, 33, 2.0)),
         ({"k": torch.ones(2, 4, 8), "v": torch.ones(2, 4, 8), "top_k": 5}, "at most the 4 keys"),
     ],

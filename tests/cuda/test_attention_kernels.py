@@ -7,7 +7,13 @@ import pytest
 import torch
 
 from attention_cases import by_formula, drawn
-from comparing import NETWORK_TOLERANCE, assert_close, emulate_only_if, skip_if_emulated
+from comparing import (
+    NETWORK_TOLERANCE,
+    assert_close,
+    emulate_only_if,
+    relative_error,
+    skip_if_emulated,
+)
 from compiling import ARCHITECTURES, assert_compiles, launches_of
 from fusefield import attention
 from fusefield.autodiff import attention as attending
@@ -139,6 +145,34 @@ def test_a_compiled_graph_runs_the_kernels(any_gpu):
     assert all(map(torch.equal, found, want))
 
 
+def in_float8(tensor, axes):
+    units = tensor.abs().amax(axes, True) / 448
+    return (tensor / units).to(torch.float8_e4m3fn).double() * units
+
+
+@pytest.mark.parametrize("arch", [89, 90])
+@pytest.mark.parametrize(
+    ("sizes", "dtype"), [((128, 128), torch.float16), ((40, 7), torch.float32)], ids=str
+)
+def test_float8(any_gpu, serve, arch, sizes, dtype):
+    gpu = serve(f"{'emulated' if any_gpu.emulated else 'cuda'}-sm{arch}")
+    q, k, v, *_ = operands(gpu, 2, 131, 150, *sizes, dtype=torch.bfloat16)
+    q[:, 5] *= 2**-10
+    q, k, v = (each.to(dtype) for each in (q, k + 8, v * 2.0 ** (torch.arange(sizes[1]).to(v) % 9)))
+    found = attention(q, k, v, fp8=True)
+    q, k, v = q.double(), k.double() - k.double().mean(1, True), v.double()
+    sizes, rounded = v.abs().mean(1, True), map(in_float8, (q, k, v), (2, (1, 2), 1))
+    assert found.dtype is dtype
+    assert_close(found / sizes, by_formula(*rounded) / sizes, 0.03, "against rounded operands")
+    assert 0.02 < relative_error(found / sizes, by_formula(q, k, v) / sizes) < 0.07
+
+
+def test_an_older_gpu_keeps_the_given_precision_for_float8(any_gpu, serve):
+    gpu = serve(f"{'emulated' if any_gpu.emulated else 'cuda'}-sm75")
+    tensors = operands(gpu, 1, 9, 9, 128)[:3]
+    assert torch.equal(attention(*tensors, fp8=True), attention(*tensors))
+
+
 def test_many_queries_repeat_bit_for_bit(any_gpu):
     skip_if_emulated(any_gpu)
     tensors = operands(any_gpu, 4, 2**16, 256, 32)
@@ -150,9 +184,10 @@ def test_compiles(arch, monkeypatch):
     def work(gpu):
         size = 128 if arch in (75, 90) else 32
         derivatives(partial(attention, top_k=4), operands(gpu, 1, 10, 10, size))
+        attention(*operands(gpu, 1, 10, 10, size)[:3], fp8=True)
 
     def launches(limits):
         found = launches_of(work, limits, monkeypatch)
-        return found if arch == 90 else found[ARCHITECTURES.index(arch) % 4 :: 4]
+        return found if arch == 90 else found[ARCHITECTURES.index(arch) % 4 :: 4] + found[-1:]
 
     assert_compiles(launches, arch)

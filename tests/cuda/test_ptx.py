@@ -64,6 +64,14 @@ def test_pack_rounds_to_nearest_even(gpu, relu):
     assert_equal(packed, (values.relu() if relu else values).half())
 
 
+def test_float8_rounds_to_nearest_even_and_saturates(gpu):
+    require_arch(gpu, gpu.runtime.limits.arch >= 89)
+    values = every_half().float()
+    packed = run(gpu, probe("PackFloat8", 256, 64), values, torch.empty(2**16, dtype=torch.uint8))
+    expected = values.clamp(-448, 448).to(torch.float8_e4m3fn)
+    assert_equal(packed.view(expected.dtype).float(), expected.float())
+
+
 def test_unpack_is_exact(gpu):
     unpacked = run(gpu, probe("Unpack", 256, 128), every_half(), torch.empty(2**16))
     assert_equal(unpacked, every_half().float())

@@ -20,7 +20,7 @@ from fusefield.backend import kernel_device
 from fusefield.base.tensors import as_leaf, is_batched
 from fusefield.base.torch_internals import is_awaited, is_dynamo_compiling, is_exporting
 from fusefield.base.tracing import HAS_OPERATORS, is_building_a_graph, is_transforming
-from fusefield.cuda.attention import OWNED_ROWS, AttentionKernels, serves
+from fusefield.cuda.attention.kernels import FLOAT8, OWNED_ROWS, AttentionKernels, serves
 from fusefield.reference.attention import attend
 
 _SCORES_AT_ONCE = {"cpu": 2**20}
@@ -30,7 +30,10 @@ _SCORES_AT_ONCE_ON_A_GPU = 2**25
 def attend_to_sets(
     q: Tensor, k: Tensor, v: Tensor, scale: float, top_k: int, storage: torch.dtype
 ) -> Tensor:
-    """`scale` is above zero, and a `top_k` of 0 is all keys. Kernels round to `storage`."""
+    """`scale` is above zero, and a `top_k` of 0 is all keys. Kernels round to `storage`.
+
+    FP8 has no derivatives and no `top_k`. Where it has no kernel, the dtype of `q` serves.
+    """
     arguments = q, k, v, scale, top_k, storage
     results: Tensor
     if HAS_OPERATORS and is_dynamo_compiling() and not (is_exporting() or is_transforming()):
@@ -54,11 +57,11 @@ def _reference(k: Tensor, scale: float, top_k: int) -> RowFunction:
 def _kernels(
     tensors: Sequence[Tensor], kept: Sequence[Tensor], scale: float, storage: torch.dtype
 ) -> AttentionKernels | None:
-    (q, _, v), is_narrow = tensors, storage.itemsize == 2
+    (q, _, v), is_narrow = tensors, storage.itemsize <= 2
     gpu = kernel_device(q.device) if is_narrow else None
     if gpu and serves(gpu, q, v, storage):
         return AttentionKernels(gpu, tensors, scale, storage, *kept)
-    return None
+    return _kernels(tensors, kept, scale, q.dtype) if storage is FLOAT8 else None
 
 
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, _: float, top_k: int, *__: Any) -> Any:

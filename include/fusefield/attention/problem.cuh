@@ -5,6 +5,7 @@
 #pragma once
 
 #include "fusefield/attention/streams.cuh"
+#include "fusefield/copy_ring.cuh"
 #include "fusefield/ptx/math.cuh"
 
 namespace fusefield {
@@ -29,9 +30,10 @@ struct Attention {
   // A kernel leaves those pointers unset that it does not need.
   struct Problem {
     Matrices<T> q, k, v, g, u;
-    float* normalisers;  // the first two planes of `Statistics`
-    float* means;        // the others
-    int* chosen;         // [set][query][TopK]: its keys
+    const char* key_tiles;  // [set][tile]: stages of keys and values, with zeros past their end
+    float* normalisers;     // the first two planes of `Statistics`
+    float* means;           // the others
+    int* chosen;            // [set][query][TopK]: its keys
     i64 n_sets;
     float scale;  // above zero
 
@@ -43,9 +45,8 @@ struct Attention {
              query;
     }
 
-    DEVICE float exponential(float difference) const {
-      return fast_exp2(difference * (scale * 1.4426950408889634f));
-    }
+    DEVICE float rate() const { return scale * 1.4426950408889634f; }
+    DEVICE float exponential(float difference) const { return fast_exp2(difference * rate()); }
 
     // A bit for each of the 64 keys from `first_key` on that the query has chosen, as far as every
     // `step`-th of its choices tells.
@@ -60,33 +61,53 @@ struct Attention {
     }
   };
 
-  // Calls use(keys, values, first key) for each tile.
-  template <bool WithValues, typename Use>
-  DEVICE static void stream_keys(const Problem& problem, i64 set, Use use) {
-    stream<Rows, Stages, key_bytes + value_bytes>(
-        0, problem.k.n_rows,
-        [&](char* stage, i64 first) {
-          start_tile_copy<Rows, KeySize>(stage, problem.k, set, first);
-          if (WithValues)
-            start_tile_copy<Rows, ValueSize>(stage + key_bytes, problem.v, set, first);
-        },
-        [&](char* stage, i64 first) {
-          use(Blocked<Rows>{stage}, Blocked<Rows>{stage + key_bytes}, first);
-        });
-  }
+  // Goes round a set's tiles of keys and values, as often as it is asked to.
+  class Keys {
+   public:
+    DEVICE Keys(const Problem& problem, i64 set, int n_wanted_bytes = tile_bytes)
+        : n_tiles_(ceil_div<i64>(problem.k.n_rows, Rows)),
+          n_bytes_(n_wanted_bytes),
+          tiles_(problem.key_tiles + set * n_tiles_ * tile_bytes) {
+      for (int i = 0; i < Stages - 1; ++i) start_next_copy();
+    }
 
-  template <int Columns>
-  DEVICE static Scores products(Operand<Columns>& own, Blocked<Rows> streamed) {
+    // Calls use(tile, its first key) for each.
+    template <typename Use>
+    DEVICE void for_each(Use use) {
+#pragma unroll 1
+      for (int i = 0; i < n_tiles_; ++i) {
+        use(ring_.acquire([&] { start_next_copy(); }), i64(i) * Rows);
+      }
+    }
+
+    DEVICE void finish() { ring_.finish(); }
+
+   private:
+    static constexpr int tile_bytes = key_bytes + value_bytes;
+
+    DEVICE void start_next_copy() {
+      ring_.start(tiles_ + i64(next_) * tile_bytes, n_bytes_);
+      next_ = next_ + 1 < n_tiles_ ? next_ + 1 : 0;
+    }
+
+    const int n_tiles_, n_bytes_;
+    const char* const tiles_;
+    CopyRing<Stages, tile_bytes> ring_;
+    int next_ = 0;
+  };
+
+  template <typename Element = T, int Columns>
+  DEVICE static Scores products(Operand<Columns>& own, char* streamed) {
     Scores scores;
-    multiply<T, false, false>(scores, own, streamed);
+    multiply<Element, false, false>(scores, own, {streamed});
     return scores;
   }
 
   // Of owned queries. Keys that are past the end, or with `IsChosen` not chosen, get -Inf.
-  template <bool IsChosen = (TopK > 0)>
+  template <bool IsChosen = (TopK > 0), typename Element = T>
   DEVICE static Scores scores(const Problem& problem, const Owner& owner, Operand<KeySize>& q,
-                              Blocked<Rows> keys, i64 first_key) {
-    Scores all = products(q, keys);
+                              char* keys, i64 first_key) {
+    Scores all = products<Element>(q, keys);
     const i64 n_left = problem.k.n_rows - first_key;
     if (!IsChosen && n_left >= Rows) return all;
     u64 counted[2];

@@ -109,6 +109,10 @@ DEVICE float sum_of_row(float value) {
   return across_row(value, [](float a, float b) { return a + b; });
 }
 
+DEVICE float largest_of_row(float value) {
+  return across_row(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
 DEVICE u64 union_of_row(u64 bits) {
   return across_row(bits, [](u64 a, u64 b) { return a | b; });
 }

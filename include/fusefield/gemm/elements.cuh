@@ -9,10 +9,6 @@ namespace fusefield {
 
 using int8 = signed char;
 
-struct float8 {
-  unsigned char bits;  // e4m3
-};
-
 // CuTe's integer atoms take signed sums in unsigned registers.
 template <typename T>
 using SumOf = cute::conditional_t<is_same<T, int8>, u32, float>;

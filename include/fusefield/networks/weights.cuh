@@ -1,9 +1,9 @@
 // A network's weights in shared memory: all at once if they fit, else a panel at a time.
 #pragma once
 
+#include "fusefield/copy_ring.cuh"
 #include "fusefield/dual.cuh"
 #include "fusefield/networks/shape.cuh"
-#include "fusefield/ptx/bulk_copy.cuh"
 
 namespace fusefield {
 
@@ -86,53 +86,6 @@ class ResidentWeights : public Biases<Shape, Offset + 2 * Shape::n_weights> {
   DEVICE void finish() {}
 };
 
-// Copies that go round `Slots` places at the start of shared memory, and end in the order in which
-// they began. All threads call these functions, and a barrier must follow a wait.
-template <int Slots, int SlotBytes>
-class CopyRing {
- public:
-  static constexpr int bytes = Slots * SlotBytes + 128;
-
-  // The place to be filled next, which is the one that was filled longest ago.
-  DEVICE char* next() const { return shared_memory<char>() + slot_ * SlotBytes; }
-
-#if FUSEFIELD_ARCH == 90
-  DEVICE CopyRing() {
-    for (int i = 0; i < Slots && threadIdx.x == 0; ++i) prepare_for_bulk_copies(reports() + i);
-  }
-
-  DEVICE void start(const char* from, int n_bytes) {
-    if (threadIdx.x == 0) start_bulk_copy(next(), from, n_bytes, reports() + slot_);
-    advance();
-  }
-
-  template <int Pending>
-  DEVICE void wait_for_oldest() {
-    if (threadIdx.x == 0) wait_for_bulk_copy(reports() + n_ended_ % Slots, n_ended_ / Slots);
-    n_ended_ = n_ended_ + 1 < 2 * Slots ? n_ended_ + 1 : 0;
-  }
-#else
-  DEVICE void start(const char* from, int n_bytes) {
-    for (int i = 16 * threadIdx.x; i < n_bytes; i += 16 * blockDim.x) {
-      start_copy_of_16_bytes(next() + i, from + i);
-    }
-    commit_copies();
-    advance();
-  }
-
-  template <int Pending>
-  DEVICE void wait_for_oldest() {
-    wait_for_copies<Pending>();
-  }
-#endif
-
- private:
-  DEVICE static u64* reports() { return shared_memory<u64>() + Slots * SlotBytes / 8; }
-  DEVICE void advance() { slot_ = slot_ + 1 < Slots ? slot_ + 1 : 0; }
-
-  u32 slot_ = 0, n_ended_ = 0;
-};
-
 // Copies panels that pack_weights wrote. With several slots, later ones arrive during a product.
 // All groups of the block must acquire the same panels, in the order of `scheduled`.
 template <typename Shape, int Slots, bool Forward, bool Backward, bool ToInputs,
@@ -156,20 +109,10 @@ class StreamedWeights : public Biases<Shape, Ring::bytes> {
   }
 
   DEVICE char* acquire(Panel) {
-    if constexpr (Slots == 1) {
-      __syncthreads();
-      start_next_copy();
-    }
-    ring_.template wait_for_oldest<greater(Slots - 2, 0)>();
-    publish_operands();
-    __syncthreads();
-    if constexpr (Slots > 1) start_next_copy();
-    return ring_.next();
+    return ring_.acquire([&] { start_next_copy(); });
   }
 
-  DEVICE void finish() {
-    for (int i = 0; i < Slots - 1; ++i) ring_.template wait_for_oldest<0>();
-  }
+  DEVICE void finish() { ring_.finish(); }
 
  private:
   DEVICE static Panel scheduled(int step) {

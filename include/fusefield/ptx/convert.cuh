@@ -23,6 +23,18 @@ DEVICE u32 pack(float low, float high) {
   return packed;
 }
 
+#if FUSEFIELD_ARCH >= 89
+// Four 8-bit values, the first in the lowest byte. They saturate, and NaN stays NaN.
+DEVICE u32 pack_float8(float a, float b, float c, float d) {
+  u32 packed;
+  asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 h, %4, %3; mov.b32 %0, {l, h};}"
+      : "=r"(packed)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return packed;
+}
+#endif
+
 // Negative values become zero. NaN stays NaN.
 template <typename T>
 DEVICE u32 pack_relu(float low, float high) {

@@ -1,7 +1,7 @@
 // Tensor cores by the warp, from Turing on.
 //
 // Operands are made of 8x8 blocks of 16-bit values. In a register, lane l holds row l / 4 and
-// columns 2 (l % 4) and 2 (l % 4) + 1 of a block.
+// columns 2 (l % 4) and 2 (l % 4) + 1 of a block. With float8, each of those values is two.
 #pragma once
 
 #include "fusefield/ptx/memory.cuh"
@@ -13,14 +13,15 @@ namespace fusefield {
 template <typename T>
 DEVICE void mma(float* sums, const u32* a, const u32* b) {
 #if FUSEFIELD_ARCH >= 80
-#define MMA(types)                                                 \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." types               \
+#define MMA(k, types)                                              \
+  asm("mma.sync.aligned.m16n8k" #k ".row.col.f32." types           \
       ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, "                        \
       "{%8,%9}, {%0,%1,%2,%3};"                                    \
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (is_same<T, half>) MMA("f16.f16");
-  if constexpr (is_same<T, bfloat16>) MMA("bf16.bf16");
+  if constexpr (is_same<T, half>) MMA(16, "f16.f16");
+  if constexpr (is_same<T, bfloat16>) MMA(16, "bf16.bf16");
+  if constexpr (is_same<T, float8>) MMA(32, "e4m3.e4m3");
 #undef MMA
 #else
   static_assert(is_same<T, half>);

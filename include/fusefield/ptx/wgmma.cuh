@@ -58,14 +58,15 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 #define NAMES_20 NAMES_16 ",%16,%17,%18,%19"
 #define NAMES_36 NAMES_32 ",%32,%33,%34,%35"
 #define NAMES_68 NAMES_64 ",%64,%65,%66,%67"
-#define WGMMA_OF(types, n, n_sums, operands, ...)                                          \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types " {" NAMES_##n_sums \
-               "}, " operands ";"                                                          \
-               : SUMS_##n_sums(0)                                                          \
+#define WGMMA_OF(kind, n, n_sums, operands, ...)                                                  \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n kind " {" NAMES_##n_sums "}, " operands ";" \
+               : SUMS_##n_sums(0)                                                                 \
                : __VA_ARGS__)
-#define WGMMA(n, ...)                                                            \
-  if constexpr (N == n && is_same<T, half>) WGMMA_OF("f16.f16", n, __VA_ARGS__); \
-  if constexpr (N == n && is_same<T, bfloat16>) WGMMA_OF("bf16.bf16", n, __VA_ARGS__)
+#define WGMMA(n, ...)                                                                    \
+  if constexpr (N == n && is_same<T, half>) WGMMA_OF("k16.f32.f16.f16", n, __VA_ARGS__); \
+  if constexpr (N == n && is_same<T, bfloat16>) WGMMA_OF("k16.f32.bf16.bf16", n, __VA_ARGS__)
+#define WGMMA_FLOAT8(n, ...) \
+  if constexpr (N == n && is_same<T, float8>) WGMMA_OF("k32.f32.e4m3.e4m3", n, __VA_ARGS__)
 
 // sums (64xN) = a (64x16, in registers) times b (16xN), plus sums if `Add`.
 // A row of one of b's blocks runs along the summed axis, unless `RowsAlongN`.
@@ -78,6 +79,11 @@ DEVICE void wgmma(float* sums, const u32* a, u64 b) {
   WGMMA(32, 16, "{%16,%17,%18,%19}, %20, %21, 1, 1, %22", INPUTS);
   WGMMA(64, 32, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38", INPUTS);
   WGMMA(128, 64, "{%64,%65,%66,%67}, %68, %69, 1, 1, %70", INPUTS);
+  static_assert(!is_same<T, float8> || !RowsAlongN);
+  WGMMA_FLOAT8(16, 8, "{%8,%9,%10,%11}, %12, %13, 1, 1", INPUTS);
+  WGMMA_FLOAT8(32, 16, "{%16,%17,%18,%19}, %20, %21, 1, 1", INPUTS);
+  WGMMA_FLOAT8(64, 32, "{%32,%33,%34,%35}, %36, %37, 1, 1", INPUTS);
+  WGMMA_FLOAT8(128, 64, "{%64,%65,%66,%67}, %68, %69, 1, 1", INPUTS);
 #undef INPUTS
 }
 
@@ -96,6 +102,7 @@ DEVICE void wgmma_outer(float* sums, u64 a, u64 b) {
 }
 
 #undef WGMMA
+#undef WGMMA_FLOAT8
 #undef WGMMA_OF
 #undef NAMES_64
 #undef NAMES_32

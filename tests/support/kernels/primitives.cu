@@ -29,6 +29,15 @@ struct Pack : Probe<Pair, u32> {
   }
 };
 
+#if FUSEFIELD_ARCH >= 89
+struct PackFloat8 : Probe<Vector<float, 4>, u32> {
+  DEVICE static void run(const Args& args) {
+    const auto four = args.in[global_thread_index()];
+    args.out[global_thread_index()] = pack_float8(four[0], four[1], four[2], four[3]);
+  }
+};
+#endif
+
 struct Unpack : Probe<u32, Pair> {
   DEVICE static void run(const Args& args) {
     args.out[global_thread_index()] = unpack<half>(args.in[global_thread_index()]);

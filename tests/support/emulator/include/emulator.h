@@ -35,12 +35,17 @@ float half_to_float(unsigned short bits);
 unsigned short float_to_half(float value);
 float bfloat16_to_float(unsigned short bits);
 unsigned short float_to_bfloat16(float value);
+float float8_to_float(unsigned char bits);
+unsigned char float_to_float8(float value);
+
+// Of a product's operands. Two of float8 take the place of one 16-bit value.
+enum class Format { half, bfloat16, float8 };
 
 void start_copy(void* shared, const void* global);
 void commit_copies();
 void wait_for_copies(int n_pending);
 
-void mma(float* sums, const unsigned* a, const unsigned* b, bool is_bfloat16);
+void mma(float* sums, const unsigned* a, const unsigned* b, Format);
 void load_matrices(unsigned* registers, const void* row, bool transpose);
 void store_matrices(void* row, const unsigned* registers);
 
@@ -51,7 +56,7 @@ struct Wgmma {
   const unsigned* a_registers;  // null if A is in shared memory
   unsigned long long a_descriptor, b_descriptor;
   bool transpose_a, transpose_b;
-  bool is_bfloat16;
+  Format format;
 };
 void fence_async_proxy();
 void wgmma_fence();

@@ -1,4 +1,4 @@
-// IEEE half precision and bfloat16, for compilers that have no such types.
+// IEEE half precision, bfloat16 and e4m3, for compilers that have no such types.
 #include <array>
 #include <cmath>
 
@@ -28,6 +28,20 @@ float bfloat16_to_float(unsigned short bits) {
   float value;
   __builtin_memcpy(&value, &wide, sizeof value);
   return value;
+}
+
+float float8_to_float(unsigned char bits) {
+  if ((bits & 0x7f) == 0x7f) return NAN;
+  return 256 * half_values[(bits & 0x80) << 8 | (bits & 0x7f) << 7];
+}
+
+unsigned char float_to_float8(float value) {
+  if (std::isnan(value)) return 0x7f;
+  const unsigned sign = std::signbit(value) ? 0x80 : 0;
+  const float magnitude = std::fmin(std::fabs(value), 448.f);
+  if (magnitude < 0x1p-6f) return sign | unsigned(std::rint(magnitude * 0x1p9f));
+  const unsigned bits = __builtin_bit_cast(unsigned, magnitude) - ((127 - 7) << 23);
+  return sign | (bits + 0x7ffff + (bits >> 20 & 1)) >> 20;
 }
 
 unsigned short float_to_bfloat16(float value) {

@@ -26,19 +26,23 @@ void gather_a(Half (*a)[16], int lane, const unsigned* registers) {
 
 // Adds A (16x16) times the transpose of B (n x 16) to the n / 2 sums that each lane holds.
 void multiply(float* const* sums, const Half (*a)[16], const Half (*b)[16], int n, bool add,
-              bool is_bfloat16) {
-  const auto widen = is_bfloat16 ? bfloat16_to_float : half_to_float;
-  float wide_a[16][16], wide_b[256][16];
-  for (int k = 0; k < 16; ++k) {
-    for (int row = 0; row < 16; ++row) wide_a[row][k] = widen(a[row][k]);
-    for (int column = 0; column < n; ++column) wide_b[column][k] = widen(b[column][k]);
+              Format format) {
+  const int depth = format == Format::float8 ? 32 : 16;
+  const auto widen = [format](const Half* row, int k) {
+    if (format == Format::float8) return float8_to_float(row[k / 2] >> k % 2 * 8);
+    return format == Format::half ? half_to_float(row[k]) : bfloat16_to_float(row[k]);
+  };
+  float wide_a[16][32], wide_b[256][32];
+  for (int k = 0; k < depth; ++k) {
+    for (int row = 0; row < 16; ++row) wide_a[row][k] = widen(a[row], k);
+    for (int column = 0; column < n; ++column) wide_b[column][k] = widen(b[column], k);
   }
   for (int lane = 0; lane < 32; ++lane) {
     for (int i = 0; i < n / 2; ++i) {
       const float* row = wide_a[row_of(lane) + (i & 2 ? 8 : 0)];
       const float* column = wide_b[i / 4 * 8 + column_of(lane) + (i & 1)];
       float products = 0;
-      for (int k = 0; k < 16; ++k) products += row[k] * column[k];
+      for (int k = 0; k < depth; ++k) products += row[k] * column[k];
       sums[lane][i] = add ? sums[lane][i] + products : products;
     }
   }
@@ -47,7 +51,7 @@ void multiply(float* const* sums, const Half (*a)[16], const Half (*b)[16], int 
 struct Mma {
   float* sums;
   const unsigned *a, *b;
-  bool is_bfloat16;
+  Format format;
 };
 
 void execute_mma(void* const* operands) {
@@ -61,7 +65,7 @@ void execute_mma(void* const* operands) {
       b[row_of(lane)][column_of(lane) + (i & 1) + (i & 2 ? 8 : 0)] = element(own.b, i);
     }
   }
-  multiply(sums, a, b, 8, true, of_lane<Mma>(operands, 0).is_bfloat16);
+  multiply(sums, a, b, 8, true, of_lane<Mma>(operands, 0).format);
 }
 
 // Lanes 8 m to 8 m + 7 give the rows of matrix m, which lives in register m of every lane.
@@ -136,7 +140,7 @@ struct WarpProduct {
     visit_shared_operands(shared_base(), [](Half& at_start, Half now) {
       if (at_start != now) at_start = half_nan;
     });
-    multiply(sums, a, b, shape.n, shape.add, shape.is_bfloat16);
+    multiply(sums, a, b, shape.n, shape.add, shape.format);
   }
 };
 
@@ -166,8 +170,8 @@ void execute_wgmma(void* const* operands) {
 
 }  // namespace
 
-void mma(float* sums, const unsigned* a, const unsigned* b, bool is_bfloat16) {
-  Mma own{sums, a, b, is_bfloat16};
+void mma(float* sums, const unsigned* a, const unsigned* b, Format format) {
+  Mma own{sums, a, b, format};
   meet_warp(all_lanes, execute_mma, &own);
 }
 

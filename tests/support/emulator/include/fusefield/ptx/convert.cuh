@@ -5,6 +5,16 @@
 namespace fusefield {
 
 template <typename T>
+constexpr auto format_of = is_same<T, half>       ? emulator::Format::half
+                           : is_same<T, bfloat16> ? emulator::Format::bfloat16
+                                                  : emulator::Format::float8;
+
+inline u32 pack_float8(float a, float b, float c, float d) {
+  const auto narrow = emulator::float_to_float8;
+  return narrow(a) | narrow(b) << 8 | narrow(c) << 16 | u32(narrow(d)) << 24;
+}
+
+template <typename T>
 u32 pack(float low, float high) {
   static_assert(is_same<T, half> || FUSEFIELD_ARCH >= 80);
   const auto narrow = is_same<T, half> ? emulator::float_to_half : emulator::float_to_bfloat16;

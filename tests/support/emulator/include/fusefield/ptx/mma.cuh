@@ -1,12 +1,13 @@
 #pragma once
 
+#include "fusefield/ptx/convert.cuh"
 #include "fusefield/ptx/memory.cuh"
 
 namespace fusefield {
 
 template <typename T>
 void mma(float* sums, const u32* a, const u32* b) {
-  emulator::mma(sums, a, b, is_same<T, bfloat16>);
+  emulator::mma(sums, a, b, format_of<T>);
 }
 
 template <bool Transpose>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "fusefield/ptx/convert.cuh"
 #include "fusefield/ptx/memory.cuh"
 
 #if FUSEFIELD_ARCH == 90
@@ -32,13 +33,13 @@ inline void pin(u32&) {}
 template <typename T, int N, bool Add, bool RowsAlongN>
 void wgmma(float* sums, const u32* a, u64 b) {
   static_assert(N == 16 || N == 32 || N == 64 || N == 128);
-  emulator::wgmma_start({N, Add, sums, a, 0, b, false, RowsAlongN, is_same<T, bfloat16>});
+  emulator::wgmma_start({N, Add, sums, a, 0, b, false, RowsAlongN, format_of<T>});
 }
 
 template <typename T, int N>
 void wgmma_outer(float* sums, u64 a, u64 b) {
   static_assert(N % 8 == 0 && (N / 16 == 1 || N / 16 == 2 || N / 16 == 4 || N / 16 == 8));
-  emulator::wgmma_start({N, true, sums, nullptr, a, b, true, true, is_same<T, bfloat16>});
+  emulator::wgmma_start({N, true, sums, nullptr, a, b, true, true, format_of<T>});
 }
 
 }  // namespace fusefield

@@ -10,12 +10,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fusefield.base.tensors import ALIGNMENT
+from fusefield.cuda import nvrtc_library
+from fusefield.cuda.attention.tiles import float8_tiles, key_tiles
 from fusefield.cuda.device import Device
 from fusefield.cuda.launch import CUDA_TYPES, ceil_div, template
 from fusefield.cuda.planning.single import THREADS, launch
 
 OWNED_ROWS = 128  # of a block
 MAX_SIZE = 128
+FLOAT8 = torch.float8_e4m3fn
+_RING_BYTES = 128  # beside a CopyRing's slots
 _SPARE_REGISTERS = 40  # for addresses, counters and statistics
 _MAX_REGISTERS = 240
 _BLOCKS_PER_MULTIPROCESSOR = 4  # that the queries are split for, so that the last wave is short
@@ -37,7 +41,11 @@ class _Term(NamedTuple):
 
 
 def serves(gpu: Device, q: Tensor, v: Tensor, storage: torch.dtype) -> bool:
-    has_type = storage is torch.float16 or (storage is torch.bfloat16 and gpu.limits.arch >= 80)
+    arch = gpu.limits.arch
+    if storage is FLOAT8:
+        has_type = arch > 89 or (arch == 89 and nvrtc_library.release() >= (12, 4))
+    else:
+        has_type = storage is torch.float16 or (storage is torch.bfloat16 and arch >= 80)
     return has_type and max(q.shape[2], v.shape[2]) <= MAX_SIZE and q.numel() * v.numel() > 0
 
 
@@ -53,7 +61,11 @@ class AttentionKernels:
         normalisers: Tensor,
         chosen: Tensor,
     ) -> None:
+        self._is_float8 = storage is FLOAT8
+        if self._is_float8:  # its kernel reads 16 bits
+            storage = torch.float16 if tensors[0].dtype is torch.float16 else torch.bfloat16
         self._gpu, self._given, self._scale, self._storage = gpu, tensors, scale, storage
+        self._tiles: dict[int, Tensor] = {}  # by their number of rows
         self._normalisers, self._chosen, self._means = normalisers, chosen, normalisers[:0]
         self._operands = dict(zip("qkv", map(self._operand, tensors), strict=True))
         self._units: dict[str, Tensor] = {}
@@ -61,13 +73,18 @@ class AttentionKernels:
         _, self._n_keys, self._value_size = self._operands["v"].shape
 
     def forward(self) -> Tensor:
-        """It also fills `normalisers` and `chosen`."""
+        """It also fills `normalisers` and `chosen`, except in FP8."""
         q, _, v = self._given
         if top_k := self._chosen.shape[2]:
             self._launch("choose", (), self._key_size // 4 + 3 * top_k, 1)
         results = q.new_empty((self._n_sets, self._n_queries, self._value_size))
-        n_held = self._key_size // 4 + self._value_size // 2
-        self._launch("forward", (CUDA_TYPES[q.dtype],), n_held, 1.5, results=results)
+        n_held, types = self._key_size // 4 + self._value_size // 2, (CUDA_TYPES[q.dtype],)
+        if self._is_float8:
+            self._tiles[64], *units = float8_tiles(self._operands["k"], self._operands["v"], 64)
+            named = dict(results=results, key_units=units[0], value_units=units[1])
+            self._launch("float8", types, n_held, 1.25, **named)
+        else:
+            self._launch("forward", types, n_held, 1.5, results=results)
         return results[..., : v.shape[2]].contiguous()
 
     def backward(
@@ -76,7 +93,7 @@ class AttentionKernels:
         """The gradients of q, k and v, each if `wanted`."""
         self._take("g", upstream)
         self._means = self._normalisers.new_empty((1, *self._normalisers.shape[1:]))
-        self._launch("means", (False,), 0, 1, results=_matrices(self._operand(results)))
+        self._launch("means", (False,), 0, 0, results=_matrices(self._operand(results)))
         terms = [_Term("of_score", 0)], [_Term("of_score", 0)], [_Term("p", 1)]
         return self._gradients(terms, wanted, self._given)
 
@@ -95,7 +112,7 @@ class AttentionKernels:
 
     def _operand(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach().to(self._storage)
-        if n_missing := -tensor.shape[2] % 16:
+        if n_missing := -tensor.shape[2] % (32 if self._is_float8 else 16):
             tensor = pad(tensor, (0, n_missing))
         starts = tensor.data_ptr(), *(2 * stride for stride in tensor.stride()[:2])
         if tensor.stride(2) == 1 and starts[0] and not any(each % ALIGNMENT for each in starts):
@@ -178,15 +195,20 @@ class AttentionKernels:
         """A thread has `n_held` registers in use throughout, and `n_tiles` of sums for each tile.
 
         `owned` is the number of rows that groups own, and how often; by default the queries, once.
+        Only streamed queries have `extra_row_bytes`.
         """
         n_rows = 64 if _registers(n_held, n_tiles, 64) <= _MAX_REGISTERS else 32
-        stage_bytes = n_rows * (2 * (self._key_size + self._value_size) + extra_row_bytes)
-        n_stages = min(self._gpu.limits.shared_bytes // stage_bytes, 2)
+        sizes = [size >> self._is_float8 for size in (self._key_size, self._value_size)]
+        stage_bytes = n_rows * (2 * sum(sizes) + extra_row_bytes)
+        n_stages = min((self._gpu.limits.shared_bytes - _RING_BYTES) // stage_bytes, 2)
+        if n_tiles and not extra_row_bytes and n_rows not in self._tiles:
+            self._tiles[n_rows] = key_tiles(self._operands["k"], self._operands["v"], n_rows)
         min_blocks = 2 if _registers(n_held, n_tiles, n_rows) <= 128 else 1
-        sizes = self._key_size, self._value_size, self._chosen.shape[2], n_rows, n_stages
+        sizes += self._chosen.shape[2], n_rows, n_stages
         shape = template("Attention", CUDA_TYPES[self._storage], *sizes, min_blocks)
         n_own, n_splits = owned or (self._n_queries, 1)
         problem = {name: _matrices(self._operands.get(name)) for name in "qkvgu"} | dict(
+            key_tiles=self._tiles.get(n_rows),
             normalisers=self._normalisers,
             means=self._means,
             chosen=self._chosen,
@@ -198,7 +220,7 @@ class AttentionKernels:
             f"attention_{name}",
             template(f"Attention{name.title()}", shape, *types),
             THREADS * self._n_sets * n_splits * ceil_div(n_own, OWNED_ROWS),
-            n_stages * stage_bytes,
+            n_stages * stage_bytes + _RING_BYTES,
             **arguments,
             problem=problem,
         )

@@ -1,0 +1,1 @@
+"""Plans for attention to a set of latents."""
