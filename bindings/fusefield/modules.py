@@ -344,7 +344,7 @@ class Encoding(Module):
                 other, and the groups' features follow one another.
             dims: The inputs of each plane, that of its width first: one list for all groups, or one
                 for each. A line has one input. None is every pair of inputs, in order.
-            bounds: The inputs' lowest and highest corner. None is from -1 to 1.
+            bounds: The inputs at the first vertices and at the last. None is from -1 to 1.
             dtype: As for `Encoding`.
 
         Example:

@@ -68,6 +68,8 @@ def test_autocast_chooses_the_precision():
     q, k, v = drawn(*SHAPES["ragged"], dtype=torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
         found = attention(q.bfloat16(), k, v)
+        mixed = attention(q.bfloat16().half(), k, v)
+    assert torch.equal(found, mixed)
     assert torch.equal(found, attention(q.bfloat16(), k.bfloat16(), v.bfloat16()))
 
 
@@ -92,7 +94,21 @@ def test_third_derivatives_and_one_tensor_in_all_roles():
     def gradient(x):
         return torch.autograd.grad(attention(x, x, x).square().sum(), x, create_graph=True)[0]
 
-    assert torch.autograd.gradgradcheck(gradient, drawn((4, 3)))
+    assert torch.autograd.gradgradcheck(gradient, drawn((4, 3)), check_batched_grad=True)
+
+
+def test_vectorised_hessians(device):
+    q, k, v = drawn((3, 16), (9, 16), (9, 16), dtype=torch.float16, device=device)
+    found, expected = (
+        torch.autograd.functional.hessian(lambda q: attention(q, k, v).sum(), q, vectorize=each)
+        for each in (True, False)
+    )
+    assert (found - expected).norm() < 2e-3 * expected.norm()
+
+
+def test_the_reference_chooses_among_rounded_keys():
+    q, k, v = torch.ones(1, 1, 1), torch.tensor([[[1], [1.0001]]]), torch.eye(2)[None]
+    assert attending.attend_to_sets(q, k, v, 1.0, 1, torch.float16).tolist() == [[[1, 0]]]
 
 
 def test_no_tensor_has_the_size_of_all_scores():
@@ -161,6 +177,7 @@ def test_a_decoder_of_latents_trains_on_an_eikonal_loss():
         ({"v": torch.ones(2, 40, 8).double()}, "v is torch.float64"),
         ({"fp8": True, "top_k": 2}, "fp8 is for inference"),
         ({"fp8": True, "q": torch.ones(2, 5, 8, requires_grad=True)}, "fp8 is for inference"),
+        ({"scale": torch.ones((), requires_grad=True)}, "scale must be a number"),
         *(({"top_k": bad}, "top_k is") for bad in (0, 33, 2.0)),
         ({"k": torch.ones(2, 4, 8), "v": torch.ones(2, 4, 8), "top_k": 5}, "at most the 4 keys"),
     ],

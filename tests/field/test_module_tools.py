@@ -263,6 +263,31 @@ def test_a_fraction_fades_the_next_level_in_and_is_stored(backend, monkeypatch, 
     torch.testing.assert_close(small(x), expected, rtol=0, atol=0.01)
 
 
+def test_a_fade_is_quantised_once():
+    torch.manual_seed(0)
+    sections = {"otype": "DenseGrid", "n_levels": 2}, {"n_neurons": 32, "n_hidden_layers": 1}
+    model = fusefield.NetworkWithInputEncoding(2, 3, *sections)
+    model.params.data.uniform_(-1, 1)
+    model.active_levels = 0.5
+    x = torch.rand(1000, 2, device=model.params.device)
+    assert (fusefield.quantize(model, x, torch.int8, None)(x) - model(x)).norm() < 0.03 * model(
+        x
+    ).norm()
+
+
+def test_total_variation_in_a_compiled_loss():
+    def loss(model, x):
+        return model(x).square().mean() + model.total_variation()
+
+    model = fusefield.Encoding(2, {"otype": "DenseGrid", "n_levels": 2})
+    model.params.data.normal_()
+    x = torch.rand(10, 2, device=model.params.device)
+    losses = [each(model, x) for each in (torch.compile(loss, backend="aot_eager"), loss)]
+    torch.testing.assert_close(
+        *((each, torch.autograd.grad(each, model.params)) for each in losses)
+    )
+
+
 def test_fourier_frequencies_follow_from_the_configuration_alone():
     config, x = {"otype": "Fourier", "n_frequencies": 2000, "scale": 3}, torch.tensor([0.3, -7.0])
     model = fusefield.Encoding(2, config).cpu()

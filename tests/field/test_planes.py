@@ -78,6 +78,16 @@ def test_default_dims_bounds_and_a_copy_that_lasts(tmp_path):
     assert torch.equal(fusefield.Trainer.load(tmp_path / "planes", "cpu").model(x), boxed(x))
 
 
+def test_reversed_bounds_a_constant_input_and_dims_in_a_tensor():
+    sides = 3, 4, 5, 1
+    planes = [drawn(2, sides[b], sides[a]) for a, b in PAIRS]
+    bounds = torch.tensor([[2.0, -1, 3, 0], [-2, 1, 1, 1]], dtype=torch.float64)
+    encoding = fusefield.Encoding.from_planes(planes, torch.tensor(PAIRS), bounds)
+    x = 2 * torch.rand(50, 4, dtype=torch.float64) - 1
+    expected = math.prod(sampled(*pair, x) for pair in zip(planes, PAIRS, strict=True))
+    assert_close(encoding(torch.lerp(*bounds, (x + 1) / 2)), expected)
+
+
 @pytest.mark.parametrize(
     ("planes", "options", "message"),
     [
@@ -91,6 +101,7 @@ def test_default_dims_bounds_and_a_copy_that_lasts(tmp_path):
         ([drawn(2, 3, 3)[0]], {}, r"must be \[1, channels\]"),
         ([drawn(2, 3, 3).long()], {}, "tensor of floats"),
         ([drawn(2, 3, 3)], {"bounds": [[0], [1]]}, "two corners of 2 numbers"),
+        ([drawn(2, 3, 3)], {"bounds": [[0, 1], [1, 1]]}, "differ along every axis"),
     ],
 )
 def test_bad_planes_are_named(planes, options, message):

@@ -7,7 +7,6 @@ chunk of queries at a time.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +17,16 @@ from fusefield.autodiff.operation import define_operator
 from fusefield.autodiff.row_chunks import RowFunction
 from fusefield.backend import kernel_device
 from fusefield.base.tensors import as_leaf, is_batched
-from fusefield.base.torch_internals import is_awaited, is_dynamo_compiling, is_exporting
+from fusefield.base.torch_internals import (
+    direct_apply,
+    is_awaited,
+    is_dynamo_compiling,
+    is_exporting,
+)
 from fusefield.base.tracing import HAS_OPERATORS, is_building_a_graph, is_transforming
 from fusefield.cuda.attention.kernels import FLOAT8, OWNED_ROWS, AttentionKernels, serves
 from fusefield.reference.attention import attend
+from fusefield.reference.rounding import round_to
 
 _SCORES_AT_ONCE = {"cpu": 2**20}
 _SCORES_AT_ONCE_ON_A_GPU = 2**25
@@ -40,17 +45,29 @@ def attend_to_sets(
         results = torch.ops.fusefield.attention(*arguments)[0]
     elif is_building_a_graph() or is_transforming():
         with torch.autocast(q.device.type, enabled=False):
-            results = attend(q, k, v, scale, top_k)
+            (results,) = _attend_rounded(*arguments)
     else:
-        results = _Forward.apply(*arguments)[0]  # type: ignore[no-untyped-call]
+        results = _apply_forward(*arguments)[0]
     return results
 
 
-def _reference(k: Tensor, scale: float, top_k: int) -> RowFunction:
+def _attend_rounded(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, top_k: int, storage: torch.dtype
+) -> list[Tensor]:
+    """Rounds as the kernels do, so that both choose the same keys."""
+    if storage is not FLOAT8:
+        q, k, v = (round_to(each, storage) for each in (q, k, v))
+    return [attend(q, k, v, scale, top_k)]
+
+
+def _reference(k: Tensor, *settings: Any) -> RowFunction:
     at_once = _SCORES_AT_ONCE.get(k.device.type, _SCORES_AT_ONCE_ON_A_GPU)
     chunk_size = max(1, at_once // max(1, k.shape[0] * k.shape[1]))
     return RowFunction(
-        lambda q, k, v: [attend(q, k, v, scale, top_k)], (True, False, False), (True,), chunk_size
+        lambda *tensors: _attend_rounded(*tensors, *settings),
+        (True, False, False),
+        (True,),
+        chunk_size,
     )
 
 
@@ -96,7 +113,7 @@ class _Forward(torch.autograd.Function):
         normalisers, chosen = _new_kept(q, top_k)
         if kernels := _kernels((q, k, v), (normalisers, chosen), scale, storage):
             return kernels.forward(), normalisers, chosen
-        (results,) = _reference(k, scale, top_k).evaluate((q, k, v))
+        (results,) = _reference(k, scale, top_k, storage).evaluate((q, k, v))
         return results, normalisers.fill_(torch.nan), chosen.zero_()
 
     @staticmethod
@@ -113,10 +130,8 @@ class _Forward(torch.autograd.Function):
             return (None,) * 6
         is_traced, wanted = is_building_a_graph(), _wanted(ctx, 3)
         if not is_traced and is_batched(upstream):
-            plain = partial(attend, scale=ctx.settings[0], top_k=ctx.settings[1])
-            pull_back = torch.func.vjp(plain, q, k, v)[1]
-            return *pull_back(upstream), None, None, None
-        apply: Any = torch.ops.fusefield.attention_backward if is_traced else _Backward.apply
+            return *_reference(k, *ctx.settings).pulled_back()(q, k, v, upstream), None, None, None
+        apply: Any = torch.ops.fusefield.attention_backward if is_traced else _apply_backward
         found = apply(q, k, v, upstream, results.detach(), *kept, *ctx.settings, wanted)
         pairs = zip(found, wanted, strict=True)
         return *(each if wants else None for each, wants in pairs), None, None, None
@@ -135,7 +150,7 @@ class _Backward(torch.autograd.Function):
             # An operator runs with autograd shut out. Leaving inference mode lets it back in.
             with torch.inference_mode(False), torch.no_grad():
                 tensors = [as_leaf(each) for each in (q, k, v, upstream)]
-                found = _reference(k, scale, top_k).pulled_back().evaluate(tensors)
+                found = _reference(k, scale, top_k, storage).pulled_back().evaluate(tensors)
         pairs = zip(found, wanted, strict=True)
         return tuple(
             each if wants and each is not None else q.new_empty(0) for each, wants in pairs
@@ -149,19 +164,21 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *weights: Tensor | None) -> Gradients:
-        (q, k, v, upstream, *kept), (scale, top_k, storage) = ctx.saved_tensors, ctx.settings
+        (q, k, v, upstream, *kept), (scale, _, storage) = ctx.saved_tensors, ctx.settings
         directions, of_keys, of_values = weights
         is_plain = of_keys is of_values is None and not (
             torch.is_grad_enabled() or is_building_a_graph()
         )
         kernels = _kernels((q, k, v), kept, scale, storage) if is_plain else None
-        if kernels and directions is not None:
+        if kernels and directions is not None and not is_batched(directions):
             return *kernels.second_order(upstream, directions, _wanted(ctx, 4)), *[None] * 7
         pairs = zip(weights, (q, k, v), strict=True)
         given = [torch.zeros_like(like) if each is None else each for each, like in pairs]
-        twice = _reference(k, scale, top_k).pulled_back().pulled_back()
+        twice = _reference(k, *ctx.settings).pulled_back().pulled_back()
         return *twice(q, k, v, upstream, *given), *[None] * 7
 
+
+_apply_forward, _apply_backward = direct_apply(_Forward), direct_apply(_Backward)
 
 if HAS_OPERATORS:
     define_operator(

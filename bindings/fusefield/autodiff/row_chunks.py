@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusefield.base.tensors import is_batched
+
 
 @dataclass(frozen=True)
 class RowFunction:
@@ -24,6 +26,8 @@ class RowFunction:
     chunk_size: int
 
     def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
+        if any(map(is_batched, arguments)):  # PyTorch cannot cut or detach those
+            return self.function(*arguments)
         results: Sequence[Tensor] = _InChunks.apply(self, *arguments)  # type: ignore[no-untyped-call]
         return results
 
@@ -46,6 +50,11 @@ class RowFunction:
         n_arguments = len(self.arguments_have_rows)
 
         def gradients(*tensors: Tensor) -> Sequence[Tensor]:
+            if any(map(is_batched, tensors)):
+                pull_back = torch.func.vjp(
+                    lambda *own: tuple(self.function(*own)), *tensors[:n_arguments]
+                )[1]
+                return tuple(pull_back(tensors[n_arguments:]))
             keeps_graph = torch.is_grad_enabled()  # as it is within a later pull-back
             with torch.enable_grad():
                 own = [

@@ -55,7 +55,8 @@ class LiveLevels:
         if count % 1 and self._is_read_as_whole:
             raise RuntimeError(
                 f"active_levels is {count}, but a CUDA graph was captured while it was an integer,"
-                " and cannot fade a level in: assign a float, such as 1.0, before the capture"
+                " and cannot fade a level in: assign a float, such as 1.0, before the module's"
+                " first capture, or capture a copy.deepcopy() of it"
             )
         for device in self._copies:
             capture.refuse_capture(device, "a change of active_levels", "make it between replays")

@@ -25,6 +25,10 @@ class _Factor(NamedTuple):
     def sides(self) -> list[int]:
         return list(self.values.shape[:0:-1])
 
+    def flipped(self, is_reversed: Sequence[bool]) -> _Factor:
+        axes = [-1 - axis for axis, index in enumerate(self.dims) if is_reversed[index]]
+        return _Factor(self.dims, self.values.flip(axes)) if axes else self
+
 
 def encoding_from_planes(
     create: Callable[..., Model],
@@ -33,9 +37,11 @@ def encoding_from_planes(
     bounds: Any,
     dtype: torch.dtype | None,
 ) -> Model:
-    products = _as_factors(groups, dims)
-    n_inputs = 1 + max(index for product in products for each in product for index in each.dims)
-    lows, highs = _corners(bounds, n_inputs)
+    products, n_inputs = _as_factors(groups, dims)
+    starts, ends = _corners(bounds, n_inputs)
+    lows, highs = list(map(min, starts, ends)), list(map(max, starts, ends))
+    is_reversed = list(map(operator.gt, starts, ends))
+    products = [[each.flipped(is_reversed) for each in product] for product in products]
     n_features = math.gcd(FEATURE_COUNTS[-1], *(len(product[0].values) for product in products))
     nested, tables = [], []
     for levels in _as_levels(products, n_features):
@@ -54,13 +60,15 @@ def encoding_from_planes(
 
 def _as_factors(
     groups: Iterable[Iterable[Tensor]], dims: Sequence[Any] | None
-) -> list[list[_Factor]]:
+) -> tuple[list[list[_Factor]], int]:
+    """With the number of inputs, which counts those along which every plane is constant."""
     given = list(groups)
     is_one_group = any(isinstance(each, Tensor) for each in given)
     listed: list[list[Any]] = [given] if is_one_group else [list(each) for each in given]
     if not (listed and all(listed)):
         raise ValueError("planes must be a list of tensors, or a list of such lists, none empty")
     dims = _all_pairs(len(listed[0])) if dims is None else dims
+    dims = dims.tolist() if isinstance(dims, Tensor) else dims
     try:
         nested: Any = dims if isinstance(dims[0][0], Iterable) else [dims] * len(listed)
         of_groups = [[tuple(map(operator.index, each)) for each in group] for group in nested]
@@ -75,7 +83,7 @@ def _as_factors(
         products.append([_factor(f"planes[{g}][{i}]", *pair) for i, pair in pairs])
         if len(channels := {len(each.values) for each in products[-1]}) > 1:
             raise ValueError(f"planes[{g}] have {sorted(channels)} channels, and cannot multiply")
-    return products
+    return products, 1 + max(max(each) for group in of_groups for each in group)
 
 
 def _all_pairs(n_planes: int) -> list[tuple[int, ...]]:
@@ -109,6 +117,10 @@ def _corners(bounds: Any, n_inputs: int) -> list[list[float]]:
     corners = [[float(number) for number in corner] for corner in bounds]
     if [len(corner) for corner in corners] != [n_inputs] * 2:
         raise ValueError(f"bounds is {corners}, but must be two corners of {n_inputs} numbers each")
+    if not all(
+        math.isfinite(end - start) and end != start for start, end in zip(*corners, strict=True)
+    ):
+        raise ValueError(f"bounds is {corners}, but must be finite, and differ along every axis")
     return corners
 
 

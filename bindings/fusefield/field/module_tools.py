@@ -17,7 +17,8 @@ from fusefield.backend import forced_backend
 from fusefield.base import capture
 from fusefield.base.live_levels import LiveLevels
 from fusefield.base.tensors import check_params
-from fusefield.base.tracing import needs_plain_operations
+from fusefield.base.torch_internals import is_dynamo_compiling
+from fusefield.base.tracing import needs_plain_operations, outside_the_graph
 from fusefield.config.section import as_number
 from fusefield.cuda.fused.device_function import device_function
 from fusefield.field.variation import TotalVariation
@@ -93,6 +94,8 @@ class ModuleTools(torch.nn.Module):
             >>> grid = fusefield.Encoding(2, {"otype": "HashGrid", "n_levels": 4})
             >>> (0.01 * grid.total_variation()).backward()
         """
+        if is_dynamo_compiling():
+            return outside_the_graph(ModuleTools.total_variation, self, n_samples, generator)
         n_samples = _integer("n_samples", n_samples)
         if n_samples < 1:
             raise ValueError(f"n_samples is {n_samples}, but must be at least 1")

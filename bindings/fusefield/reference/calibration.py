@@ -37,7 +37,7 @@ def calibrate(spec: ModelSpec, params: Tensor, x: Tensor, model: Quantized) -> N
         return
 
     layers, dtype = quantized_layers(spec), model.weights.dtype
-    values = features = features_of(spec, x, model)
+    values = features = features_of(spec.with_active_levels(spec.n_levels), x, model)  # faded
     if not features.isfinite().all():
         raise ValueError("calibration_inputs must encode to float16's range: scale them to [0, 1]")
     exact = exact_features = encode(spec.encoding, x, tables, torch.float32, 0)

@@ -87,7 +87,7 @@ def test_a_graph_that_cannot_fade_refuses_a_fraction(any_gpu, monkeypatch):
         patch.setattr(capture, "is_capturing", lambda _: True)
         model(inputs(any_gpu, 3))
     model.active_levels = 2.0
-    with pytest.raises(RuntimeError, match="assign a float, such as 1.0, before the capture"):
+    with pytest.raises(RuntimeError, match="assign a float, such as 1.0, before the module"):
         model.active_levels = 2.5
     assert model.active_levels == 2
 
