@@ -237,6 +237,7 @@ def test_an_older_architecture_changes_the_code_but_not_the_target(driver, monke
     gpu = device_for(torch.device("cuda", 0))
     gpu.run(gpu.plan([LAUNCH]), 0, 0)
     assert gpu.limits == Limits(arch, 132, kib * 1024)
+    assert gpu.limits.resident_blocks(60_000, 4) == 3 * 132  # as the GPU really holds
     assert compiled == [(90, arch)]
     assert driver.calls("launch")[0]["overlap"] == "0"
 

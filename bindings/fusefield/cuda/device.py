@@ -114,7 +114,8 @@ def _limits(gpu: Gpu, arch: int | None) -> Limits:
         allowed = sorted({own.arch, *(older for older in PORTABLE if older < own.arch)})
         raise ValueError(f"FUSEFIELD_ARCH is {arch}, but this GPU can only run one of {allowed}")
     older = limits_of(arch, own.n_multiprocessors)
-    return replace(older, shared_bytes=min(older.shared_bytes, own.shared_bytes))
+    shared_bytes = min(older.shared_bytes, own.shared_bytes)
+    return replace(older, shared_bytes=shared_bytes, own_shared_bytes=own.shared_bytes)
 
 
 def _forced_arch() -> int | None:

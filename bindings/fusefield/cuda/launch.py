@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -19,6 +19,18 @@ class Limits:
     arch: int  # the compute capability whose instructions kernels may use: 75, 80, 90, ...
     n_multiprocessors: int
     shared_bytes: int  # the most that one block can ask for
+    # The same of the GPU itself, where it runs the code of one with less.
+    own_shared_bytes: int = field(default=0, compare=False)
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """On one multiprocessor, as far as shared memory decides."""
+        reserved = 1024 if self.arch >= 80 else 0  # by the driver, for each block
+        return (self.shared_bytes + reserved) // (shared_bytes + reserved)
+
+    def resident_blocks(self, shared_bytes: int, most: int) -> int:
+        """On the whole GPU, if registers allow `most` on a multiprocessor."""
+        own = replace(self, shared_bytes=self.own_shared_bytes or self.shared_bytes)
+        return self.n_multiprocessors * max(1, min(own.blocks_that_fit(shared_bytes), most))
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ DEVICE void start_product(Sums<N>& sums, const Operand<K>& operand, const char* 
 #pragma unroll
     for (int n = 0; n < N / 16; ++n) {
       u32 blocks[4];
-      load_four_blocks<Backward>(blocks, row + 2 * k * KStride + 2 * n * NStride);
+      load_four_blocks<Backward>(blocks, row, 2 * k * KStride + 2 * n * NStride);
       mma<T>(sums.values + 8 * n, operand.pairs + 4 * k, blocks);
       mma<T>(sums.values + 8 * n + 4, operand.pairs + 4 * k, blocks + 2);
     }

@@ -36,19 +36,21 @@ DEVICE void mma(float* sums, const u32* a, const u32* b) {
 }
 
 // Loads four blocks from shared memory. Lane l points at row l % 8 of block l / 8.
+//
+// A constant `offset` becomes part of the instruction. Were it added to `row` beforehand, a loop
+// would hold every such sum in a register of its own.
 template <bool Transpose>
-DEVICE void load_four_blocks(u32* blocks, const void* row) {
-  if constexpr (Transpose) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
-                 : "r"(shared_address(row))
-                 : "memory");
-  }
+DEVICE void load_four_blocks(u32* blocks, const void* row, int offset = 0) {
+#define LOAD(layout)                                                                  \
+  asm volatile(                                                                       \
+      "{.reg .u32 address; add.u32 address, %4, %5; "                                 \
+      "ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0,%1,%2,%3}, [address];}" \
+      : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])            \
+      : "r"(shared_address(row)), "r"(offset)                                         \
+      : "memory")
+  if constexpr (Transpose) LOAD(".trans");
+  if constexpr (!Transpose) LOAD("");
+#undef LOAD
 }
 
 #if FUSEFIELD_ARCH >= 90

@@ -7,6 +7,7 @@ import torch
 
 from comparing import grid, mlp
 from compiling import ARCHITECTURES, assert_compiles
+from fusefield.cuda import nvrtc
 from fusefield.cuda.architectures import limits_of, require_fit
 from fusefield.cuda.fused import passes
 from fusefield.cuda.fused.mlp import can_fuse
@@ -85,6 +86,13 @@ def test_every_fused_shape_gets_a_plan_that_fits(arch):
                     require_fit(launch, limits)
                     assert launch.threads > 0
                     assert launch.shared_bytes > 0 or launch.file == "pack_weights"
+
+
+def test_a_wide_network_stays_in_amperes_registers():
+    spec = parse_network_model(3, 4, {"otype": "Frequency", "n_frequencies": 10}, mlp(256, 8))
+    work = Workspace(spec, torch.float16, limits_of(86, 82), 2**18)
+    launch = next(each for each in passes.forward(work, torch.float16) if "mlp" in each.file)
+    assert " 0 bytes spill stores" in nvrtc.ptxas_report(launch.source, 86, 86)
 
 
 def test_grids_share_the_memory_of_their_records():

@@ -236,9 +236,8 @@ class _Regions:
         return ceil_div(self.n_entries, 2**self.bin_bits) + 1
 
 
-def _split_levels(work: Workspace, n_sources: int, n_levels: int) -> int:
+def _split_levels(n_resident: int, n_sources: int, n_levels: int) -> int:
     """Among how many blocks to deal a source's levels, so that the last wave is nearly full."""
-    n_resident = work.limits.n_multiprocessors * _BIN_BLOCKS_PER_MULTIPROCESSOR
 
     def duration(split: int) -> float:
         return ceil_div(n_sources * split, n_resident) * (ceil_div(n_levels, split) + 0.5)
@@ -279,6 +278,8 @@ def _bin_and_accumulate(source: Source, large: list[Level], left: Reduction) -> 
     n_wanted = n_pairs + n_pairs // 8 if grid.hash == "CoherentPrime" else 2 * n_pairs
     room = max(work.limits.shared_bytes - counter_bytes, 0)
     n_staged = min(n_wanted, room // record_bytes // 4 * 4)
+    shared_bytes = counter_bytes + n_staged * record_bytes
+    n_resident = work.limits.resident_blocks(shared_bytes, _BIN_BLOCKS_PER_MULTIPROCESSOR)
     storage = "float" if work.dtype is torch.float32 else "half"  # records are scaled to fit
     of_a_strip = source.grid_type(replace(grid, n_features_per_level=n_features))
     bin_types = storage, of_a_strip, source.real_type, threads, units
@@ -309,7 +310,7 @@ def _bin_and_accumulate(source: Source, large: list[Level], left: Reduction) -> 
             Launch(
                 "grid_bin",
                 template("GridBin", *bin_types, reduce_type),
-                (n_sources, n_reducing_rows + _split_levels(work, n_sources, len(levels))),
+                (n_sources, n_reducing_rows + _split_levels(n_resident, n_sources, len(levels))),
                 threads,
                 dict(
                     source=source.arguments(levels),
@@ -320,7 +321,7 @@ def _bin_and_accumulate(source: Source, large: list[Level], left: Reduction) -> 
                     jobs=jobs(levels, first, source.level),
                     reduce=reduce_arguments,
                 ),
-                counter_bytes + n_staged * record_bytes,
+                shared_bytes,
                 source.includes,
                 # After a kernel that left little L1 cache, an early start costs later ones more.
                 starts_early=not (work.is_large or n_reducing_rows),

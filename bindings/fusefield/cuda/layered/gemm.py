@@ -5,6 +5,7 @@ The widths and strides of operands are multiples of `PADDING`. A bare `Slot` is 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -36,6 +37,7 @@ _ROW_GROUPS: dict[Unit, int] = {"wgmma": 8, "mma": 2, "fma": 4}  # the `n_groups
 _TILE_OVERHEAD = 48  # what a tile costs beyond its width, in columns
 _MIN_SAMPLES_PER_SPLIT = 256
 _MAX_STAGES = 8
+_MAX_WIDTH_OF_TWO_BLOCKS = 128  # that share the registers of a multiprocessor
 _BOXES = 2
 
 ELEMENT_TYPES = {**CUDA_TYPES, torch.int8: "int8", torch.float8_e4m3fn: "float8"}
@@ -139,8 +141,9 @@ class Gemm:
         """As many as keep the GPU busy in one wave."""
         unit = self._unit(transposed=True)
         width = _tile_width(unit, n)
-        shares_multiprocessor = unit != "wgmma" and width <= 128
-        n_blocks = self.limits.n_multiprocessors * (2 if shares_multiprocessor else 1)
+        n_blocks = self.limits.n_multiprocessors
+        if unit != "wgmma" and width <= _MAX_WIDTH_OF_TWO_BLOCKS:
+            n_blocks = self.limits.resident_blocks(math.prod(self._ring(unit, width, True)), 2)
         n_tiles = ceil_div(m, TILE_HEIGHT) * ceil_div(n, width)
         return max(1, min(n_blocks // n_tiles, self.capacity // _MIN_SAMPLES_PER_SPLIT))
 
@@ -218,11 +221,7 @@ class Gemm:
             header, threads, run = "warp_product", 128, 2
             atom = f"cute::{self._warp_atom()}"
             product = template("WarpProduct", ELEMENT_TYPES[self.dtype], atom, width, transposed)
-        stage_bytes = sum(
-            _operand_bytes(extent, transposed or unit == "fma") for extent in (TILE_HEIGHT, width)
-        )
-        # Before cp.async, a copy has arrived as soon as it is made.
-        stages = 2 if self.limits.arch < 80 else 3
+        stages, stage_bytes = self._ring(unit, width, transposed)
         return Launch(
             "gemm_portable",
             template("PortableGemm", product, stages, problem.n % run == 0, problem.epilogue.type),
@@ -232,6 +231,17 @@ class Gemm:
             stages * stage_bytes,
             (f"gemm/{header}.cuh",),
         )
+
+    def _ring(self, unit: Unit, width: int, transposed: bool) -> tuple[int, int]:
+        """The number of stages, and the bytes of one."""
+        stage_bytes = sum(
+            _operand_bytes(extent, transposed or unit == "fma") for extent in (TILE_HEIGHT, width)
+        )
+        if self.limits.arch < 80:  # before cp.async, a copy has arrived as soon as it is made
+            return 2, stage_bytes
+        # A second block hides more than a third stage.
+        is_crowded = self.limits.blocks_that_fit(3 * stage_bytes) < 2
+        return 2 if is_crowded and width <= _MAX_WIDTH_OF_TWO_BLOCKS else 3, stage_bytes
 
     def _warp_atom(self) -> str:
         if self.limits.arch < 80:

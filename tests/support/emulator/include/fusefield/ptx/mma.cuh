@@ -11,8 +11,8 @@ void mma(float* sums, const u32* a, const u32* b) {
 }
 
 template <bool Transpose>
-void load_four_blocks(u32* blocks, const void* row) {
-  emulator::load_matrices(blocks, row, Transpose);
+void load_four_blocks(u32* blocks, const void* row, int offset = 0) {
+  emulator::load_matrices(blocks, static_cast<const char*>(row) + offset, Transpose);
 }
 
 #if FUSEFIELD_ARCH >= 90
