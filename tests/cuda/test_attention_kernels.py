@@ -18,6 +18,7 @@ from compiling import ARCHITECTURES, assert_compiles, launches_of
 from fusefield import attention
 from fusefield.autodiff import attention as attending
 from fusefield.base.tracing import HAS_OPERATORS
+from fusefield.cuda import nvrtc_library
 
 NAMES = "results", "dq", "dk", "dv", "second dq", "second dk", "second dv", "second dg"
 
@@ -155,6 +156,8 @@ def in_float8(tensor, axes):
     ("sizes", "dtype"), [((128, 128), torch.float16), ((40, 7), torch.float32)], ids=str
 )
 def test_float8(any_gpu, serve, arch, sizes, dtype):
+    if arch == 89 and nvrtc_library.release() < (12, 4):
+        pytest.skip("this NVRTC has no FP8 for sm_89")
     gpu = serve(f"{'emulated' if any_gpu.emulated else 'cuda'}-sm{arch}")
     q, k, v, *_ = operands(gpu, 2, 131, 150, *sizes, dtype=torch.bfloat16)
     q[:, 5] *= 2**-10

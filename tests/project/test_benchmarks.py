@@ -109,6 +109,8 @@ def test_the_benchmark_of_surfaces_fits_and_extracts(load, monkeypatch, capsys, 
     [("planes", ["--batch=50", "--shrink=16"]), ("attention", ["--shrink=8192", "--rows=1"])],
 )
 def test_a_comparison_with_pytorch_agrees(load, monkeypatch, capsys, name, sizes):
+    if name == "attention":
+        pytest.importorskip("torch.nn.attention", reason="this PyTorch cannot choose cuDNN")
     monkeypatch.setattr(sys, "argv", [name, "--device=cpu", *sizes])
     assert load(name).main() == 0
     assert "PyTorch" in capsys.readouterr().out
