@@ -110,6 +110,6 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 def _precision_of(tensor: Tensor) -> torch.dtype:
     """Under autocast, that of a matrix product."""
-    nothing = tensor.new_empty((0, 0), dtype=torch.float32)
+    nothing = tensor.new_zeros((0, 0), dtype=torch.float32)
     cast = (nothing @ nothing).dtype
     return tensor.dtype if cast is torch.float32 or tensor.dtype is torch.float64 else cast
