@@ -25,6 +25,7 @@ from fusefield.base.torch_internals import (
 )
 from fusefield.base.tracing import HAS_OPERATORS, is_building_a_graph, is_transforming
 from fusefield.cuda.attention.kernels import FLOAT8, OWNED_ROWS, AttentionKernels, serves
+from fusefield.cuda.launch import ceil_div
 from fusefield.reference.attention import attend
 from fusefield.reference.rounding import round_to
 
@@ -86,7 +87,7 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, _: float, top_k: int, *__: 
 
 
 def _new_kept(q: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    n_padded = (q.shape[1] + OWNED_ROWS - 1) // OWNED_ROWS * OWNED_ROWS
+    n_padded = ceil_div(q.shape[1], OWNED_ROWS) * OWNED_ROWS
     normalisers = q.new_empty((2, q.shape[0], n_padded), dtype=torch.float32)
     return normalisers, q.new_empty((*q.shape[:2], top_k), dtype=torch.int32)
 
@@ -169,8 +170,12 @@ class _Backward(torch.autograd.Function):
         is_plain = of_keys is of_values is None and not (
             torch.is_grad_enabled() or is_building_a_graph()
         )
-        kernels = _kernels((q, k, v), kept, scale, storage) if is_plain else None
-        if kernels and directions is not None and not is_batched(directions):
+        if (
+            is_plain
+            and directions is not None
+            and not is_batched(directions)
+            and (kernels := _kernels((q, k, v), kept, scale, storage))
+        ):
             return *kernels.second_order(upstream, directions, _wanted(ctx, 4)), *[None] * 7
         pairs = zip(weights, (q, k, v), strict=True)
         given = [torch.zeros_like(like) if each is None else each for each, like in pairs]

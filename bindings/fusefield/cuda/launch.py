@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 
 CUDA_TYPES = {torch.float16: "half", torch.bfloat16: "bfloat16", torch.float32: "float"}
+RING_BYTES = 128  # of shared memory beside the slots of a CopyRing
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from fusefield.base.system import CUDA_FILES
 from fusefield.errors import KernelError
 
 Release = tuple[int, int]
+FIRST_WITH_FLOAT8_ON_ADA: Release = (12, 4)
 
 OLDEST_RELEASE = (12, 1)
 HOW_TO_INSTALL = 'run `pip install "fusefield[nvrtc]"`'

@@ -47,10 +47,11 @@ class RandomPoints:
     def __init__(
         self, corners: Tensor, weights: Tensor | None = None, device: torch.device | None = None
     ) -> None:
+        normals = area_normals(corners)
         # Summed before they move, since a GPU's running sums are not repeatable.
-        sums = (areas_of(corners) if weights is None else weights).double().cumsum(0)
+        sums = (normals.norm(dim=1) if weights is None else weights).double().cumsum(0)
         self._corners, self._normals, self._sums = (
-            each.to(device) for each in (corners, unit(area_normals(corners)), sums)
+            each.to(device) for each in (corners, unit(normals), sums)
         )
 
     def draw(self, n: int, generator: torch.Generator | None) -> tuple[Tensor, Tensor, Tensor]:

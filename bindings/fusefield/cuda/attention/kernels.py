@@ -13,13 +13,12 @@ from fusefield.base.tensors import ALIGNMENT
 from fusefield.cuda import nvrtc_library
 from fusefield.cuda.attention.tiles import float8_tiles, key_tiles
 from fusefield.cuda.device import Device
-from fusefield.cuda.launch import CUDA_TYPES, ceil_div, template
+from fusefield.cuda.launch import CUDA_TYPES, RING_BYTES, ceil_div, template
 from fusefield.cuda.planning.single import THREADS, launch
 
 OWNED_ROWS = 128  # of a block
 MAX_SIZE = 128
 FLOAT8 = torch.float8_e4m3fn
-_RING_BYTES = 128  # beside a CopyRing's slots
 _SPARE_REGISTERS = 40  # for addresses, counters and statistics
 _MAX_REGISTERS = 240
 _BLOCKS_PER_MULTIPROCESSOR = 4  # that the queries are split for, so that the last wave is short
@@ -43,7 +42,9 @@ class _Term(NamedTuple):
 def serves(gpu: Device, q: Tensor, v: Tensor, storage: torch.dtype) -> bool:
     arch = gpu.limits.arch
     if storage is FLOAT8:
-        has_type = arch > 89 or (arch == 89 and nvrtc_library.release() >= (12, 4))
+        has_type = arch > 89 or (
+            arch == 89 and nvrtc_library.release() >= nvrtc_library.FIRST_WITH_FLOAT8_ON_ADA
+        )
     else:
         has_type = storage is torch.float16 or (storage is torch.bfloat16 and arch >= 80)
     return has_type and max(q.shape[2], v.shape[2]) <= MAX_SIZE and q.numel() * v.numel() > 0
@@ -200,7 +201,7 @@ class AttentionKernels:
         n_rows = 64 if _registers(n_held, n_tiles, 64) <= _MAX_REGISTERS else 32
         sizes = [size >> self._is_float8 for size in (self._key_size, self._value_size)]
         stage_bytes = n_rows * (2 * sum(sizes) + extra_row_bytes)
-        n_stages = min((self._gpu.limits.shared_bytes - _RING_BYTES) // stage_bytes, 2)
+        n_stages = min((self._gpu.limits.shared_bytes - RING_BYTES) // stage_bytes, 2)
         if n_tiles and not extra_row_bytes and n_rows not in self._tiles:
             self._tiles[n_rows] = key_tiles(self._operands["k"], self._operands["v"], n_rows)
         min_blocks = 2 if _registers(n_held, n_tiles, n_rows) <= 128 else 1
@@ -220,7 +221,7 @@ class AttentionKernels:
             f"attention_{name}",
             template(f"Attention{name.title()}", shape, *types),
             THREADS * self._n_sets * n_splits * ceil_div(n_own, OWNED_ROWS),
-            n_stages * stage_bytes + _RING_BYTES,
+            n_stages * stage_bytes + RING_BYTES,
             **arguments,
             problem=problem,
         )

@@ -1,21 +1,13 @@
 """Keys and values, which are few, laid out as the kernels stream them. See `Blocked`."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-_LARGEST_CODE = 448
+from fusefield.reference.quantized import LARGEST_CODE
+
+_LARGEST_CODE = LARGEST_CODE[torch.float8_e4m3fn]
 _LEAST_MAGNITUDE = 1e-15
-
-
-class Float8Tiles(NamedTuple):
-    """As attention_float8.cu takes them."""
-
-    tiles: Tensor
-    key_units: Tensor
-    value_units: Tensor
 
 
 def key_tiles(k: Tensor, v: Tensor, n_rows: int) -> Tensor:
@@ -23,8 +15,8 @@ def key_tiles(k: Tensor, v: Tensor, n_rows: int) -> Tensor:
     return torch.cat([_blocked(_in_tiles(each, n_rows)) for each in (k, v)], 2).contiguous()
 
 
-def float8_tiles(k: Tensor, v: Tensor, n_rows: int) -> Float8Tiles:
-    """A set's keys have one scale, and each column of its values has one."""
+def float8_tiles(k: Tensor, v: Tensor, n_rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The tiles, the scale of each set's keys, and that of each column of its values."""
     k = k.float() - k.mean(1, keepdim=True, dtype=torch.float32)  # which no softmax notices
     key_units, value_units = (
         each.abs().amax(axes, True).float().clamp(min=_LEAST_MAGNITUDE) / _LARGEST_CODE
@@ -32,7 +24,7 @@ def float8_tiles(k: Tensor, v: Tensor, n_rows: int) -> Float8Tiles:
     )
     keys, values = _in_tiles(k / key_units, n_rows), _in_tiles(v / value_units, n_rows).mT
     tiles = torch.cat([_blocked(_as_pairs_of_codes(each)).flatten(2) for each in (keys, values)], 2)
-    return Float8Tiles(tiles, key_units.contiguous(), value_units.contiguous())
+    return tiles, key_units.contiguous(), value_units.contiguous()
 
 
 def _in_tiles(rows: Tensor, n_rows: int) -> Tensor:

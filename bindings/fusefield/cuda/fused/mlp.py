@@ -12,6 +12,7 @@ from fusefield.cuda.fused.mlp_budget import COLUMN_BYTES, GROUP_THREADS, TILE_RO
 from fusefield.cuda.launch import (
     CUDA_TYPES,
     NULL,
+    RING_BYTES,
     Argument,
     Launch,
     Limits,
@@ -32,7 +33,6 @@ from fusefield.specs.network import NetworkSpec
 _MAX_WIDTH = 256
 _MAX_PARAMS = 2**24
 _MAX_SLOTS = 3
-_RING_BYTES = 128  # beside the slots
 _FIRST_MATRIX_SHARES = 3
 VERDICT_BYTES = 256
 
@@ -96,7 +96,7 @@ def can_fuse(network: NetworkSpec, dtype: torch.dtype, limits: Limits) -> bool:
         and (network.n_neurons <= 128 or network.n_outputs <= budget.CHUNK_COLUMNS)
         and network.n_inputs > 0
         and not network.skip_connections
-        and _slot_bytes(network) + _RING_BYTES + budget.bias_bytes(network)
+        and _slot_bytes(network) + RING_BYTES + budget.bias_bytes(network)
         <= limits.shared_bytes - budget.MAX_GROUPS * budget.MAXIMA_BYTES
         and network.n_params <= _MAX_PARAMS
         and 2 * _stage_bytes(network) <= limits.shared_bytes
@@ -290,13 +290,13 @@ def _plan_weights(
             [],
         )
     slot_bytes = _slot_bytes(network)
-    n_slots = min((room - _RING_BYTES) // slot_bytes, _MAX_SLOTS)
+    n_slots = min((room - RING_BYTES) // slot_bytes, _MAX_SLOTS)
     panels = work.allocate(all_bytes)
     source = dict(params=SLOTS.params, panels=panels)
     blocks = ceil_div(network.n_weights // 8, 256), 1
     pack = Launch("pack_weights", template("PackWeights", shape), blocks, 256, source)
     streamed = template("StreamedWeights", shape, n_slots, *legs)
-    return _Weights(streamed, source, n_slots * slot_bytes + _RING_BYTES + bias_bytes, [pack])
+    return _Weights(streamed, source, n_slots * slot_bytes + RING_BYTES + bias_bytes, [pack])
 
 
 def _slot_bytes(network: NetworkSpec) -> int:

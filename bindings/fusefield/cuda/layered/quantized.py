@@ -46,7 +46,7 @@ def has_kernels(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> bool:
 def compiler_obstacle(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> str | None:
     """Where NVRTC lacks Ada's FP8 instruction, CUTLASS puts a trap that ends the CUDA context."""
     needs_it = spec.network is not None and dtype is not torch.int8 and limits.arch == 89
-    if not needs_it or (found := nvrtc_library.release()) >= (12, 4):
+    if not needs_it or (found := nvrtc_library.release()) >= nvrtc_library.FIRST_WITH_FLOAT8_ON_ADA:
         return None
     return (
         f"float8 on compute capability 8.9, because NVRTC {nvrtc_library.dotted(found)} cannot"
