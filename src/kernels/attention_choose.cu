@@ -37,23 +37,33 @@ struct AttentionChoose {
 
   DEVICE static void run(const Args& args) {
     const auto& problem = args.problem;
-    const Owner owner(blockIdx.x, problem.q.n_rows);
-    if (owner.set >= problem.n_sets) return;
-    auto q = owner.load<A::key_size>(problem.q);
+    typename A::Keys tiles(problem, A::key_bytes);
+    Held<A::key_size> q(tiles.end());
+    problem.for_each_owner([&](const typename A::Queries& owner) {
+      q.take(problem.template load<A::key_size>(problem.q, owner));
+      choose(problem, owner, q, tiles);
+    });
+  }
+
+  DEVICE static void choose(const typename A::Problem& problem, const typename A::Queries& owner,
+                            Held<A::key_size>& q, typename A::Keys& tiles) {
     // NaN is chosen first, so that it shows in the result.
-    const auto scores_of = [&](char* keys, i64 first_key) {
-      auto scores = A::template scores<false>(problem, owner, q, keys, first_key);
+    const auto scores_of = [&](char* keys, int number) {
+      typename A::Scores scores;
+      q.template start<typename A::T>(scores, keys);
+      finish<0>(scores);
+      tiles.midway();
+      A::template mask<false>(scores, problem, owner, number);
 #pragma unroll
       for (float& score : scores.values) score = fminf(score, infinity());
       return scores;
     };
 
-    typename A::Keys tiles(problem, owner.set, A::key_bytes);
     Best best[2];
 #pragma unroll
     for (int i = 0; i < 2 * K; ++i) best[i % 2].scores[i / 2] = -infinity();
-    tiles.for_each([&](char* keys, i64 first_key) {
-      const auto scores = scores_of(keys, first_key);
+    tiles.for_each([&](char* keys, int number) {
+      const auto scores = scores_of(keys, number);
 #pragma unroll
       for (int v = 0; v < scores.n_values; ++v) best[v / 2 % 2].offer(scores.values[v]);
     });
@@ -67,8 +77,8 @@ struct AttentionChoose {
       for (int i = 0; i < K; ++i) n_tied[row] += best[row].scores[i] == lowest[row];
     }
 
-    tiles.for_each([&](char* keys, i64 first_key) {
-      const auto scores = scores_of(keys, first_key);
+    tiles.for_each([&](char* keys, int number) {
+      const auto scores = scores_of(keys, number);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         u64 above = 0, tied = 0;
@@ -84,11 +94,10 @@ struct AttentionChoose {
         if (threadIdx.x % 4 || owner.row(row) >= problem.q.n_rows) continue;
         int* chosen = problem.chosen + (owner.set * problem.q.n_rows + owner.row(row)) * K;
         for (; above && n_found[row] < K; above &= above - 1) {
-          chosen[n_found[row]++] = first_key + __ffsll(above) - 1;
+          chosen[n_found[row]++] = number * A::n_rows + __ffsll(above) - 1;
         }
       }
     });
-    tiles.finish();
   }
 };
 

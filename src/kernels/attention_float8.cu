@@ -36,11 +36,30 @@ struct AttentionFloat8 {
 
   DEVICE static void run(const Args& args) {
     const auto& problem = args.problem;
-    const Owner owner(blockIdx.x, problem.q.n_rows);
-    if (owner.set >= problem.n_sets) return;
-    const auto given = owner.load<key_size>(problem.q);
+    typename A::Keys keys(problem);
+    Held<A::key_size> q(keys.end());
+    const float rate = problem.rate() * args.key_units[problem.own_set()];
+    const float* value_units = args.value_units + problem.own_set() * value_size;
+    problem.for_each_owner([&](const typename A::Queries& owner) {
+      float units[2] = {1e-15f, 1e-15f};
+      q.take(scaled_codes(problem.template load<key_size>(problem.q, owner), units));
+      RunningSoftmax<value_size, weight_exponent> softmax(rate * units[0], rate * units[1]);
+      softmax.template attend<A, float8>(
+          problem, owner, q, keys, [](const typename A::Scores& all) { return codes_of(all); });
+#pragma unroll
+      for (int v = 0; v < softmax.totals.n_values; ++v) {
+        softmax.totals.values[v] *= value_units[A::Queries::template column<value_size>(v)];
+      }
+      const Pair sums = softmax.sums();
+      owner.store(args.results, problem.q.n_rows, softmax.totals,
+                  {fast_reciprocal(sums.x), fast_reciprocal(sums.y)});
+    });
+  }
+
+  // Raises the `units` of the thread's rows as far as their values need.
+  DEVICE static Operand<A::key_size> scaled_codes(const Operand<key_size>& given,
+                                                  float (&units)[2]) {
     Sums<key_size> queries;
-    float units[2] = {1e-15f, 1e-15f};
 #pragma unroll
     for (int i = 0; i < given.n_pairs; ++i) {
       const Pair pair = unpack<typename A::T>(given.pairs[i]);
@@ -52,24 +71,7 @@ struct AttentionFloat8 {
     const float inverses[2] = {1 / units[0], 1 / units[1]};
 #pragma unroll
     for (int v = 0; v < queries.n_values; ++v) queries.values[v] *= inverses[v / 2 % 2];
-    auto q = codes_of(queries);
-    const float rate = problem.rate() * args.key_units[owner.set];
-    RunningSoftmax<value_size, weight_exponent> softmax(rate * units[0], rate * units[1]);
-
-    typename A::Keys keys(problem, owner.set);
-    keys.for_each([&](char* tile, i64 first_key) {
-      auto scores = A::template scores<false, float8>(problem, owner, q, tile, first_key);
-      softmax.exponentiate(scores);
-      auto weights = codes_of(scores);
-      multiply<float8, false, true>(softmax.totals, weights, {tile + A::key_bytes});
-    });
-    keys.finish();
-
-#pragma unroll
-    for (int v = 0; v < softmax.totals.n_values; ++v) {
-      softmax.totals.values[v] *= args.value_units[owner.set * value_size + column_of_value(v)];
-    }
-    owner.store(args.results, problem.q.n_rows, softmax.totals, softmax.inverse_sums());
+    return codes_of(queries);
   }
 };
 

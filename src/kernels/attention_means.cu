@@ -15,48 +15,72 @@ struct AttentionMeans {
   };
 
   DEVICE static void run(const Args& args) {
-    const auto& problem = args.problem;
-    const Owner owner(blockIdx.x, problem.q.n_rows);
-    if (owner.set >= problem.n_sets) return;
-    auto g = owner.load<A::value_size>(problem.g);
-    const auto statistic = [&](int number, int row) -> float& {
-      return *problem.statistic(number, owner.set, owner.row(row));
-    };
-    float pulls[2] = {}, drifts[2] = {}, both[2] = {};
     if constexpr (IsSecond) {
-      auto q = owner.load<A::key_size>(problem.q), u = owner.load<A::key_size>(problem.u);
-      const float largest[2] = {statistic(0, 0), statistic(0, 1)};
-      const float inverses[2] = {statistic(1, 0), statistic(1, 1)};
-      typename A::Keys tiles(problem, owner.set);
-      tiles.for_each([&](char* keys, i64 first_key) {
-        const auto scores = A::scores(problem, owner, q, keys, first_key);
-        const auto pull = A::products(g, keys + A::key_bytes), drift = A::products(u, keys);
+      over_keys(args.problem);
+    } else {
+      from_results(args.problem, args.results);
+    }
+  }
+
+ private:
+  DEVICE static void from_results(const typename A::Problem& problem, const Matrices<T>& results) {
+    LongestRow<T> longest;
+    problem.for_each_owner([&](const typename A::Queries& owner) {
+      const auto g = owner.template load<A::value_size>(problem.g);
+      const Pair pulls = dot_rows<T>(g, owner.template load<A::value_size>(results));
+      longest.offer(g);
+      problem.note(2, owner, 0, pulls.x);
+      problem.note(2, owner, 1, pulls.y);
+    });
+    longest.report(problem.longest + 2);
+  }
+
+  DEVICE static void over_keys(const typename A::Problem& problem) {
+    typename A::Keys tiles(problem);
+    Held<A::key_size> q(tiles.end()), u(tiles.end() + A::n_groups * q.bytes);
+    Held<A::value_size> g(tiles.end() + 2 * A::n_groups * q.bytes);
+    LongestRow<T> longest_g, longest_u;
+    problem.for_each_owner([&](const typename A::Queries& owner) {
+      const auto upstream = problem.template load<A::value_size>(problem.g, owner);
+      const auto directions = problem.template load<A::key_size>(problem.u, owner);
+      q.take(problem.template load<A::key_size>(problem.q, owner));
+      g.take(upstream), u.take(directions);
+      longest_g.offer(upstream), longest_u.offer(directions);
+      Statistics known[2];
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        known[row] = {*problem.statistic(0, owner.set, owner.row(row)),
+                      *problem.statistic(1, owner.set, owner.row(row)) - A::weight_exponent};
+      }
+      float pulls[2] = {}, drifts[2] = {}, both[2] = {};
+      tiles.for_each([&](char* keys, int number) {
+        typename A::Scores scores, pull, drift;
+        q.template start<T>(scores, keys);
+        g.template start<T>(pull, keys + A::key_bytes);
+        u.template start<T>(drift, keys);
+        finish<0>(scores, pull, drift);
+        tiles.midway();
+        A::mask(scores, problem, owner, number);
 #pragma unroll
         for (int v = 0; v < scores.n_values; ++v) {
           const int row = v / 2 % 2;
-          const float p = problem.exponential(scores.values[v] - largest[row]) * inverses[row];
-          const float moved = p * problem.scale * drift.values[v];
+          const float p = problem.weight(scores.values[v], known[row]);
+          const float moved = p * drift.values[v];
           pulls[row] += p * pull.values[v], drifts[row] += moved;
           both[row] += moved * pull.values[v];
         }
       });
-      tiles.finish();
-    } else {
-      const auto results = owner.load<A::value_size>(args.results);
 #pragma unroll
-      for (int i = 0; i < g.n_pairs; ++i) {
-        const Pair upstream = unpack<T>(g.pairs[i]), result = unpack<T>(results.pairs[i]);
-        pulls[i % 2] += upstream.x * result.x + upstream.y * result.y;
+      for (int row = 0; row < 2; ++row) {
+        const float pull = sum_of_row(pulls[row]), drift = sum_of_row(drifts[row]);
+        const float covariance = sum_of_row(both[row]) - pull * drift;
+        problem.note(2, owner, row, pull);
+        problem.note(3, owner, row, problem.scale * drift);
+        problem.note(4, owner, row, problem.scale * covariance);
       }
-    }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float pull = sum_of_row(pulls[row]), drift = sum_of_row(drifts[row]);
-      const float covariance = sum_of_row(both[row]) - pull * drift;
-      if (threadIdx.x % 4) continue;
-      statistic(2, row) = pull;
-      if (IsSecond) statistic(3, row) = drift, statistic(4, row) = covariance;
-    }
+    });
+    longest_g.report(problem.longest + 2);
+    longest_u.report(problem.longest + 3);
   }
 };
 

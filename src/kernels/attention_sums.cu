@@ -3,7 +3,7 @@
 //
 // For sums over keys, groups own queries. For sums over queries they own keys, and the queries are
 // split among blocks, whose float32 parts the caller adds in a fixed order.
-#include "fusefield/attention/problem.cuh"
+#include "fusefield/attention/query_stream.cuh"
 
 namespace fusefield {
 
@@ -16,11 +16,15 @@ struct Term {
   static constexpr int place = Place;
   static constexpr bool pulls = W == Weight::of_score || W == Weight::of_moving_score;
   static constexpr bool drifts = W == Weight::moving_p || W == Weight::of_moving_score;
+  static constexpr bool is_plain = W == Weight::p;
 
-  DEVICE static float over_p(float pull, float drift, const Statistics& of_query) {
-    const float pulled = pulls ? pull - of_query.mean_pull : 1.f;
-    const float drifted = drifts ? drift - of_query.mean_drift : 1.f;
-    return pulls && drifts ? pulled * drifted - of_query.covariance : pulled * drifted;
+  // Times `unit`, a power of two. `scale` turns the product with a direction into a drift.
+  DEVICE static float over_p(float pull, float drift, const Statistics& known, float scale,
+                             float unit) {
+    const float pulled = fmaf(pull, unit, -unit * known.mean_pull);
+    if (!drifts) return pulled;
+    const float drifted = fmaf(drift, scale, -known.mean_drift);
+    return pulls ? pulled * drifted - unit * known.covariance : unit * drifted;
   }
 };
 
@@ -30,50 +34,21 @@ struct AttentionSums {
   using T = typename A::T;
   using Problem = typename A::Problem;
   using Scores = typename A::Scores;
-  static constexpr int R = A::n_rows, n_terms = sizeof...(Terms);
+  static constexpr int n_terms = sizeof...(Terms), n_plain_terms = (Terms::is_plain + ...);
   static constexpr bool pulls = (Terms::pulls || ...), drifts = (Terms::drifts || ...);
   static constexpr bool has_directions = drifts || ((Terms::place == 2) || ...);
-  static constexpr int n_statistics = drifts ? 5 : 3;
-  // A stage of queries also has their statistics, and the keys that each has chosen of each
-  // group's.
-  static constexpr int statistics_offset = A::key_bytes * (1 + has_directions) + A::value_bytes;
-  static constexpr int choices_offset = statistics_offset + 4 * R * Statistics::count;
-  static constexpr int stage_bytes = choices_offset + 16 * R;
-
-  using Totals = Sums<greater(A::key_size, A::value_size)>[n_terms];
 
   struct Args {
     Output *first, *second, *third;  // one for each term
-    const float* longest;            // the length of the longest finite row of k, v, g and u
-    i64 n_splits;
     Problem problem;
   };
 
   DEVICE static void run(const Args& args) {
-    const Problem& problem = args.problem;
-    const i64 n_own = OwnsKeys ? problem.k.n_rows : problem.q.n_rows;
-    // Neighbouring blocks read the same queries, and so find them in the cache.
-    Owner owner(blockIdx.x, n_own);
-    const i64 part = owner.set;
-    if (part >= problem.n_sets * args.n_splits) return;
-    owner.set = part / args.n_splits;
-    float scales[n_terms];
-    for_each_term([&](auto term, int k) { scales[k] = scale_of(term, args); });
-    Totals totals = {};
     if constexpr (OwnsKeys) {
-      over_queries(problem, owner, part % args.n_splits, args.n_splits, scales, totals);
+      over_queries(args);
     } else {
-      over_keys(problem, owner, scales, totals);
+      over_keys(args);
     }
-
-    owner.set = part;
-    for_each_term([&](auto term, int k) {
-      const float factor = (term.pulls ? problem.scale : 1.f) / scales[k];
-      owner.store(k == 0   ? args.first
-                  : k == 1 ? args.second
-                           : args.third,
-                  n_own, total_of(term, totals[k]), {factor, factor});
-    });
   }
 
  private:
@@ -81,48 +56,6 @@ struct AttentionSums {
   DEVICE static void for_each_term(Visit visit) {
     int k = 0;
     (visit(Terms{}, k++), ...);
-  }
-
-  template <typename Own, typename Total>
-  DEVICE static auto& total_of(Own, Total& total) {
-    return total.template columns_from<Own::place == 1 ? A::value_size : A::key_size>(0);
-  }
-
-  // The power of two that brings a bound on the term's weights to the top of float16's range.
-  template <typename Own>
-  DEVICE static float scale_of(Own, const Args& args) {
-    if (!is_same<T, half>) return 1.f;
-    const float* longest = args.longest;
-    const float pull = Own::pulls ? 2 * longest[1] * longest[2] : 1.f;
-    const float drift = Own::drifts ? 4 * args.problem.scale * longest[0] * longest[3] : 1.f;
-    return power_of_two(14 - greater(exponent_of(magnitude_bits(pull * drift)), -80));
-  }
-
-  // Adds a tile's terms. `of_query(v)` gives the statistics for the thread's value number v.
-  template <typename OfQuery>
-  DEVICE static void add(const Problem& problem, Scores& scores, const Scores& pull,
-                         const Scores& drift, char* stage, const float (&scales)[n_terms],
-                         Totals& totals, OfQuery of_query) {
-    Operand<R> weights[n_terms];
-#pragma unroll
-    for (int i = 0; i < scores.n_pairs; ++i) {
-      float pairs[n_terms][2];
-#pragma unroll
-      for (int v = 2 * i; v < 2 * i + 2; ++v) {
-        const Statistics known = of_query(v);
-        const float p =
-            problem.exponential(scores.values[v] - known.largest_score) * known.inverse_sum;
-        for_each_term([&](auto term, int k) {
-          pairs[k][v % 2] =
-              p * scales[k] * term.over_p(pull.values[v], problem.scale * drift.values[v], known);
-        });
-      }
-#pragma unroll
-      for (int k = 0; k < n_terms; ++k) weights[k].pairs[i] = pack<T>(pairs[k][0], pairs[k][1]);
-    }
-    for_each_term([&](auto term, int k) {
-      multiply<T, true, true>(total_of(term, totals[k]), weights[k], {tile_at(stage, term.place)});
-    });
   }
 
   DEVICE static char* tile_at(char* stage, int place) {
@@ -135,73 +68,153 @@ struct AttentionSums {
             pulls && drifts ? read(4) : 0.f};
   }
 
-  DEVICE static void over_keys(const Problem& problem, const Owner& owner,
-                               const float (&scales)[n_terms], Totals& totals) {
-    auto q = owner.load<A::key_size>(problem.q);
-    auto g = pulls ? owner.load<A::value_size>(problem.g) : Operand<A::value_size>{};
-    auto u = drifts ? owner.load<A::key_size>(problem.u) : Operand<A::key_size>{};
-    Statistics own[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      own[row] =
-          statistics([&](int n) { return *problem.statistic(n, owner.set, owner.row(row)); });
-    }
-    typename A::Keys tiles(problem, owner.set);
-    tiles.for_each([&](char* keys, i64 first_key) {
-      Scores scores = A::scores(problem, owner, q, keys, first_key);
-      const Scores pull = pulls ? A::products(g, tile_at(keys, 1)) : Scores{};
-      const Scores drift = drifts ? A::products(u, keys) : Scores{};
-      add(problem, scores, pull, drift, keys, scales, totals,
-          [&](int v) { return own[v / 2 % 2]; });
-    });
-    tiles.finish();
+  // The power of two that brings a bound on the term's weights to the top of float16's range.
+  template <typename Own>
+  DEVICE static float unit_of(Own, const Problem& problem) {
+    if (!is_same<T, half> || Own::is_plain) return 1.f;
+    const auto length = [&](int number) { return fast_sqrt(problem.longest[number]); };
+    const float pull = Own::pulls ? 2 * length(1) * length(2) : 1.f;
+    const float drift = Own::drifts ? 4 * problem.scale * length(0) * length(3) : 1.f;
+    return power_of_two(-greater(exponent_of(magnitude_bits(pull * drift)), -80));
   }
 
-  DEVICE static void over_queries(const Problem& problem, const Owner& owner, i64 split,
-                                  i64 n_splits, const float (&scales)[n_terms], Totals& totals) {
-    auto k = owner.load<A::key_size>(problem.k);
-    auto v = pulls ? owner.load<A::value_size>(problem.v) : Operand<A::value_size>{};
-    const auto choices = [&](char* stage) {
-      return reinterpret_cast<u64*>(stage + choices_offset) + group_index() * R;
-    };
-    const auto fill = [&](char* stage, i64 first) {
-      start_tile_copy<R, A::key_size>(tile_at(stage, 0), problem.q, owner.set, first);
-      start_tile_copy<R, A::value_size>(tile_at(stage, 1), problem.g, owner.set, first);
-      if (has_directions) {
-        start_tile_copy<R, A::key_size>(tile_at(stage, 2), problem.u, owner.set, first);
-      }
-      if (const int piece = threadIdx.x; piece < n_statistics * R / 4) {
-        start_copy_of_16_bytes(stage + statistics_offset + 16 * piece,
-                               problem.statistic(4 * piece / R, owner.set, first + 4 * piece % R));
-      }
-      if constexpr (A::top_k > 0) {
-        u64* own = choices(stage);
-        if (const int query = threadIdx.x % group_threads; query < R) {
-          own[query] = problem.chosen_bits(owner.set, first + query, owner.first_row, 0, 1);
-        }
-      }
-    };
-    const auto use = [&](char* stage, i64) {
-      Scores scores = A::products(k, tile_at(stage, 0));
-      if constexpr (A::top_k > 0) {
-        const u64* chosen = choices(stage);
-#pragma unroll
-        for (int n = 0; n < scores.n_values; ++n) {
-          if (!(chosen[column_of_value(n)] >> row_of_pair(n / 2) & 1))
-            scores.values[n] = -infinity();
-        }
-      }
-      const Scores pull = pulls ? A::products(v, tile_at(stage, 1)) : Scores{};
-      const Scores drift = drifts ? A::products(k, tile_at(stage, 2)) : Scores{};
-      const auto* planes = reinterpret_cast<const Vector<float, 2>*>(stage + statistics_offset);
-      add(problem, scores, pull, drift, stage, scales, totals, [&](int n) {
-        return statistics(
-            [&](int plane) { return planes[(plane * R + column_of_pair(n / 2)) / 2][n % 2]; });
+  // The sums of a group's own rows.
+  class Totals {
+   public:
+    Scores scores, pull, drift;  // the caller starts those that the terms need, in this order
+
+    DEVICE explicit Totals(const Problem& problem) : problem_(problem) {
+      for_each_term([&](auto term, int k) {
+        units_[k] = unit_of(term, problem);
+        total(term, k) = {};
+        settle(total(term, k));
       });
-    };
-    const i64 n_tiles = ceil_div<i64>(problem.q.n_rows, R);
-    stream<R, A::n_stages, stage_bytes>(n_tiles * split / n_splits * R,
-                                        n_tiles * (split + 1) / n_splits * R, fill, use);
+    }
+
+    // Each step works on one product's result while the tensor cores make the next.
+    // `of_query(v)` gives the statistics for the thread's value number v.
+    template <typename Stream, typename Mask, typename OfQuery>
+    DEVICE void add(Stream& stream, char* stage, Mask mask, OfQuery of_query) {
+      finish<pulls + drifts>(scores);
+      if (!(A::mode & 4)) stream.midway();
+      mask(scores);
+#pragma unroll
+      for (int v = 0; v < scores.n_values; ++v) {
+        scores.values[v] = problem_.weight(scores.values[v], of_query(v));
+      }
+      settle(scores);
+      if (A::mode & 4) stream.midway();
+      for_each_term([&](auto term, int k) {
+        if (term.is_plain) start(term, k, scores, stage);
+      });
+      if (pulls || drifts) finish<n_plain_terms>();
+      if (pulls) settle(pull);
+      if (drifts) settle(drift);
+      for_each_term([&](auto term, int k) {
+        if (term.is_plain) return;
+        Scores weights;
+#pragma unroll
+        for (int v = 0; v < scores.n_values; ++v) {
+          weights.values[v] =
+              scores.values[v] * term.over_p(pulls ? pull.values[v] : 0.f,
+                                             drifts ? drift.values[v] : 0.f, of_query(v),
+                                             problem_.scale, units_[k]);
+        }
+        start(term, k, weights, stage);
+      });
+      if (!A::overlaps) finish<0>();
+    }
+
+    template <typename AnyOwner>
+    DEVICE void store(const Args& args, const AnyOwner& owner, i64 n_rows) {
+      finish<0>();
+      for_each_term([&](auto term, int k) {
+        const float factor =
+            (term.pulls ? problem_.scale : 1.f) / (units_[k] * (1 << A::weight_exponent));
+        Output* const outputs[] = {args.first, args.second, args.third};
+        settle(total(term, k));
+        owner.store(outputs[k], n_rows, total(term, k), {factor, factor});
+      });
+    }
+
+   private:
+    template <typename Own>
+    DEVICE auto& total(Own, int k) {
+      return totals_[k].template columns_from<Own::place == 1 ? A::value_size : A::key_size>(0);
+    }
+
+    template <typename Own>
+    DEVICE void start(Own term, int k, const Scores& weights, char* stage) {
+      auto operand = rounded<T>(weights);
+      start_sum<T>(total(term, k), operand, tile_at(stage, term.place));
+    }
+
+    const Problem& problem_;
+    float units_[n_terms];
+    Sums<greater(A::key_size, A::value_size)> totals_[n_terms];
+  };
+
+  DEVICE static void over_keys(const Args& args) {
+    const Problem& problem = args.problem;
+    typename A::Keys tiles(problem);
+    Held<A::key_size> q(tiles.end()), u(tiles.end() + A::n_groups * q.bytes);
+    Held<A::value_size> g(tiles.end() + (1 + drifts) * A::n_groups * q.bytes);
+    problem.for_each_owner([&](const typename A::Queries& owner) {
+      Statistics own[2];
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        own[row] =
+            statistics([&](int n) { return *problem.statistic(n, owner.set, owner.row(row)); });
+      }
+      // All loads are under way before the first is needed.
+      const auto queries = problem.template load<A::key_size>(problem.q, owner);
+      Operand<A::value_size> upstream;
+      Operand<A::key_size> directions;
+      if (pulls) upstream = problem.template load<A::value_size>(problem.g, owner);
+      if (drifts) directions = problem.template load<A::key_size>(problem.u, owner);
+      q.take(queries);
+      if (pulls) g.take(upstream);
+      if (drifts) u.take(directions);
+      Totals totals(problem);
+      tiles.for_each([&](char* keys, int number) {
+        q.template start<T>(totals.scores, keys);
+        if (pulls) g.template start<T>(totals.pull, tile_at(keys, 1));
+        if (drifts) u.template start<T>(totals.drift, keys);
+        totals.add(
+            tiles, keys, [&](Scores& scores) { A::mask(scores, problem, owner, number); },
+            [&](int v) { return own[v / 2 % 2]; });
+      });
+      totals.store(args, owner, problem.q.n_rows);
+    });
+  }
+
+  DEVICE static void over_queries(const Args& args) {
+    const Problem& problem = args.problem;
+    // Neighbouring blocks read the same queries, and so find them in the cache.
+    const u32 per_part = ceil_div<i64>(problem.k.n_rows, A::owned_rows);
+    const u32 part = blockIdx.x / per_part, n_splits = problem.n_splits;
+    const Owner<false> owner{
+        part / n_splits, blockIdx.x % per_part * i64(A::owned_rows) + group_index() * tile_rows};
+    QueryStream<A, has_directions, drifts ? 5 : 3> queries(problem, owner, part % n_splits);
+    Held<A::key_size> k(queries.end());
+    Held<A::value_size> v(queries.end() + A::n_groups * k.bytes);
+    k.take(owner.load<A::key_size>(problem.k));
+    if (pulls) v.take(owner.load<A::value_size>(problem.v));
+    Totals totals(problem);
+    queries.for_each(
+        [&](char* stage) {
+          k.template start<T>(totals.scores, tile_at(stage, 0));
+          if (pulls) v.template start<T>(totals.pull, tile_at(stage, 1));
+          if (drifts) k.template start<T>(totals.drift, tile_at(stage, 2));
+        },
+        [&](char* stage) {
+          totals.add(
+              queries, stage, [&](Scores& scores) { queries.mask(scores, stage); },
+              [&](int n) {
+                return statistics([&](int plane) { return queries.statistic(stage, plane, n); });
+              });
+        });
+    totals.store(args, Owner<false>{part, owner.first_row}, problem.k.n_rows);
   }
 };
 

@@ -24,7 +24,8 @@ from fusefield.base.torch_internals import (
     is_exporting,
 )
 from fusefield.base.tracing import HAS_OPERATORS, is_building_a_graph, is_transforming
-from fusefield.cuda.attention.kernels import FLOAT8, OWNED_ROWS, AttentionKernels, serves
+from fusefield.cuda.attention.float8 import FLOAT8
+from fusefield.cuda.attention.kernels import QUERY_PADDING, AttentionKernels, serves
 from fusefield.cuda.launch import ceil_div
 from fusefield.reference.attention import attend
 from fusefield.reference.rounding import round_to
@@ -87,7 +88,7 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, _: float, top_k: int, *__: 
 
 
 def _new_kept(q: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    n_padded = ceil_div(q.shape[1], OWNED_ROWS) * OWNED_ROWS
+    n_padded = ceil_div(q.shape[1], QUERY_PADDING) * QUERY_PADDING
     normalisers = q.new_empty((2, q.shape[0], n_padded), dtype=torch.float32)
     return normalisers, q.new_empty((*q.shape[:2], top_k), dtype=torch.int32)
 

@@ -87,6 +87,20 @@ DEVICE void wgmma(float* sums, const u32* a, u64 b) {
 #undef INPUTS
 }
 
+// The same with `a` in shared memory too. The rows of both run along the summed axis.
+template <typename T, int N, bool Add>
+DEVICE void wgmma_from_shared(float* sums, u64 a, u64 b) {
+  static_assert(N == 32 || N == 64 || N == 128);
+#define INPUTS "l"(a), "l"(b), "n"(int(Add))
+  WGMMA(32, 16, "%16, %17, %18, 1, 1, 0, 0", INPUTS);
+  WGMMA(64, 32, "%32, %33, %34, 1, 1, 0, 0", INPUTS);
+  WGMMA(128, 64, "%64, %65, %66, 1, 1, 0, 0", INPUTS);
+  WGMMA_FLOAT8(32, 16, "%16, %17, %18, 1, 1", INPUTS);
+  WGMMA_FLOAT8(64, 32, "%32, %33, %34, 1, 1", INPUTS);
+  WGMMA_FLOAT8(128, 64, "%64, %65, %66, 1, 1", INPUTS);
+#undef INPUTS
+}
+
 // sums (64xN) += the transpose of a (16x64) times b (16xN), both row-major in shared memory.
 template <typename T, int N>
 DEVICE void wgmma_outer(float* sums, u64 a, u64 b) {

@@ -21,10 +21,16 @@ def launch(
     gpu: Device, file: str, kernel: str, n_threads: int, shared_bytes: int = 0, /, **arguments: Any
 ) -> None:
     """Starts at least `n_threads`. Tensors are contiguous, ints 64 bits wide, and dicts structs."""
-    values: list[int] = []
-    layout = _layout(arguments, values)
     n_blocks = ceil_div(capacity_for(max(n_threads, 1)), THREADS)
-    gpu.run(_plan(gpu, file, kernel, n_blocks, shared_bytes, layout), *values)
+    launch_blocks(gpu, file, kernel, (n_blocks, THREADS, shared_bytes), arguments)
+
+
+def launch_blocks(
+    gpu: Device, file: str, kernel: str, shape: tuple[int, int, int], arguments: dict[str, Any]
+) -> None:
+    """`shape` is the number of blocks, and the threads and shared bytes of each."""
+    values: list[int] = []
+    gpu.run(_plan(gpu, file, kernel, shape, _layout(arguments, values)), *values)
 
 
 def _layout(arguments: dict[str, Any], values: list[int]) -> tuple[Any, ...]:
@@ -52,7 +58,7 @@ def _struct(layout: tuple[Any, ...], numbers: Iterator[int]) -> Struct:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    gpu: Device, file: str, kernel: str, n_blocks: int, shared_bytes: int, layout: tuple[Any, ...]
+    gpu: Device, file: str, kernel: str, shape: tuple[int, int, int], layout: tuple[Any, ...]
 ) -> Plan:
-    arguments = _struct(layout, itertools.count())
-    return gpu.plan([Launch(file, kernel, (n_blocks, 1), THREADS, arguments, shared_bytes)])
+    arguments, (n_blocks, threads, shared_bytes) = _struct(layout, itertools.count()), shape
+    return gpu.plan([Launch(file, kernel, (n_blocks, 1), threads, arguments, shared_bytes)])

@@ -22,6 +22,7 @@ inline void prefetch_in_bulk(const void* global, u32 n_bytes) {
 inline void wait_for_bulk_copy(u64* report, u32 parity) {
   if (*report % 2 == parity) __builtin_trap();
   emulator::wait_for_copies(0);
+  emulator::fence_async_proxy();  // wgmma sees a bulk copy without one
 }
 
 }  // namespace fusefield

@@ -36,6 +36,12 @@ void wgmma(float* sums, const u32* a, u64 b) {
   emulator::wgmma_start({N, Add, sums, a, 0, b, false, RowsAlongN, format_of<T>});
 }
 
+template <typename T, int N, bool Add>
+void wgmma_from_shared(float* sums, u64 a, u64 b) {
+  static_assert(N == 32 || N == 64 || N == 128);
+  emulator::wgmma_start({N, Add, sums, nullptr, a, b, false, false, format_of<T>});
+}
+
 template <typename T, int N>
 void wgmma_outer(float* sums, u64 a, u64 b) {
   static_assert(N % 8 == 0 && (N / 16 == 1 || N / 16 == 2 || N / 16 == 4 || N / 16 == 8));
