@@ -14,6 +14,7 @@ import fusefield
 import tinycudann
 from comparing import grid, mlp
 from field_cases import build, composite, points, tiny_grid
+from fusefield.base.tracing import HAS_OPERATORS
 from fusefield.specs.grid import HASHES
 
 both_packages = pytest.mark.parametrize("package", [fusefield, tinycudann])
@@ -275,17 +276,35 @@ def test_a_fade_is_quantised_once():
     ).norm()
 
 
-def test_total_variation_in_a_compiled_loss():
+@pytest.mark.parametrize("otype", ["DenseGrid", "Frequency"])
+def test_total_variation_in_a_compiled_loss(otype):
     def loss(model, x):
-        return model(x).square().mean() + model.total_variation()
+        return model(x).square().mean() + model.total_variation(300)
 
-    model = fusefield.Encoding(2, {"otype": "DenseGrid", "n_levels": 2})
+    encoding = {"otype": otype} | ({"n_levels": 2} if otype == "DenseGrid" else {})
+    model = fusefield.NetworkWithInputEncoding(2, 1, encoding, {"n_neurons": 16})
     model.params.data.normal_()
     x = torch.rand(10, 2, device=model.params.device)
-    losses = [each(model, x) for each in (torch.compile(loss, backend="aot_eager"), loss)]
-    torch.testing.assert_close(
-        *((each, torch.autograd.grad(each, model.params)) for each in losses)
-    )
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=HAS_OPERATORS)
+    for count in (None, len(model.levels) / 4):
+        model.active_levels, found = count, []
+        for function in (compiled, loss):
+            torch.manual_seed(0)
+            found.append((value := function(model, x), torch.autograd.grad(value, model.params)))
+        torch.testing.assert_close(*found)
+
+
+def test_second_derivatives_of_a_compiled_total_variation():
+    model = fusefield.Encoding(2, {"otype": "DenseGrid", "n_levels": 2})
+    model.params.data.normal_()
+    found = []
+    for function in (
+        torch.compile(lambda: model.total_variation(), backend="eager"),
+        model.total_variation,
+    ):
+        (gradient,) = torch.autograd.grad(function().square(), model.params, create_graph=True)
+        found += torch.autograd.grad(gradient.square().sum(), model.params)
+    torch.testing.assert_close(*found)
 
 
 def test_fourier_frequencies_follow_from_the_configuration_alone():

@@ -50,9 +50,8 @@ def with_the_variation(model, x):
     return (model(x) - x).square().mean() + model.total_variation()
 
 
-@pytest.mark.parametrize(
-    ("loss", "forces"), [(on_a_laplacian, None), (on_a_laplacian, True), (with_the_variation, True)]
-)
+@pytest.mark.parametrize("forces", [None, True])
+@pytest.mark.parametrize("loss", [on_a_laplacian, with_the_variation])
 def test_levels_that_come_in_whole_and_then_fade(any_gpu, captures, loss, forces):
     runs, smooth = [], grid(n_levels=3, base_resolution=2, interpolation="Smoothstep")
     for each in (False, forces):

@@ -7,30 +7,30 @@ import operator
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any, Generic, TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from fusefield.autodiff.evaluator import Evaluator
-from fusefield.backend import forced_backend
-from fusefield.base import capture
+from fusefield.autodiff.operators.graph_model import GraphModel
+from fusefield.autodiff.variation import total_variation
 from fusefield.base.live_levels import LiveLevels
 from fusefield.base.tensors import check_params
-from fusefield.base.torch_internals import is_dynamo_compiling
-from fusefield.base.tracing import needs_plain_operations, outside_the_graph
+from fusefield.base.torch_internals import is_dynamo_compiling, is_exporting
+from fusefield.base.tracing import (
+    HAS_OPERATORS,
+    is_transforming,
+    needs_plain_operations,
+    outside_the_graph,
+)
 from fusefield.config.section import as_number
 from fusefield.cuda.fused.device_function import device_function
-from fusefield.field.variation import TotalVariation
 from fusefield.field.views import Layer, Level, layers_of, levels_of
 from fusefield.plain.to_torch import to_torch
 from fusefield.reference.variation import PlainVariation
 from fusefield.specs.model import ModelSpec
 
 T = TypeVar("T")
-
-# Kept beside the modules, so that it is neither copied nor pickled with them, and goes with them.
-_variations: WeakKeyDictionary[ModuleTools, dict[object, TotalVariation]] = WeakKeyDictionary()
 
 
 class _Parts(Generic[T]):
@@ -58,6 +58,7 @@ class ModuleTools(torch.nn.Module):
     _spec: ModelSpec
     _evaluators: dict[object, Evaluator]
     _live_levels: LiveLevels
+    _graph_model: GraphModel
 
     layers: _Parts[tuple[Layer, ...]] = _Parts(layers_of)
     levels: _Parts[tuple[Level, ...]] = _Parts(levels_of)
@@ -94,23 +95,19 @@ class ModuleTools(torch.nn.Module):
             >>> grid = fusefield.Encoding(2, {"otype": "HashGrid", "n_levels": 4})
             >>> (0.01 * grid.total_variation()).backward()
         """
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() and (generator is not None or not HAS_OPERATORS):
             return outside_the_graph(ModuleTools.total_variation, self, n_samples, generator)
         n_samples = _integer("n_samples", n_samples)
         if n_samples < 1:
             raise ValueError(f"n_samples is {n_samples}, but must be at least 1")
         params = self._checked_params()
-        device, n_active = params.device, math.ceil(self._spec.n_active_levels)
+        draws = self._graph_model.vertices.draw(n_samples, generator, params.device)
+        if is_dynamo_compiling() and not (is_exporting() or is_transforming()):
+            return self._graph_model.total_variation(params, draws)
+        n_active = math.ceil(self._spec.n_active_levels)
         if needs_plain_operations():  # a tracer's constants must not last
-            return PlainVariation(self._spec, n_samples, device)(params, n_active, generator)
-        known, key = _variations.get(self, {}), (n_samples, device, params.dtype, forced_backend())
-        if key not in known:
-            known = _variations[self] = {k: each for k, each in known.items() if each.is_in_a_graph}
-            known[key] = TotalVariation(self._spec, n_samples, params)
-        if self._spec.grids and capture.is_capturing(device):
-            known[key].is_in_a_graph = True
-            return known[key](params, self._live_levels.on(device), generator)
-        return known[key](params, n_active, generator)
+            return PlainVariation(self._spec, len(draws), params.device)(params, n_active, draws)
+        return total_variation(self._spec, self._live_levels, n_active, params, draws)
 
     def to_torch(self) -> torch.nn.Module:
         """A copy in ordinary PyTorch layers, which exports through `torch.export` and ONNX."""

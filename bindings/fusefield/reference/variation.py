@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +31,29 @@ def weight_of(grid: Grid, level: Level, n_vertices: int) -> float:
     return 1 / (n_edges * grid.n_features_per_level) if n_edges else 0.0
 
 
+class Vertices(NamedTuple):
+    """Of a model's largest level, and its grid with the most axes."""
+
+    count: int
+    n_axes: int
+
+    @classmethod
+    def of(cls, spec: ModelSpec) -> Vertices:
+        counts = (math.prod(sides_of(grid, level)) for grid in spec.grids for level in grid.levels)
+        return cls(max(counts, default=1), max((len(g.inputs) for g in spec.grids), default=1))
+
+    def draw(
+        self, n_samples: int, generator: torch.Generator | None, device: torch.device
+    ) -> Tensor:
+        """[samples, axes] of 32 bits, which choose a vertex of every level with more than that."""
+        if n_samples >= self.count:
+            return torch.zeros((self.count, self.n_axes), dtype=torch.int32, device=device)
+        shape = n_samples, self.n_axes
+        return torch.randint(
+            -(2**31), 2**31, shape, generator=generator, dtype=torch.int32, device=device
+        )
+
+
 class PlainVariation:
     """Holds its constants on the device, so that a call copies nothing there."""
 
@@ -37,14 +61,12 @@ class PlainVariation:
         self._sizes = [spec.n_network_params, *param_sizes(spec.encoding)]
         self._grids = [_GridVariation(grid, n_samples, device) for grid in spec.grids]
 
-    def __call__(
-        self, params: Tensor, n_active_levels: int | Tensor, generator: torch.Generator | None
-    ) -> Tensor:
+    def __call__(self, params: Tensor, n_active_levels: int | Tensor, draws: Tensor) -> Tensor:
         if isinstance(n_active_levels, Tensor):  # a live count
             n_active_levels = n_active_levels % 2**32
         network, *tables = torch.split(params, self._sizes)
         terms = [
-            grid(table, n_active_levels, generator)
+            grid(table, n_active_levels, draws)
             for grid, table in zip(self._grids, tables, strict=False)
         ]
         if not terms:
@@ -64,7 +86,6 @@ class _GridVariation:
             weights.append(_weights(grid, level, rows[-1].shape[1]))
         self._small_rows = torch.cat(rows, dim=1)
 
-        self._n_samples = n_samples
         self._sampled, in_order = [], list(small)
         for hashed in (False, True):
             alike = [level for level in levels if level not in small and level.hashed == hashed]
@@ -77,10 +98,8 @@ class _GridVariation:
         numbers = [torch.full_like(each, number, dtype=torch.uint8) for each, number in pairs]
         self._level_numbers = torch.cat(numbers)[:, None].to(device)
 
-    def __call__(
-        self, params: Tensor, n_active_levels: int | Tensor, generator: torch.Generator | None
-    ) -> Tensor:
-        drawn = [levels.rows_of_some(self._n_samples, generator) for levels in self._sampled]
+    def __call__(self, params: Tensor, n_active_levels: int | Tensor, draws: Tensor) -> Tensor:
+        drawn = [levels.rows_of_some(draws) for levels in self._sampled]
         rows = torch.cat((self._small_rows, *drawn), dim=1) if drawn else self._small_rows
         values = params.view(-1, self._n_features).index_select(0, rows.flatten())
         values = values.to(_sum_dtype(params)).view(*rows.shape, self._n_features)
@@ -115,10 +134,9 @@ class _Levels:
         vertices = torch.stack(torch.meshgrid(axes, indexing="ij"))
         return self._rows(vertices.view(self._n_dims, 1, -1))
 
-    def rows_of_some(self, count: int, generator: torch.Generator | None) -> Tensor:
-        shape = self._n_dims, len(self._sizes), count
-        draws = torch.randint(2**62, shape, generator=generator, device=self._sides.device)
-        return self._rows(draws % self._sides)
+    def rows_of_some(self, draws: Tensor) -> Tensor:
+        bits = draws.T[: self._n_dims, None].long() & UINT32_MASK
+        return self._rows(bits * self._sides >> 32)
 
     def _rows(self, vertices: Tensor) -> Tensor:
         """[axes, levels, n] to the table's rows for the vertices, then for their neighbours."""

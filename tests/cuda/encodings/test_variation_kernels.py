@@ -5,7 +5,7 @@ import torch
 
 from comparing import assert_close, build, emulate_only_if, grid, mlp
 from encoding_cases import ENCODINGS, MIXED, SPLINES
-from fusefield.reference.variation import PlainVariation
+from fusefield.reference.variation import PlainVariation, Vertices
 
 CASES = {
     "hashed": (2, MIXED | {"per_level_scale": 2.6}),
@@ -24,7 +24,7 @@ def exactly(model, n_active):
 
 @pytest.fixture
 def without_reference(monkeypatch):
-    monkeypatch.setattr("fusefield.field.variation.PlainVariation", None)
+    monkeypatch.setattr("fusefield.autodiff.variation.PlainVariation", None)
 
 
 @pytest.mark.usefixtures("without_reference")
@@ -51,6 +51,19 @@ def test_large_levels_are_unbiased_and_repeat(any_gpu):
     assert abs(estimates.mean() - exact) < 4 * estimates.std() / 10 < 0.03 * exact
     assert (gradient - want).norm() < 0.1 * want.norm()
     assert model.total_variation(64, generator.manual_seed(0)) == estimates[0]
+
+
+@pytest.mark.usefixtures("without_reference")
+def test_the_reference_takes_the_same_vertices(any_gpu):
+    model = build(any_gpu, 2, grid(n_levels=3, base_resolution=[5, 3], log2_hashmap_size=7))
+    generator, device = torch.Generator(any_gpu.device), any_gpu.device
+    draws = Vertices.of(model._spec).draw(64, generator.manual_seed(0), device)
+    values = (
+        model.total_variation(64, generator.manual_seed(0)),
+        PlainVariation(model._spec, 64, device)(model.params.double(), 3, draws),
+    )
+    assert values[0].item() == pytest.approx(values[1].item(), rel=1e-5)
+    assert_close(*(torch.autograd.grad(each, model.params)[0] for each in values), 1e-5, "gradient")
 
 
 def test_second_derivatives(any_gpu):

@@ -94,6 +94,23 @@ def _save_of_jets(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.summed = tuple(inputs[6])
 
 
+def _save_of_variation(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:-2])
+    ctx.call = inputs[-2:]
+
+
+def _differentiate_variation(ctx: Any, upstream: Tensor) -> Gradients:
+    params, draws = ctx.saved_tensors
+    return _ops.total_variation_backward(params, upstream, draws, *ctx.call), None, None, None
+
+
+def _differentiate_variation_backward(ctx: Any, weights: Tensor) -> Gradients:
+    """The gradient of a sum of squares is linear and symmetric."""
+    params, upstream, draws = ctx.saved_tensors
+    turned = _ops.total_variation_backward(weights, torch.ones_like(upstream), draws, *ctx.call)
+    return upstream * turned, (params * turned).sum(dtype=upstream.dtype), None, None, None
+
+
 def _differentiate_jets(ctx: Any, upstream: Tensor | None, _: object) -> Gradients:
     (x, params, ticket), wanted = ctx.saved_tensors, ctx.needs_input_grad[:2]
     if upstream is None:
@@ -216,4 +233,20 @@ define_operator(
     " bool[3] wanted, ScalarType? dtype=None, Tensor? count=None) -> (Tensor, Tensor, Tensor)",
     passes.second_order,
     _gradient_shapes,
+)
+define_operator(
+    "total_variation",
+    "(Tensor params, Tensor draws, str model, SymInt active_levels) -> Tensor",
+    passes.total_variation,
+    lambda params, *_: params.new_empty((), dtype=torch.promote_types(params.dtype, torch.float32)),
+    _save_of_variation,
+    _differentiate_variation,
+)
+define_operator(
+    "total_variation_backward",
+    "(Tensor params, Tensor upstream, Tensor draws, str model, SymInt active_levels) -> Tensor",
+    passes.total_variation_backward,
+    lambda params, *_: params.new_empty(params.shape),
+    _save_of_variation,
+    _differentiate_variation_backward,
 )

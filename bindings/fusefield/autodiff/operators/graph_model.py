@@ -12,6 +12,7 @@ from fusefield.autodiff.operators.passes import as_argument
 from fusefield.base.tensors import as_rows
 from fusefield.base.torch_internals import as_graph_input, is_dynamo_compiling, is_exporting
 from fusefield.base.tracing import HAS_OPERATORS
+from fusefield.reference.variation import Vertices
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.text import spec_to_text
 
@@ -28,6 +29,7 @@ class GraphModel:
             if isinstance(member, cached_property):  # whose lock the compiler cannot trace
                 getattr(spec, name)
         self._n_inputs, self._n_outputs = spec.n_inputs, spec.n_outputs
+        self.vertices = Vertices.of(spec)
         self._text = spec_to_text(spec.with_all_levels())
         self._n_active_levels = as_argument(spec.n_active_levels)
         # An input of the graph, or coarse-to-fine training would compile once for each level.
@@ -88,6 +90,12 @@ class GraphModel:
         call = self._text, self._levels(), _kept_for(rows, params), dtype, list(summed)
         jets: Tensor = torch.ops.fusefield.jets(rows, _widened(params, dtype), *call)[0]
         return jets
+
+    def total_variation(self, params: Tensor, draws: Tensor) -> Tensor:
+        value: Tensor = torch.ops.fusefield.total_variation(
+            params, draws, self._text, self._levels()
+        )
+        return value
 
     def _rows(self, x: Tensor, params: Tensor, dtype: torch.dtype) -> Tensor:
         if is_dynamo_compiling() and isinstance(x, Tensor) and x.ndim:

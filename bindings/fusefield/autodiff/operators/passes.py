@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fusefield.autodiff import variation
 from fusefield.autodiff.evaluator import Evaluator
 from fusefield.autodiff.operators.tickets import Tickets
 from fusefield.backend import switches
@@ -23,6 +24,7 @@ from fusefield.base.live_levels import STEPS, LiveLevels
 from fusefield.base.tensors import as_count, as_dense, as_leaf, check_params
 from fusefield.kernels import SecondOrder
 from fusefield.reference.model import draw_seed
+from fusefield.reference.variation import PlainVariation
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.text import spec_from_text
 
@@ -199,6 +201,25 @@ def jets_backward(
         return _as_results(found, tensors)
     passes, kept = call.kernels.jet_passes(tuple(summed)), call.kept(ticket, by_inputs=False)
     return x.new_empty(0), passes.backward(as_dense(x), as_dense(params), upstream, kept or [])
+
+
+def total_variation(params: Tensor, draws: Tensor, model: str, active_levels: int) -> Tensor:
+    """Differentiable, where autograd is not shut out."""
+    number, levels = divmod(active_levels, LEVELS_RADIX)
+    fraction, whole = divmod(levels, _WHOLE_RADIX)
+    spec, n_active = spec_of(model), whole + (fraction > 0)
+    if not spec.grids:
+        return PlainVariation(spec, len(draws), params.device)(params, 0, draws)
+    return variation.total_variation(spec, LiveLevels.numbered(number), n_active, params, draws)
+
+
+def total_variation_backward(
+    params: Tensor, upstream: Tensor, draws: Tensor, model: str, active_levels: int
+) -> Tensor:
+    def value(params: Tensor) -> list[Tensor]:
+        return [total_variation(params, as_leaf(draws), model, active_levels)]
+
+    return _as_results(_by_autograd(value, [params], [upstream], [True]), [params])[0]
 
 
 @functools.lru_cache(maxsize=128)

@@ -20,7 +20,7 @@ from fusefield.cuda.planning.schedule import Schedule, capacity_for
 from fusefield.cuda.planning.slots import SLOTS, Values
 from fusefield.cuda.planning.workspace import Workspace, dual_array
 from fusefield.cuda.updates.reduction import STORE_GRADIENT, Reduction
-from fusefield.reference.variation import sides_of, weight_of
+from fusefield.reference.variation import Vertices, sides_of, weight_of
 from fusefield.specs.encoding import Leaf, map_leaves
 from fusefield.specs.grid import MAX_DIMS, Grid, Level
 from fusefield.specs.model import ModelSpec
@@ -32,24 +32,13 @@ class VariationKernels:
     """Takes float32 parameters that are contiguous and aligned."""
 
     def __init__(self, spec: ModelSpec, n_samples: int, gpu: Device) -> None:
-        n_axes = max(len(grid.inputs) for grid in spec.grids)
+        n_axes, self._n_samples = Vertices.of(spec).n_axes, n_samples
         self._spec = ModelSpec(n_axes, map_leaves(spec.encoding, _on_vertices), spec.network)
-        n_vertices = max(math.prod(sides_of(g, level)) for g in spec.grids for level in g.levels)
-        self._n_samples, self._draws = min(n_samples, n_vertices), n_samples < n_vertices
         self._backward = Schedule(self._spec, torch.float32, gpu, self._plan_backward)
         self._forward = Schedule(
             self._spec, torch.float32, gpu, self._plan_forward, self._backward.chunk
         )
         self.fit = self._n_samples <= self._backward.chunk
-
-    def draw(self, generator: torch.Generator | None, device: torch.device) -> Tensor:
-        """What chooses the vertices of both passes."""
-        shape = self._n_samples, self._spec.n_inputs
-        if not self._draws:
-            return torch.zeros(shape, dtype=torch.int32, device=device)
-        return torch.randint(
-            -(2**31), 2**31, shape, generator=generator, dtype=torch.int32, device=device
-        )
 
     def value(self, params: Tensor, draws: Tensor) -> Tensor:
         n_levels = sum(len(grid.levels) for grid in self._spec.grids)

@@ -9,12 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fusefield.autodiff.operators.passes import evaluator_for
+from fusefield.autodiff.operators.passes import evaluator_for, total_variation
 from fusefield.base.tensors import check_params
 
 # Of others, such as a division, PyTorch rounds the result with a number and a tensor differently.
 _EXACT_WITH_A_TENSOR = operator.mul, operator.add, operator.sub
-_LEVELS_AT = {"fusefield.evaluate": 3, "fusefield.value_and_gradient": 4, "fusefield.jets": 3}
+_LEVELS_AT = {
+    "fusefield.evaluate": 3,
+    "fusefield.value_and_gradient": 4,
+    "fusefield.jets": 3,
+    "fusefield.total_variation": 3,
+}
 
 
 def type_of_number(user: fx.Node, number: fx.Node) -> torch.dtype | None:
@@ -44,6 +49,8 @@ def rewrite(module: fx.GraphModule, n_fed: int) -> None:
             node.target, node.args = _with_number, (name, node.args[0] in fed, *node.args)
         elif str(node.target) == "fusefield.evaluate":
             node.target = _evaluate
+        elif str(node.target) == "fusefield.total_variation":
+            node.target = total_variation  # whose backward pass need not repeat the forward one
         elif node.target in ("cumprod", torch.cumprod) and node.kwargs.keys() <= {"dim"}:
             node.op, node.target = "call_function", _cumprod
     module.recompile()

@@ -3,19 +3,40 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from fusefield.backend import kernel_device
+from fusefield.backend import forced_backend, kernel_device
+from fusefield.base import capture
+from fusefield.base.live_levels import LiveLevels
 from fusefield.base.tensors import as_dense, is_batched
 from fusefield.base.tracing import uncompiled
 from fusefield.cuda.encodings.variation import VariationKernels
 from fusefield.reference.variation import PlainVariation
 from fusefield.specs.model import ModelSpec
 
+# By their modules' levels, so that they are neither copied nor pickled with them, and go with them.
+_known: WeakKeyDictionary[LiveLevels, dict[object, _Variation]] = WeakKeyDictionary()
 
-class TotalVariation:
+
+def total_variation(
+    spec: ModelSpec, levels: LiveLevels, n_active: int, params: Tensor, draws: Tensor
+) -> Tensor:
+    """`draws` come from `Vertices.draw`."""
+    device = params.device
+    known, key = _known.get(levels, {}), (len(draws), device, params.dtype, forced_backend())
+    if key not in known:
+        known = _known[levels] = {k: each for k, each in known.items() if each.is_in_a_graph}
+        known[key] = _Variation(spec, len(draws), params)
+    if spec.grids and capture.is_capturing(device):
+        known[key].is_in_a_graph = True
+        return known[key](params, levels.on(device), draws)
+    return known[key](params, n_active, draws)
+
+
+class _Variation:
     """Of one module, for one number of samples and one kind of `params`."""
 
     def __init__(self, spec: ModelSpec, n_samples: int, params: Tensor) -> None:
@@ -25,19 +46,15 @@ class TotalVariation:
         self._kernels: dict[object, VariationKernels] = {}
         self._plain: PlainVariation | None = None
 
-    def __call__(
-        self, params: Tensor, n_active: int | Tensor, generator: torch.Generator | None
-    ) -> Tensor:
+    def __call__(self, params: Tensor, n_active: int | Tensor, draws: Tensor) -> Tensor:
         """`n_active` may be a live count."""
         if self._gpu and self._spec.grids and (kernels := self._kernels_for(n_active)).fit:
-            value: Tensor = _Value.apply(  # type: ignore[no-untyped-call]
-                as_dense(params), kernels.draw(generator, params.device), kernels
-            )
+            value: Tensor = _Value.apply(as_dense(params), draws.contiguous(), kernels)  # type: ignore[no-untyped-call]
             return value
         if self._plain is None:
             with torch.inference_mode(False):  # later calls may need its tensors for a gradient
                 self._plain = PlainVariation(self._spec, self._n_samples, params.device)
-        return self._plain(params, n_active, generator)
+        return self._plain(params, n_active, draws)
 
     def _kernels_for(self, n_active: int | Tensor) -> VariationKernels:
         assert self._gpu
