@@ -65,6 +65,15 @@ def test_head_sizes(gpu, sizes, top_k):
     check(operands(gpu, 2, 261 if gpu.emulated else 5003, 150, *sizes), top_k=top_k)
 
 
+@pytest.mark.parametrize("sizes", [(16, 16), (80, 96), (128, 32), (16, 128)], ids=str)
+def test_other_head_sizes_over_many_tiles(own_gpu, sizes):
+    check(operands(own_gpu, 40, 2000, 700, *sizes))
+
+
+def test_blocks_that_take_several_tiles_of_queries(any_gpu):
+    check(operands(any_gpu, 2 if any_gpu.emulated else 100, 700, 9, 32))
+
+
 @pytest.mark.parametrize(
     ("n_queries", "n_keys"), [(1, 1), (130, 1), (1, 65), (128, 128), (64, 257)]
 )

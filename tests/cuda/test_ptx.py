@@ -166,6 +166,16 @@ def test_wgmma(any_gpu, n, rows_along_n, add, k_is_outer):
     assert_equal(run(any_gpu, launch, inputs, fragments(sums)), fragments(expected))
 
 
+@pytest.mark.parametrize(("n", "add"), [(32, True), (64, False), (128, True)])
+def test_wgmma_from_shared(any_gpu, n, add):
+    require_arch(any_gpu, any_gpu.runtime.limits.arch == 90)
+    a, b, sums = integers(64, 16), integers(n, 16).flip(0), integers(64, n, dtype=torch.float) + 1
+    inputs = torch.cat([blocks_of(a).flatten(), blocks_of(b).flatten()])
+    launch = probe(template("WgmmaFromShared", n, add), 128)
+    expected = a.float() @ b.float().T + sums * add
+    assert_equal(run(any_gpu, launch, inputs, fragments(sums)), fragments(expected))
+
+
 @pytest.mark.parametrize("n", WGMMA_WIDTHS)
 def test_wgmma_outer(any_gpu, n):
     require_arch(any_gpu, any_gpu.runtime.limits.arch == 90)

@@ -178,6 +178,16 @@ struct Wgmma : Probe<u32, float> {
 };
 
 // The input is the blocks of a (16x64), then those of b (16xN), each row of blocks together.
+template <int N, bool Add>
+struct WgmmaFromShared : Probe<u32, float> {
+  DEVICE static void run(const Args& args) {
+    const u64 a = operand_descriptor(shared_memory<u32>(), 128, 256);
+    run_wgmma<N>(args.in, 8 * (64 + N), args.out, [&](float* sums) {
+      wgmma_from_shared<half, N, Add>(sums, a, advance_descriptor(a, 2048));
+    });
+  }
+};
+
 template <int N>
 struct WgmmaOuter : Probe<u32, float> {
   DEVICE static void run(const Args& args) {
