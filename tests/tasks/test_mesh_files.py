@@ -104,6 +104,27 @@ def test_ply(encoding):
     assert_is(read("a.ply", ply(encoding, VERTICES, [strips], element="tristrips")))
 
 
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_ply_with_mixed_faces(encoding):
+    assert_is(read("a.ply", ply(encoding, VERTICES, [*BOX_QUADS[1:], *FACES[:2].tolist()])))
+    as_long_as_three_quads = [[0, 1, 2, 3], [4, 5, 6], [0, 2, 4, 6, 7]]
+    fans = [[0, 1, 2], [0, 2, 3], [4, 5, 6], [0, 2, 4], [0, 4, 6], [0, 6, 7]]
+    assert_is(read("a.ply", ply(encoding, VERTICES, as_long_as_three_quads)), faces=np.array(fans))
+
+
+def test_mixed_faces_with_colours_and_textures():
+    faces = [*BOX_QUADS[1:], *FACES[:2].tolist()]
+    more = b"property short flags\nproperty list ushort uint vertex_index\n"
+    more += b"property list uchar float texcoord\nproperty uchar red\n"
+    start = ply(ENCODINGS[1], VERTICES).replace(b"face 0", b"face 7")
+    start = start.replace(b"property list uchar int vertex_indices\n", more)
+    rows = (
+        struct.pack(f"<hH{n}IB{2 * n}fB", -1, n, *face, 2 * n, *[0.5] * 2 * n, 9)
+        for face, n in zip(faces, map(len, faces), strict=True)
+    )
+    assert_is(read("a.ply", start + b"".join(rows)))
+
+
 def test_ply_as_text_from_windows_with_mixed_faces():
     text = ply("ascii", VERTICES, [*BOX_QUADS[1:], *FACES[:2].tolist()]) + b"\n\n"
     assert_is(read("a.ply", b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n")))
@@ -231,7 +252,9 @@ REFUSED = [
     ("a.ply", ply("ascii", VERTICES, FACES.tolist())[:-3], "last face lacks a corner"),
     ("a.ply", BINARY[:40], "cut short"),
     ("a.ply", ply("ascii", VERTICES, FACES.tolist())[:-20], "cut short"),
-    ("a.ply", ply(ENCODINGS[1], VERTICES, [[0, 1, 2], [0, 1, 2, 3]]), "number of corners"),
+    ("a.ply", ply(ENCODINGS[1], VERTICES, [[0, 1, 2], [0, 1, 2, 3]])[:-4], "cut short"),
+    ("a.ply", BINARY + bytes(7), "its length"),
+    ("a.ply", BINARY.replace(b"double z", b"real z"), "unknown type 'real'"),
     ("a.ply", ply("ascii", VERTICES, [[0, 1, -2]]), "not among its 8"),
     ("a.ply", ply("ascii", VERTICES, properties="abc"), "lacks 'x'"),
     ("a.ply", BINARY.replace(b"face 12", b"face 9999999999"), "the limit is"),

@@ -9,6 +9,7 @@ import numpy as np
 from fusefield.tasks.data import Array
 from fusefield.tasks.readers import limits
 from fusefield.tasks.readers.meshes.parts import Part, parts_of
+from fusefield.tasks.readers.meshes.ply_polygons import with_even_faces
 
 _HEADER_LINE = re.compile(
     rb"ply|format \w+ \S+|element [!-~]+ \d+|property (list \w+ )?\w+ [!-~]+|end_header"
@@ -40,6 +41,8 @@ def read(file: BinaryIO) -> list[Part]:
             re.sub(rb"property float(32)? ", b"property double ", header),
             b"\n".join(rows),
         )
+    else:
+        header, body = with_even_faces(header, body)
     loaded = _load(header, body)
     if b"tristrips" in counts:
         loaded["faces"] = _triangles_of_strips(loaded["metadata"]["_ply_raw"]["tristrips"]["data"])
@@ -70,10 +73,7 @@ def _load(header: bytes, body: bytes) -> dict[str, Any]:
             raise
         if body.endswith((b"\n", b"\r")) and not body[-4:].isspace():  # some end binary data so
             return _load(header, body[:-1])
-        raise ValueError(
-            "its length is not what its header and first face say: either it is cut short, or its"
-            " faces differ in their number of corners; save those as triangles, or as text"
-        ) from None
+        raise ValueError("its length is not what its header says") from None
 
 
 def _triangles_of_strips(element: Any) -> Array:
