@@ -39,13 +39,13 @@ struct AttentionChoose {
     const auto& problem = args.problem;
     typename A::Keys tiles(problem, A::key_bytes);
     Held<A::key_size> q(tiles.end());
-    problem.for_each_owner([&](const typename A::Queries& owner) {
+    problem.for_each_owner([&](const Owner& owner) {
       q.take(problem.template load<A::key_size>(problem.q, owner));
       choose(problem, owner, q, tiles);
     });
   }
 
-  DEVICE static void choose(const typename A::Problem& problem, const typename A::Queries& owner,
+  DEVICE static void choose(const typename A::Problem& problem, const Owner& owner,
                             Held<A::key_size>& q, typename A::Keys& tiles) {
     // NaN is chosen first, so that it shows in the result.
     const auto scores_of = [&](char* keys, int number) {

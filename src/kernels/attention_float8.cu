@@ -40,7 +40,7 @@ struct AttentionFloat8 {
     Held<A::key_size> q(keys.end());
     const float rate = problem.rate() * args.key_units[problem.own_set()];
     const float* value_units = args.value_units + problem.own_set() * value_size;
-    problem.for_each_owner([&](const typename A::Queries& owner) {
+    problem.for_each_owner([&](const Owner& owner) {
       float units[2] = {1e-15f, 1e-15f};
       q.take(scaled_codes(problem.template load<key_size>(problem.q, owner), units));
       RunningSoftmax<value_size, weight_exponent> softmax(rate * units[0], rate * units[1]);
@@ -48,7 +48,7 @@ struct AttentionFloat8 {
           problem, owner, q, keys, [](const typename A::Scores& all) { return codes_of(all); });
 #pragma unroll
       for (int v = 0; v < softmax.totals.n_values; ++v) {
-        softmax.totals.values[v] *= value_units[A::Queries::template column<value_size>(v)];
+        softmax.totals.values[v] *= value_units[Owner::column<value_size>(v)];
       }
       const Pair sums = softmax.sums();
       owner.store(args.results, problem.q.n_rows, softmax.totals,

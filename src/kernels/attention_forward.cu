@@ -17,7 +17,7 @@ struct AttentionForward {
     const auto& problem = args.problem;
     typename A::Keys keys(problem);
     Held<A::key_size> q(keys.end());
-    problem.for_each_owner([&](const typename A::Queries& owner) {
+    problem.for_each_owner([&](const Owner& owner) {
       q.take(problem.template load<A::key_size>(problem.q, owner));
       RunningSoftmax<A::value_size> softmax(problem.rate(), problem.rate());
       softmax.template attend<A, T>(problem, owner, q, keys,

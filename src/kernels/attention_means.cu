@@ -1,13 +1,14 @@
 // Each query's means under its softmax, which derivatives need. Groups own queries.
-#include "fusefield/attention/problem.cuh"
+#include "fusefield/attention/query_tiles.cuh"
 
 namespace fusefield {
 
-// A first derivative needs only the mean pull, which is the upstream gradient times the result.
-template <typename A, bool IsSecond>
+// It writes tiles of `QueryRows`, and for a second derivative also the planes of `means`.
+template <typename A, int QueryRows, bool IsSecond>
 struct AttentionMeans {
   static constexpr int min_blocks = A::min_blocks;
   using T = typename A::T;
+  using Tiles = QueryTiles<A, QueryRows, IsSecond>;
 
   struct Args {
     Matrices<T> results;
@@ -15,72 +16,66 @@ struct AttentionMeans {
   };
 
   DEVICE static void run(const Args& args) {
+    const auto& problem = args.problem;
+    Tiles tiles;
     if constexpr (IsSecond) {
-      over_keys(args.problem);
+      typename A::Keys keys(problem);
+      problem.for_each_owner([&](const Owner& owner) { over_keys(problem, owner, keys, tiles); });
     } else {
-      from_results(args.problem, args.results);
+      problem.for_each_owner([&](const Owner& owner) {
+        Statistics known[2];
+        problem.template recall<2>(owner, known);
+        prepare_first_derivative(tiles, problem, owner, owner.load<A::key_size>(problem.q),
+                                 owner.load<A::value_size>(problem.g), args.results, known);
+      });
     }
+    tiles.finish(problem);
   }
 
  private:
-  DEVICE static void from_results(const typename A::Problem& problem, const Matrices<T>& results) {
-    LongestRow<T> longest;
-    problem.for_each_owner([&](const typename A::Queries& owner) {
-      const auto g = owner.template load<A::value_size>(problem.g);
-      const Pair pulls = dot_rows<T>(g, owner.template load<A::value_size>(results));
-      longest.offer(g);
-      problem.note(2, owner, 0, pulls.x);
-      problem.note(2, owner, 1, pulls.y);
-    });
-    longest.report(problem.longest + 2);
-  }
+  DEVICE static void over_keys(const typename A::Problem& problem, const Owner& owner,
+                               typename A::Keys& keys, Tiles& tiles) {
+    Held<A::key_size> q(keys.end()), u(keys.end() + A::n_groups * q.bytes);
+    Held<A::value_size> g(keys.end() + 2 * A::n_groups * q.bytes);
+    Statistics known[2];
+    problem.template recall<2>(owner, known);
+    const auto queries = problem.template load<A::key_size>(problem.q, owner);
+    const auto upstream = problem.template load<A::value_size>(problem.g, owner);
+    const auto directions = problem.template load<A::key_size>(problem.u, owner);
+    q.take(queries), g.take(upstream), u.take(directions);
+    tiles.template write<0>(problem, owner, queries);
+    tiles.template write<1>(problem, owner, upstream);
+    tiles.template write<2>(problem, owner, directions);
 
-  DEVICE static void over_keys(const typename A::Problem& problem) {
-    typename A::Keys tiles(problem);
-    Held<A::key_size> q(tiles.end()), u(tiles.end() + A::n_groups * q.bytes);
-    Held<A::value_size> g(tiles.end() + 2 * A::n_groups * q.bytes);
-    LongestRow<T> longest_g, longest_u;
-    problem.for_each_owner([&](const typename A::Queries& owner) {
-      const auto upstream = problem.template load<A::value_size>(problem.g, owner);
-      const auto directions = problem.template load<A::key_size>(problem.u, owner);
-      q.take(problem.template load<A::key_size>(problem.q, owner));
-      g.take(upstream), u.take(directions);
-      longest_g.offer(upstream), longest_u.offer(directions);
-      Statistics known[2];
+    float pulls[2] = {}, drifts[2] = {}, both[2] = {};
+    keys.for_each([&](char* tile, int number) {
+      typename A::Scores scores, pull, drift;
+      q.template start<T>(scores, tile);
+      g.template start<T>(pull, A::matrix_at(tile, 1));
+      u.template start<T>(drift, tile);
+      finish<0>(scores, pull, drift);
+      keys.midway();
+      A::mask(scores, problem, owner, number);
 #pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        known[row] = {*problem.statistic(0, owner.set, owner.row(row)),
-                      *problem.statistic(1, owner.set, owner.row(row)) - A::weight_exponent};
-      }
-      float pulls[2] = {}, drifts[2] = {}, both[2] = {};
-      tiles.for_each([&](char* keys, int number) {
-        typename A::Scores scores, pull, drift;
-        q.template start<T>(scores, keys);
-        g.template start<T>(pull, keys + A::key_bytes);
-        u.template start<T>(drift, keys);
-        finish<0>(scores, pull, drift);
-        tiles.midway();
-        A::mask(scores, problem, owner, number);
-#pragma unroll
-        for (int v = 0; v < scores.n_values; ++v) {
-          const int row = v / 2 % 2;
-          const float p = problem.weight(scores.values[v], known[row]);
-          const float moved = p * drift.values[v];
-          pulls[row] += p * pull.values[v], drifts[row] += moved;
-          both[row] += moved * pull.values[v];
-        }
-      });
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        const float pull = sum_of_row(pulls[row]), drift = sum_of_row(drifts[row]);
-        const float covariance = sum_of_row(both[row]) - pull * drift;
-        problem.note(2, owner, row, pull);
-        problem.note(3, owner, row, problem.scale * drift);
-        problem.note(4, owner, row, problem.scale * covariance);
+      for (int v = 0; v < scores.n_values; ++v) {
+        const int row = v / 2 % 2;
+        const float weight = problem.weight(scores.values[v], known[row]);
+        const float moved = weight * drift.values[v];
+        pulls[row] += weight * pull.values[v], drifts[row] += moved;
+        both[row] += moved * pull.values[v];
       }
     });
-    longest_g.report(problem.longest + 2);
-    longest_u.report(problem.longest + 3);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto mean = [](float sum) { return sum_of_row(sum) / (1 << A::weight_exponent); };
+      Statistics& own = known[row];
+      own.mean_pull = mean(pulls[row]), own.mean_drift = problem.scale * mean(drifts[row]);
+      own.covariance = problem.scale * mean(both[row]) - own.mean_pull * own.mean_drift;
+      problem.note(2, owner, row, own.mean_pull);
+      problem.note(3, owner, row, own.mean_drift);
+      problem.note(4, owner, row, own.covariance);
+    }
+    tiles.write(problem, owner, known);
   }
 };
 

@@ -25,7 +25,8 @@ from fusefield.base.torch_internals import (
 )
 from fusefield.base.tracing import HAS_OPERATORS, is_building_a_graph, is_transforming
 from fusefield.cuda.attention.float8 import FLOAT8
-from fusefield.cuda.attention.kernels import QUERY_PADDING, AttentionKernels, serves
+from fusefield.cuda.attention.kernels import AttentionKernels, serves
+from fusefield.cuda.attention.launches import QUERY_PADDING
 from fusefield.cuda.launch import ceil_div
 from fusefield.reference.attention import attend
 from fusefield.reference.rounding import round_to

@@ -20,9 +20,8 @@ struct Matrices {
 
 // A set, and the first row that this thread's group owns there.
 //
-// If `Shuffled`, a thread's pairs are neighbours in memory, so that they move together. That
-// reorders the columns, which no product notices as long as all its operands are shuffled.
-template <bool Shuffled>
+// A thread's pairs are neighbours in memory, so that they move together. That *shuffles* the
+// columns, which no product notices, since all its operands come this way.
 struct Owner {
   i64 set, first_row;
 
@@ -30,9 +29,7 @@ struct Owner {
   DEVICE i64 row(int i) const { return first_row + row_of_pair(i); }
 
   template <int Columns>
-  static constexpr int run = !Shuffled      ? 1
-                             : Columns % 32 ? 2
-                                            : 4;
+  static constexpr int run = Columns % 32 ? 2 : 4;
 
   // Where in memory the thread's value number v lies.
   template <int Columns>

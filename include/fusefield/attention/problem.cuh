@@ -4,16 +4,15 @@
 //   drift = scale * u . k, where u is the direction of a second derivative by the query.
 #pragma once
 
-#include "fusefield/attention/owners.cuh"
 #include "fusefield/attention/products.cuh"
-#include "fusefield/copy_ring.cuh"
+#include "fusefield/attention/tile_stream.cuh"
 #include "fusefield/ptx/math.cuh"
 
 namespace fusefield {
 
 // What is known of each query, in planes. A set's queries are padded to a multiple of `padding`.
 struct Statistics {
-  static constexpr int count = 5, padding = 128;
+  static constexpr int padding = 128;
   float largest_score;
   float log_weight;                         // of the best key, to base 2; -Inf for padding
   float mean_pull, mean_drift, covariance;  // all under p
@@ -24,19 +23,13 @@ template <typename Storage, int KeySize, int ValueSize, int TopK, int Rows, int 
 struct Attention {
   using T = Storage;
   using Scores = Sums<Rows>;
-  using Queries = Owner<true>;
   static constexpr int key_size = KeySize, value_size = ValueSize, top_k = TopK;
   static constexpr int n_rows = Rows, n_stages = Stages, n_groups = Groups, min_blocks = MinBlocks;
   static constexpr int owned_rows = Groups * tile_rows;
-  // Where a stage has its keys or queries, its values or upstream gradients, and its directions.
   static constexpr int key_bytes = 2 * Rows * KeySize, value_bytes = 2 * Rows * ValueSize;
   // Whether a tile's last products still run while the next tile's first ones start.
   static constexpr bool overlaps = has_wgmma && Stages > 2;
-  static constexpr int n_ahead = Stages - 1 - overlaps - Mode / 8;  // copies under way
   static constexpr int mode = Mode;
-  // Whether this group runs half a tile behind, so that it multiplies while the others
-  // exponentiate.
-  DEVICE static bool lags() { return (Mode & 1) && group_index() % 2; }
   // A weight is p times 2 to this power, so that small ones keep their digits.
   static constexpr int weight_exponent = is_same<T, half> ? 14 : 0;
 
@@ -44,8 +37,9 @@ struct Attention {
   struct Problem {
     Matrices<T> q, k, v, g, u;
     char* key_tiles;     // [set][tile]: stages of keys and values, shuffled
+    char* query_tiles;   // see `QueryTiles`
     float* normalisers;  // the first two planes of `Statistics`
-    float* means;        // the others
+    float* means;        // the others, for a second derivative
     int* chosen;         // [set][query][TopK]: its keys
     float* longest;      // the `LongestRow` of k, v, g and u
     i64 n_sets;
@@ -62,9 +56,21 @@ struct Attention {
              lesser(query, n_padded - 1);
     }
 
-    DEVICE void note(int number, const Queries& owner, int row, float value) const {
+    DEVICE void note(int number, const Owner& owner, int row, float value) const {
       if (threadIdx.x % 4 || owner.row(row) >= n_padded_queries()) return;
       *statistic(number, owner.set, owner.row(row)) = value;
+    }
+
+    // The first `Count` of each of the thread's two queries.
+    template <int Count>
+    DEVICE void recall(const Owner& owner, Statistics (&known)[2]) const {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const auto read = [&](int n) {
+          return n < Count ? *statistic(n, owner.set, owner.row(row)) : 0.f;
+        };
+        known[row] = {read(0), read(1), read(2), read(3), read(4)};
+      }
     }
 
     DEVICE float rate() const { return scale * 1.4426950408889634f; }
@@ -94,90 +100,47 @@ struct Attention {
 #pragma unroll 1
       for (i64 first = blockIdx.x % u32(n_splits) * i64(owned_rows); first < n_padded_queries();
            first += n_splits * owned_rows) {
-        visit(Queries{set, first + own});
+        visit(Owner{set, first + own});
       }
     }
 
     // The owner's rows. Those that it takes next are called into the cache.
     template <int Columns>
-    DEVICE Operand<Columns> load(const Matrices<T>& matrices, const Queries& owner) const {
+    DEVICE Operand<Columns> load(const Matrices<T>& matrices, const Owner& owner) const {
       const i64 next = owner.row(threadIdx.x % 2) + n_splits * owned_rows;
 #pragma unroll
       for (int column = 0; column < Columns; column += 64) {
         const int own = lesser<int>(column + 16 * (threadIdx.x & 2), Columns - 1);
         prefetch_to_l2(matrices.row(owner.set, next) + own);
       }
-      return owner.template load<Columns>(matrices);
+      return owner.load<Columns>(matrices);
     }
   };
 
-  // Goes round a set's tiles of keys and values, as often as it is asked to.
-  class Keys {
-    static constexpr int tile_bytes = key_bytes + value_bytes;
-    using Ring = CopyRing<Stages, tile_bytes>;
-
-   public:
-    const int n_tiles;
-
-    DEVICE explicit Keys(const Problem& problem, int n_wanted_bytes = tile_bytes)
-        : n_tiles(ceil_div<i64>(problem.k.n_rows, Rows)),
-          n_bytes_(n_wanted_bytes),
-          tiles_(problem.key_tiles + problem.own_set() * n_tiles * tile_bytes) {
-      for (int i = 0; i < n_ahead; ++i) start_next_copy();
-      midway();
+  // All of the block's set.
+  struct Keys : TileStream<Attention, key_bytes + value_bytes> {
+    DEVICE explicit Keys(const Problem& problem, int n_bytes = key_bytes + value_bytes)
+        : Keys::TileStream(key_tile(problem, problem.own_set(), 0), n_key_tiles(problem), n_bytes) {
     }
-
-    DEVICE ~Keys() {
-      if ((Mode & 1) && !lags_) meet();
-      for (int i = 0; i < n_ahead; ++i) ring_.template wait_for_oldest<0>();
-    }
-
-    // The shared memory behind the tiles.
-    DEVICE static char* end() { return shared_memory<char>() + Ring::bytes; }
-
-    // With `overlaps`, the tile before stays as it is until `midway`.
-    DEVICE char* next() {
-      if (!lags_) meet();
-      char* tile = shared_memory<char>() + stage_ * tile_bytes;
-      stage_ = stage_ + 1 < Stages ? stage_ + 1 : 0;
-      return tile;
-    }
-
-    // Call once for each tile, when the products of the one before have ended.
-    DEVICE void midway() {
-      if (lags_) meet();
-    }
-
-    // Calls use(tile, its number) for each.
-    template <typename Use>
-    DEVICE void for_each(Use use) {
-#pragma unroll 1
-      for (int i = 0; i < n_tiles; ++i) use(next(), i);
-    }
-
-   private:
-    DEVICE void meet() {
-      static_assert(n_ahead > 0);
-      ring_.template wait_for_oldest<n_ahead - 1>();
-      sync_threads(Groups + 1, Groups * group_threads);
-      start_next_copy();
-    }
-
-    DEVICE void start_next_copy() {
-      ring_.start(tiles_ + i64(copied_) * tile_bytes, n_bytes_);
-      copied_ = copied_ + 1 < n_tiles ? copied_ + 1 : 0;
-    }
-
-    const bool lags_ = lags();
-    const int n_bytes_;
-    const char* const tiles_;
-    Ring ring_;
-    int copied_ = 0, stage_ = 0;
   };
+
+  DEVICE static int n_key_tiles(const Problem& problem) {
+    return ceil_div<i64>(problem.k.n_rows, Rows);
+  }
+
+  DEVICE static char* key_tile(const Problem& problem, i64 set, i64 number) {
+    return problem.key_tiles + (set * n_key_tiles(problem) + number) * (key_bytes + value_bytes);
+  }
+
+  // `place` 0 has a tile's keys or queries, 1 the values or upstream gradients, and 2 the
+  // directions.
+  DEVICE static char* matrix_at(char* tile, int place) {
+    return tile + (place > 0) * key_bytes + (place > 1) * value_bytes;
+  }
 
   // Keys that are past the end, or with `IsChosen` not chosen, get the score -Inf.
   template <bool IsChosen = (TopK > 0)>
-  DEVICE static void mask(Scores& scores, const Problem& problem, const Queries& owner, int tile) {
+  DEVICE static void mask(Scores& scores, const Problem& problem, const Owner& owner, int tile) {
     if constexpr (IsChosen) {
       static_assert(Rows <= 64);
       u64 bits[2];

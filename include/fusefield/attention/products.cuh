@@ -5,6 +5,8 @@
 
 namespace fusefield {
 
+DEVICE void sync_group() { sync_threads(1 + group_index(), group_threads); }
+
 // A group's own rows, which it multiplies by one tile after another. Hopper keeps them in shared
 // memory: ptxas 13.0 gives away the registers of a wgmma's operand that a loop does not change.
 template <int Columns>
@@ -16,10 +18,10 @@ class Held {
 
   DEVICE void take(const Operand<Columns>& rows) {
     if constexpr (has_wgmma) {
-      sync_threads(1 + group_index(), group_threads);
+      sync_group();
       Stash<true>{{place_}}.store(0, rows);
       publish_operands();
-      sync_threads(1 + group_index(), group_threads);
+      sync_group();
     } else {
       rows_ = rows;
     }

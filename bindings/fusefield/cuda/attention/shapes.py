@@ -7,18 +7,18 @@ from fusefield.cuda.launch import RING_BYTES, Limits, ceil_div
 
 GROUP_ROWS = 64
 GROUP_THREADS = 128
-_SPARE_REGISTERS = 36  # for addresses, counters and statistics
+_SPARE_REGISTERS = 32  # for addresses, counters and statistics
 
 
 class Needs(NamedTuple):
-    """Of one kernel, in columns of 16 bits unless said otherwise."""
+    """Of one kernel."""
 
-    held: int  # of the rows that a group owns
-    streamed: int
+    held: int  # columns of 16 bits, of the rows that a group owns
+    row_bytes: int  # of those that are streamed
     registers: int  # that are in use throughout
     n_tiles: float  # of float32 sums, for each tile that is streamed
+    rows: tuple[int, ...]  # that a tile may have
     owns_keys: bool = False
-    most_rows: int = 128
 
 
 class Shape(NamedTuple):
@@ -31,27 +31,29 @@ class Shape(NamedTuple):
     mode: int = 0
 
     def shared_bytes(self, needs: Needs, limits: Limits) -> int:
-        row_bytes = 2 * needs.streamed + (20 + 8 * self.n_groups) * needs.owns_keys
-        held = 2 * GROUP_ROWS * self.n_groups * needs.held * (limits.arch == 90)
-        return self.n_stages * self.n_rows * row_bytes + held + RING_BYTES
+        held = 2 * GROUP_ROWS * needs.held * (limits.arch == 90)
+        of_groups = self.n_groups * (held + 16 * self.n_rows * needs.owns_keys)
+        return self.n_stages * self.n_rows * needs.row_bytes + RING_BYTES + of_groups
 
     def fits(self, needs: Needs, limits: Limits) -> bool:
         registers = needs.registers + needs.held // 4 * (limits.arch != 90) + _SPARE_REGISTERS
-        registers += int(needs.n_tiles * self.n_rows / 2)
+        registers += int((needs.n_tiles + (self.n_stages > 2) / 2) * self.n_rows / 2)
         return (
-            self.n_rows <= needs.most_rows
-            and registers * self.n_groups * self.min_blocks <= 512
+            self.n_rows in needs.rows
+            and registers <= 512 // (self.n_groups * self.min_blocks) // 8 * 8
             and limits.blocks_that_fit(self.shared_bytes(needs, limits)) >= self.min_blocks
         )
 
 
 # The best first.
 _ON_HOPPER = [
-    Shape(128, 3, 3, 1),
-    Shape(128, 3, 2, 1, 5),
-    Shape(64, 4, 2, 1, 5),
-    Shape(64, 3, 2, 1, 5),
-    Shape(32, 3, 2, 1, 5),
+    Shape(128, 2, 2, 2),
+    Shape(128, 2, 3, 1),
+    Shape(64, 2, 2, 2),
+    Shape(64, 4, 3, 1),
+    Shape(64, 4, 2, 1),
+    Shape(64, 3, 2, 1),
+    Shape(32, 3, 2, 1),
 ]
 _ELSEWHERE = [Shape(64, 2, 2, 2), Shape(64, 2, 2, 1), Shape(32, 2, 2, 1)]
 
