@@ -33,24 +33,18 @@ def differentiate_gradients(
         graph = graph if keeps_graph and graph is not None else {}
         if not graph:
             x, params, _ = aliases = _independent(tensors)
-            outputs = evaluate(spec, first_rows(x, count), params, storage, seed)
+            outputs = evaluate(spec, first_rows(x, count), params, storage, seed, is_bare=True)
             graph.update(aliases=aliases, outputs=first_rows(outputs, count))
         aliases, outputs = graph["aliases"], graph["outputs"]
-        zero = sum(alias[:0].sum().float() for alias in aliases)  # so that all are reached
         # The weights stay outside the graph, since they may be batched.
-        terms: list[tuple[Any, Tensor | None]] = [(zero, None)]
-        if weights[0] is not None:
-            terms.append((outputs, weights[0]))
+        terms = [(outputs, weights[0])]
         for name, tensor, weight in zip(("x", "params"), aliases, weights[1:], strict=False):
             if weight is not None:
                 if name not in graph:
-                    (graph[name],) = torch.autograd.grad(
-                        outputs, tensor, aliases[2], create_graph=True
-                    )
-                terms += [(graph[name], weight)] if graph[name].requires_grad else []
+                    (graph[name],) = _gradients([(outputs, aliases[2])], [tensor], True)
+                terms.append((graph[name], weight))
         asked = [alias for alias, wants in zip(aliases, wanted, strict=True) if wants]
-        results, upstreams = zip(*terms, strict=True)
-        found = iter(torch.autograd.grad(results, asked, upstreams, create_graph=keeps_graph))
+        found = iter(_gradients(terms, asked, keeps_graph))
     return tuple(next(found) if wants else None for wants in wanted)
 
 
@@ -70,6 +64,19 @@ def differentiate_jets(
         asked = [alias for alias, wants in zip(aliases, wanted, strict=True) if wants]
         found = iter(torch.autograd.grad(jets, asked, upstream, create_graph=keeps_graph))
     return tuple(next(found) if wants else None for wants in wanted)
+
+
+def _gradients(
+    terms: Sequence[tuple[Tensor, Tensor | None]], tensors: Sequence[Tensor], keeps_graph: bool
+) -> Sequence[Tensor]:
+    """Of a sum of results times their weights, with zeros for a tensor that has no effect."""
+    used = [(each, weight) for each, weight in terms if weight is not None and each.requires_grad]
+    if not used:
+        return [torch.zeros_like(each, requires_grad=keeps_graph) for each in tensors]
+    results, weights = zip(*used, strict=True)
+    return torch.autograd.grad(
+        results, tensors, weights, create_graph=keeps_graph, materialize_grads=True
+    )
 
 
 def _independent(tensors: Sequence[Tensor]) -> list[Tensor]:

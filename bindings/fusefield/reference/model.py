@@ -16,12 +16,18 @@ given_seed: ContextVar[Seed | None] = ContextVar("given_seed", default=None)
 
 
 def evaluate(
-    spec: ModelSpec, x: Tensor, params: Tensor, storage: torch.dtype, seed: Seed = 0
+    spec: ModelSpec,
+    x: Tensor,
+    params: Tensor,
+    storage: torch.dtype,
+    seed: Seed = 0,
+    is_bare: bool = False,
 ) -> Tensor:
     """[batch, inputs] to [batch, outputs], computed in the dtype of `params`.
 
     Values are rounded to `storage` wherever the kernels store them in that precision, which
-    leaves out the outputs. `seed` drives stochastic interpolation.
+    leaves out the outputs. `seed` drives stochastic interpolation. If `is_bare`, autograd may find
+    that they do not depend on `x` or `params`.
     """
     matrices, tables = params.split([spec.n_network_params, spec.n_params - spec.n_network_params])
     if spec.network:
@@ -29,6 +35,8 @@ def evaluate(
         outputs = run_network(spec.network, encoded, matrices, storage)
     else:
         outputs = encode_unrounded(spec.encoding, x, tables, storage, seed)
+    if is_bare:
+        return outputs
     # Adds zero. Inputs and parameters without effect then get a zero gradient, as from the kernels.
     zero: Tensor = x[:, :0].sum().to(outputs.dtype) + matrices[:0].sum()
     return outputs + zero

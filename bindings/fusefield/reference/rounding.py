@@ -11,5 +11,5 @@ def round_to(values: Tensor, storage: torch.dtype) -> Tensor:
     if storage.itemsize >= values.dtype.itemsize:
         return values
     exact = values.detach()
-    error = exact.to(storage).to(exact.dtype) - exact
+    error = exact.to(storage) - exact
     return values + error.nan_to_num(0.0, math.inf, -math.inf)
