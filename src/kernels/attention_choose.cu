@@ -52,7 +52,6 @@ struct AttentionChoose {
       typename A::Scores scores;
       q.template start<typename A::T>(scores, keys);
       finish<0>(scores);
-      tiles.midway();
       A::template mask<false>(scores, problem, owner, number);
 #pragma unroll
       for (float& score : scores.values) score = fminf(score, infinity());

@@ -54,7 +54,6 @@ struct AttentionMeans {
       g.template start<T>(pull, A::matrix_at(tile, 1));
       u.template start<T>(drift, tile);
       finish<0>(scores, pull, drift);
-      keys.midway();
       A::mask(scores, problem, owner, number);
 #pragma unroll
       for (int v = 0; v < scores.n_values; ++v) {

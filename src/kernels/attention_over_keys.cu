@@ -45,8 +45,7 @@ struct AttentionOverKeys {
         if (pulls) g.template start<T>(totals.pull, A::matrix_at(tile, 1));
         if (drifts) u.template start<T>(totals.drift, tile);
         totals.add(
-            keys, tile,
-            [&](typename A::Scores& scores) { A::mask(scores, problem, owner, number); },
+            tile, [&](typename A::Scores& scores) { A::mask(scores, problem, owner, number); },
             [&](int v) { return known[v / 2 % 2]; });
       });
       totals.store(args.outputs, owner, problem.q.n_rows);

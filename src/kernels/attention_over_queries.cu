@@ -46,7 +46,7 @@ struct AttentionOverQueries {
         if (A::top_k)
           keep_chosen(scores, problem, owner, (first + number) * R, choices + number % 2 * R);
       };
-      totals.add(queries, tile, mask, [&](int n) {
+      totals.add(tile, mask, [&](int n) {
         const auto read = [&](int plane) { return Tiles::statistic(tile, plane, n); };
         return Statistics{read(0), read(1), pulls ? read(2) : 0.f, drifts ? read(3) : 0.f,
                           pulls && drifts ? read(4) : 0.f};

@@ -1,5 +1,6 @@
 """`fusefield.attention` on the kernels, against its formula in float64."""
 
+import itertools
 import math
 from functools import partial
 
@@ -19,6 +20,7 @@ from fusefield import attention
 from fusefield.autodiff import attention as attending
 from fusefield.base.tracing import HAS_OPERATORS
 from fusefield.cuda import nvrtc_library
+from fusefield.cuda.architectures import limits_of, require_fit
 
 NAMES = "results", "dq", "dk", "dv", "second dq", "second dk", "second dv", "second dg"
 
@@ -189,6 +191,18 @@ def test_many_queries_repeat_bit_for_bit(any_gpu):
     skip_if_emulated(any_gpu)
     tensors = operands(any_gpu, 4, 2**16, 256, 32)
     assert all(map(torch.equal, check(tensors), derivatives(attention, tensors)))
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_size_fits(arch, monkeypatch):
+    limits, sizes = limits_of(arch, 80), range(16, 129, 16)
+
+    def work(gpu):
+        for size, value_size, top_k in itertools.product(sizes, sizes, (None, 32)):
+            derivatives(partial(attention, top_k=top_k), operands(gpu, 1, 1, 70, size, value_size))
+
+    for launch in launches_of(work, limits, monkeypatch):
+        require_fit(launch, limits)
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

@@ -19,7 +19,7 @@ struct Statistics {
 };
 
 template <typename Storage, int KeySize, int ValueSize, int TopK, int Rows, int Stages, int Groups,
-          int MinBlocks, int Mode>
+          int MinBlocks, bool Interleaves>
 struct Attention {
   using T = Storage;
   using Scores = Sums<Rows>;
@@ -29,7 +29,8 @@ struct Attention {
   static constexpr int key_bytes = 2 * Rows * KeySize, value_bytes = 2 * Rows * ValueSize;
   // Whether a tile's last products still run while the next tile's first ones start.
   static constexpr bool overlaps = has_wgmma && Stages > 2;
-  static constexpr int mode = Mode;
+  // Whether a tile's exponentials are taken while its other products run, which needs registers.
+  static constexpr bool interleaves = Interleaves;
   // A weight is p times 2 to this power, so that small ones keep their digits.
   static constexpr int weight_exponent = is_same<T, half> ? 14 : 0;
 

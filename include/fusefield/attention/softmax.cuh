@@ -21,16 +21,14 @@ class RunningSoftmax {
     keys.for_each([&](char* tile, int number) {
       typename A::Scores scores;
       q.template start<Element>(scores, tile);
-      finish<0>(scores, totals);
-      keys.midway();
+      finish<0>(scores);
       A::mask(scores, problem, owner, number);
       exponentiate(scores);
       auto weights = round(scores);
       settle(totals);
       start_sum<Element>(totals, weights, A::matrix_at(tile, 1));
-      if (!A::overlaps) finish<0>();
+      finish<0>(totals);
     });
-    finish<0>(totals);
   }
 
   DEVICE Pair sums() const { return {sum_of_row(sums_[0]), sum_of_row(sums_[1])}; }

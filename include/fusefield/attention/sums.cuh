@@ -59,63 +59,34 @@ class TermSums {
     for_each_term([&](auto, int k) { units_[k][1] = units_[k][0]; });
   }
 
-  // Each step works on one product's result while the tensor cores make the next.
   // `of_query(v)` gives the statistics for the thread's value number v.
-  template <typename Stream, typename Mask, typename OfQuery>
-  DEVICE void add(Stream& stream, char* tile, Mask mask, OfQuery of_query) {
-    if constexpr (A::mode & 2) {
-      finish<0>(scores);
-      if (pulls) settle(pull);
-      if (drifts) settle(drift);
-      stream.midway();
-      mask(scores);
-      Scores weights[n_terms];
-#pragma unroll
-      for (int v = 0; v < scores.n_values; ++v) {
-        const Statistics known = of_query(v);
-        const float weight = problem_.weight(scores.values[v], known);
-        const float pulled = pulls ? pull.values[v] : 0.f, drifted = drifts ? drift.values[v] : 0.f;
-        for_each_term([&](auto term, int k) {
-          weights[k].values[v] = term.is_plain
-                                     ? weight
-                                     : weight * term.over_p(pulled, drifted, known, problem_.scale,
-                                                            units_[k][v / 2 % 2]);
-        });
-      }
-      Operand<A::n_rows> operands[n_terms];
-      for_each_term([&](auto, int k) { operands[k] = rounded<T>(weights[k]); });
-      for_each_term([&](auto term, int k) {
-        start_sum<T>(total(term, k), operands[k], A::matrix_at(tile, term.place));
-      });
-      if (!A::overlaps) finish<0>();
-      return;
-    }
-    finish<pulls + drifts>(scores);
-    if (!(A::mode & 4)) stream.midway();
+  template <typename Mask, typename OfQuery>
+  DEVICE void add(char* tile, Mask mask, OfQuery of_query) {
+    constexpr bool interleaves = A::interleaves;
+    finish<interleaves ? pulls + drifts : 0>(scores);
+    if (!interleaves) settle_later_products();
     mask(scores);
 #pragma unroll
     for (int v = 0; v < scores.n_values; ++v) {
       scores.values[v] = problem_.weight(scores.values[v], of_query(v));
     }
-    settle(scores);
-    if (A::mode & 4) stream.midway();
-    for_each_term([&](auto term, int k) {
-      if (term.is_plain) start(term, k, scores, tile);
-    });
-    if (pulls || drifts) finish<n_plain_terms>();
-    if (pulls) settle(pull);
-    if (drifts) settle(drift);
-    for_each_term([&](auto term, int k) {
-      if (term.is_plain) return;
-      Scores weights;
-#pragma unroll
-      for (int v = 0; v < scores.n_values; ++v) {
-        const float pulled = pulls ? pull.values[v] : 0.f, drifted = drifts ? drift.values[v] : 0.f;
-        weights.values[v] = scores.values[v] * term.over_p(pulled, drifted, of_query(v),
-                                                           problem_.scale, units_[k][v / 2 % 2]);
-      }
-      start(term, k, weights, tile);
-    });
+    Operand<A::n_rows> weights[n_terms];
+    const auto add_terms = [&](auto is_chosen) {
+      for_each_term([&](auto term, int k) {
+        if (is_chosen(term)) weights[k] = weights_of(term, k, of_query);
+      });
+      for_each_term([&](auto term, int k) {
+        if (!is_chosen(term)) return;
+        start_sum<T>(total(term, k), weights[k], A::matrix_at(tile, term.place));
+      });
+    };
+    if (interleaves) {
+      settle(scores);
+      add_terms([](auto term) { return term.is_plain; });
+      if (pulls || drifts) finish<n_plain_terms>();
+      settle_later_products();
+    }
+    add_terms([](auto term) { return !(interleaves && term.is_plain); });
     if (!A::overlaps) finish<0>();
   }
 
@@ -154,10 +125,22 @@ class TermSums {
     return totals_[k].template columns_from<Own::place == 1 ? A::value_size : A::key_size>(0);
   }
 
-  template <typename Own>
-  DEVICE void start(Own term, int k, const Scores& weights, char* tile) {
-    auto operand = rounded<T>(weights);
-    start_sum<T>(total(term, k), operand, A::matrix_at(tile, term.place));
+  DEVICE void settle_later_products() {
+    if (pulls) settle(pull);
+    if (drifts) settle(drift);
+  }
+
+  // `scores` has become p, as `weight` gives it.
+  template <typename Own, typename OfQuery>
+  DEVICE Operand<A::n_rows> weights_of(Own, int k, OfQuery of_query) const {
+    Scores weights = scores;
+#pragma unroll
+    for (int v = 0; v < (Own::is_plain ? 0 : scores.n_values); ++v) {
+      const float pulled = pulls ? pull.values[v] : 0.f, drifted = drifts ? drift.values[v] : 0.f;
+      weights.values[v] *=
+          Own::over_p(pulled, drifted, of_query(v), problem_.scale, units_[k][v / 2 % 2]);
+    }
+    return rounded<T>(weights);
   }
 
   const typename A::Problem& problem_;

@@ -28,47 +28,34 @@ class TileStream {
   DEVICE TileStream(const char* tiles, int n_tiles, int n_bytes = TileBytes)
       : tiles_(tiles), n_tiles_(n_tiles), n_bytes_(n_bytes) {
     for (int i = 0; i < n_ahead; ++i) start_next_copy();
-    midway();
   }
 
   DEVICE ~TileStream() {
-    if ((A::mode & 1) && !lags_) meet();
     for (int i = 0; i < n_ahead; ++i) ring_.template wait_for_oldest<0>();
   }
 
   // The shared memory behind the tiles.
   DEVICE static char* end() { return shared_memory<char>() + Ring::bytes; }
 
-  // Calls use(tile, its number) for each. With `overlaps`, the tile before stays until `midway`.
+  // Calls use(tile, its number) for each. With `overlaps`, the tile before stays as it is.
   template <typename Use>
   DEVICE void for_each(Use use) {
 #pragma unroll 1
     for (int i = 0; i < n_tiles_; ++i) {
-      if (!lags_) meet();
+      ring_.template wait_for_oldest<n_ahead - 1>();
+      __syncthreads();
+      start_next_copy();
       use(shared_memory<char>() + stage_ * TileBytes, i);
       stage_ = stage_ + 1 < A::n_stages ? stage_ + 1 : 0;
     }
   }
 
-  // Call once for each tile, when the products of the one before have ended.
-  DEVICE void midway() {
-    if (lags_) meet();
-  }
-
  private:
-  DEVICE void meet() {
-    ring_.template wait_for_oldest<n_ahead - 1>();
-    sync_threads(A::n_groups + 1, A::n_groups * group_threads);
-    start_next_copy();
-  }
-
   DEVICE void start_next_copy() {
     ring_.start(tiles_ + i64(copied_) * TileBytes, n_bytes_);
     copied_ = copied_ + 1 < n_tiles_ ? copied_ + 1 : 0;
   }
 
-  // Such a group runs half a tile behind, so that it multiplies while the others exponentiate.
-  const bool lags_ = (A::mode & 1) && group_index() % 2;
   const char* const tiles_;
   const int n_tiles_, n_bytes_;
   Ring ring_;

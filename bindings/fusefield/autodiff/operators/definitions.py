@@ -60,7 +60,7 @@ def _jets_shapes(
     summed: Sequence[int],
 ) -> tuple[Tensor, Tensor]:
     outputs, ticket = _evaluate_shapes(x, params, model, active_levels, params.dtype, kept_for)
-    return outputs.new_empty((1 + x.shape[1] + bool(summed), *outputs.shape)), ticket
+    return outputs.new_empty((1 + x.shape[1] + (1 if summed else 0), *outputs.shape)), ticket
 
 
 def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:

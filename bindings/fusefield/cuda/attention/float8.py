@@ -19,17 +19,17 @@ def float8_tiles(k: Tensor, v: Tensor, n_rows: int) -> tuple[Tensor, Tensor, Ten
         .div_(LARGEST_CODE[FLOAT8])
         for each, axes in ((k, (1, 2)), (v, (1,)))
     )
-    keys, values = _codes(k / key_units, n_rows), _codes(v / value_units, n_rows)
+    n_missing, key_size, value_size = -k.shape[1] % n_rows, k.shape[2], v.shape[2]
+    keys, values = (
+        pad(each, (0, 0, 0, n_missing)) if n_missing else each
+        for each in (k / key_units, v / value_units)
+    )
     # A thread has 8 of every 32 columns side by side, and 2 of every 8 keys; see `codes_of`.
-    keys = keys.view(len(keys), n_rows, -1, 4, 2, 4).permute(0, 2, 4, 1, 3, 5)
-    values = values.view(len(values), n_rows // 16, 2, 4, 2, -1, 4, 4, 2)
+    keys = keys.reshape(-1, n_rows, key_size // 32, 4, 2, 4).permute(0, 2, 4, 1, 3, 5)
+    values = values.reshape(-1, n_rows // 16, 2, 4, 2, value_size // 32, 4, 4, 2)
     values = values.permute(0, 1, 5, 7, 6, 8, 3, 2, 4)
-    tiles = torch.cat([each.reshape(len(each), -1) for each in (keys, values)], 1)
+    tiles = k.new_empty((len(keys), n_rows * (key_size + value_size)), dtype=torch.uint8)
+    parts = tiles.view(FLOAT8).split([n_rows * key_size, n_rows * value_size], 1)
+    for part, codes in zip(parts, (keys, values), strict=True):
+        part.view(codes.shape).copy_(codes)
     return tiles, key_units.contiguous(), value_units.contiguous()
-
-
-def _codes(rows: Tensor, n_rows: int) -> Tensor:
-    """[tiles, n_rows, size]"""
-    codes, n_missing = rows.to(FLOAT8).view(torch.uint8), -rows.shape[1] % n_rows
-    codes = pad(codes, (0, 0, 0, n_missing)) if n_missing else codes
-    return codes.contiguous().view(-1, n_rows, rows.shape[2])

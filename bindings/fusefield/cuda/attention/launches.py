@@ -20,7 +20,7 @@ from fusefield.cuda.attention.shapes import (
 )
 from fusefield.cuda.device import Device
 from fusefield.cuda.launch import CUDA_TYPES, ceil_div, template
-from fusefield.cuda.planning.single import launch_blocks
+from fusefield.cuda.planning.single import Blocks, launch_blocks
 
 QUERY_PADDING = 128  # of their statistics and tiles
 _UNSTREAMED = Shape(64, 2, 2, 2)
@@ -132,8 +132,8 @@ class Launches:
         needs = self._needs(
             self._key_size * (1 + (drifts and not owns_keys)) + self._value_size * pulls,
             sum(map(self._size_of, terms)) // 2,
-            1 + pulls + drifts + (len(terms) - 1) / 2,
-        )
+            1 + pulls + drifts,
+        )._replace(n_terms=len(terms))
         if owns_keys:
             row_bytes = needs.row_bytes + (2 * self._key_size + 20 if self._is_second else 12)
             needs = needs._replace(row_bytes=row_bytes, owns_keys=True)
@@ -150,9 +150,9 @@ class Launches:
         shapes = [(self._n_sets, *rows, self._size_of(term)) for term in terms]
         return [self._normalisers.new_empty(shape, dtype=dtype) for shape in shapes]
 
-    def _needs(self, held: int, registers: int, n_tiles: float) -> Needs:
+    def _needs(self, held: int, registers: int, n_products: int) -> Needs:
         rows = (64, 32) if self._chosen.shape[2] or self._n_keys <= 64 else (128, 64, 32)
-        return Needs(held, 2 * (self._key_size + self._value_size), registers, n_tiles, rows)
+        return Needs(held, 2 * (self._key_size + self._value_size), registers, n_products, rows)
 
     def _shape(self, needs: Needs) -> Shape:
         shape = shape_for(needs, self._gpu.limits)
@@ -207,8 +207,9 @@ class Launches:
         sizes = self._key_size, self._value_size, self._chosen.shape[2], *shape
         kernel = _kernel(name, self._operands["q"].dtype, sizes, *types)
         shared_bytes = shape.shared_bytes(needs, self._gpu.limits) if needs else 0
-        block = n_blocks, shape.n_groups * GROUP_THREADS, shared_bytes
-        launch_blocks(self._gpu, f"attention_{name}", kernel, block, arguments)
+        # All `min_blocks` must fit, which the shared memory of the kernel before may not allow.
+        blocks = Blocks(n_blocks, shape.n_groups * GROUP_THREADS, shared_bytes, starts_early=False)
+        launch_blocks(self._gpu, f"attention_{name}", kernel, blocks, arguments)
 
 
 @functools.cache

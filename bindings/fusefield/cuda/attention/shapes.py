@@ -16,8 +16,9 @@ class Needs(NamedTuple):
     held: int  # columns of 16 bits, of the rows that a group owns
     row_bytes: int  # of those that are streamed
     registers: int  # that are in use throughout
-    n_tiles: float  # of float32 sums, for each tile that is streamed
+    n_products: int  # of the own rows and each tile
     rows: tuple[int, ...]  # that a tile may have
+    n_terms: int = 1
     owns_keys: bool = False
 
 
@@ -28,7 +29,7 @@ class Shape(NamedTuple):
     n_stages: int
     n_groups: int
     min_blocks: int
-    mode: int = 0
+    interleaves: bool = False
 
     def shared_bytes(self, needs: Needs, limits: Limits) -> int:
         held = 2 * GROUP_ROWS * needs.held * (limits.arch == 90)
@@ -36,8 +37,9 @@ class Shape(NamedTuple):
         return self.n_stages * self.n_rows * needs.row_bytes + RING_BYTES + of_groups
 
     def fits(self, needs: Needs, limits: Limits) -> bool:
+        n_more_weights = (needs.n_terms - 1) * self.interleaves + (self.n_stages > 2)
         registers = needs.registers + needs.held // 4 * (limits.arch != 90) + _SPARE_REGISTERS
-        registers += int((needs.n_tiles + (self.n_stages > 2) / 2) * self.n_rows / 2)
+        registers += (2 * needs.n_products + n_more_weights) * self.n_rows // 4
         return (
             self.n_rows in needs.rows
             and registers <= 512 // (self.n_groups * self.min_blocks) // 8 * 8
@@ -45,22 +47,20 @@ class Shape(NamedTuple):
         )
 
 
-# The best first.
-_ON_HOPPER = [
-    Shape(128, 2, 2, 2),
-    Shape(128, 2, 3, 1),
-    Shape(64, 2, 2, 2),
-    Shape(64, 4, 3, 1),
-    Shape(64, 4, 2, 1),
-    Shape(64, 3, 2, 1),
-    Shape(32, 3, 2, 1),
-]
-_ELSEWHERE = [Shape(64, 2, 2, 2), Shape(64, 2, 2, 1), Shape(32, 2, 2, 1)]
+# The best first. Blocks drift apart, so that one's products hide another's exponentials. But the
+# groups of a block share each tile, which spares the L2 cache.
+_OVER_KEYS = (128, 2, 1, 4), (128, 2, 2, 2), (64, 2, 2, 2), (64, 2, 1, 3), (64, 4, 2, 1)
+_OVER_QUERIES = (64, 2, 2, 2), (64, 2, 1, 3), (64, 2, 1, 2), (64, 2, 2, 1), (32, 2, 1, 2)
+_WITHOUT_WGMMA = (64, 2, 2, 2), (64, 2, 2, 1), (32, 2, 2, 1)
 
 
 @functools.cache
 def shape_for(needs: Needs, limits: Limits) -> Shape | None:
-    shapes = _ON_HOPPER if limits.arch == 90 else _ELSEWHERE
+    if limits.arch == 90:
+        options = _OVER_QUERIES if needs.owns_keys else _OVER_KEYS
+        shapes = [Shape(*each, interleaves) for each in options for interleaves in (True, False)]
+    else:
+        shapes = [Shape(*each) for each in _WITHOUT_WGMMA]
     return next((shape for shape in shapes if shape.fits(needs, limits)), None)
 
 

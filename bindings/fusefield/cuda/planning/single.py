@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,20 +17,26 @@ from fusefield.cuda.planning.schedule import capacity_for
 THREADS = 256
 
 
+class Blocks(NamedTuple):
+    n_blocks: int
+    threads: int
+    shared_bytes: int
+    starts_early: bool = True
+
+
 def launch(
     gpu: Device, file: str, kernel: str, n_threads: int, shared_bytes: int = 0, /, **arguments: Any
 ) -> None:
     """Starts at least `n_threads`. Tensors are contiguous, ints 64 bits wide, and dicts structs."""
     n_blocks = ceil_div(capacity_for(max(n_threads, 1)), THREADS)
-    launch_blocks(gpu, file, kernel, (n_blocks, THREADS, shared_bytes), arguments)
+    launch_blocks(gpu, file, kernel, Blocks(n_blocks, THREADS, shared_bytes), arguments)
 
 
 def launch_blocks(
-    gpu: Device, file: str, kernel: str, shape: tuple[int, int, int], arguments: dict[str, Any]
+    gpu: Device, file: str, kernel: str, blocks: Blocks, arguments: dict[str, Any]
 ) -> None:
-    """`shape` is the number of blocks, and the threads and shared bytes of each."""
     values: list[int] = []
-    gpu.run(_plan(gpu, file, kernel, shape, _layout(arguments, values)), *values)
+    gpu.run(_plan(gpu, file, kernel, blocks, _layout(arguments, values)), *values)
 
 
 def _layout(arguments: dict[str, Any], values: list[int]) -> tuple[Any, ...]:
@@ -57,8 +63,7 @@ def _struct(layout: tuple[Any, ...], numbers: Iterator[int]) -> Struct:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(
-    gpu: Device, file: str, kernel: str, shape: tuple[int, int, int], layout: tuple[Any, ...]
-) -> Plan:
-    arguments, (n_blocks, threads, shared_bytes) = _struct(layout, itertools.count()), shape
-    return gpu.plan([Launch(file, kernel, (n_blocks, 1), threads, arguments, shared_bytes)])
+def _plan(gpu: Device, file: str, kernel: str, blocks: Blocks, layout: tuple[Any, ...]) -> Plan:
+    arguments, (n_blocks, threads, shared_bytes, early) = _struct(layout, itertools.count()), blocks
+    shape = (n_blocks, 1), threads
+    return gpu.plan([Launch(file, kernel, *shape, arguments, shared_bytes, starts_early=early)])
