@@ -23,8 +23,9 @@ def main(results_path: str, picture_path: str) -> None:
     figure, axes = plt.subplots(figsize=(9, 3.4), layout="constrained")
     width = 0.8 / len(PATHS)
     for i, (path, label) in enumerate(PATHS.items()):
-        ratios = [result["tcnn"][path] / result["ours"][path] for result in results.values()]
-        places = [k + (i - (len(PATHS) - 1) / 2) * width for k in range(len(results))]
+        timed = {k: each for k, each in enumerate(results.values()) if path in each["tcnn"]}
+        ratios = [result["tcnn"][path] / result["ours"][path] for result in timed.values()]
+        places = [k + (i - (len(PATHS) - 1) / 2) * width for k in timed]
         axes.bar_label(axes.bar(places, ratios, width, label=label), fmt="%.1f", fontsize=8)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(results)), list(results), fontsize=9)

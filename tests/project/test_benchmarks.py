@@ -58,7 +58,8 @@ def test_a_whole_program_follows_its_ordinary_loop(load, monkeypatch, name):
 def test_the_chart_is_drawn(load, tmp_path):
     chart, results, picture = load("chart"), tmp_path / "results.json", tmp_path / "speed.png"
     times = {"ours": dict.fromkeys(chart.PATHS, 1), "tcnn": dict.fromkeys(chart.PATHS, 3)}
-    results.write_text(json.dumps({"image": times}))
+    without_step = times | {"tcnn": {"module_inference": 2}}
+    results.write_text(json.dumps({"image": times, "proposal": without_step}))
     chart.main(results, picture)
     colours = Counter(map(tuple, np.asarray(Image.open(picture)).reshape(-1, 4)))
     assert sum(count > 10_000 for count in colours.values()) == 1 + len(chart.PATHS)
