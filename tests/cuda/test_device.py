@@ -236,7 +236,7 @@ def test_an_older_architecture_changes_the_code_but_not_the_target(driver, monke
     monkeypatch.setenv("FUSEFIELD_ARCH", str(arch))
     gpu = device_for(torch.device("cuda", 0))
     gpu.run(gpu.plan([LAUNCH]), 0, 0)
-    assert gpu.limits == Limits(arch, 132, kib * 1024)
+    assert gpu.limits == Limits(arch, 132, kib * 1024, 2**20)
     assert gpu.limits.resident_blocks(60_000, 4) == 3 * 132  # as the GPU really holds
     assert compiled == [(90, arch)]
     assert driver.calls("launch")[0]["overlap"] == "0"
@@ -244,7 +244,7 @@ def test_an_older_architecture_changes_the_code_but_not_the_target(driver, monke
 
 def test_an_older_architecture_gets_no_more_shared_memory_than_there_is(driver):
     driver.set(capability=86, shared_bytes=99 * 1024)
-    assert Device(0, arch=80).limits == Limits(80, 132, 99 * 1024)
+    assert Device(0, arch=80).limits == Limits(80, 132, 99 * 1024, 2**20)
 
 
 @pytest.mark.parametrize("text", ["89", "70", "sm_75"])
@@ -259,7 +259,8 @@ def test_each_gpu_has_one_device(driver, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
     first, second = (device_for(torch.device("cuda", index)) for index in range(2))
     assert first is not second
-    assert first.limits == Limits(90, 132, 227 * 1024)
+    assert first.limits == Limits(90, 132, 227 * 1024, 2**20)
+    assert second.limits.cache_bytes == 2**21
     assert device_for(torch.device("cuda")) is second
     assert device_for(torch.device("cpu")) is None
     with pytest.raises(KernelError, match="cannot find cuda:2"):

@@ -9,12 +9,15 @@ OLDEST = 75
 PORTABLE = (75, 80, 86, 89)
 
 _SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+# Of a T4, an A100, an RTX 3090, an RTX 4090, an H100, a B200 and an RTX 5090.
+_CACHE_MIB = {75: 4, 80: 40, 86: 6, 89: 72, 90: 50, 100: 126, 120: 96}
 _MAX_BLOCKS = (2**31 - 1, 65535)
 _MAX_THREADS = 1024
 
 
 def limits_of(arch: int, n_multiprocessors: int) -> Limits:
-    return Limits(arch, n_multiprocessors, _SHARED_KIB[arch] * 1024)
+    """With the cache of a well-known GPU of that generation."""
+    return Limits(arch, n_multiprocessors, _SHARED_KIB[arch] * 1024, _CACHE_MIB[arch] * 2**20)
 
 
 def require_fit(launch: Launch, limits: Limits) -> None:

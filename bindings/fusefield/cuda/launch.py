@@ -20,7 +20,8 @@ class Limits:
     arch: int  # the compute capability whose instructions kernels may use: 75, 80, 90, ...
     n_multiprocessors: int
     shared_bytes: int  # the most that one block can ask for
-    # The same of the GPU itself, where it runs the code of one with less.
+    cache_bytes: int  # of the L2 cache
+    # The `shared_bytes` of the GPU itself, where it runs the code of one with less.
     own_shared_bytes: int = field(default=0, compare=False)
 
     def blocks_that_fit(self, shared_bytes: int) -> int:
