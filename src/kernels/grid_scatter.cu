@@ -3,13 +3,16 @@
 // A block sums one feature of one level (blockIdx.y) over its share of the batch (blockIdx.x), and
 // writes that partial sum for reduce_gradient. A thread takes four consecutive samples: its loads
 // are wide, and neighbours on a ray that share a cell are added up before they reach an atomic.
+//
+// With two `Halves`, one block has a level's even entries and another the odd ones. Neighbours
+// along axis 0 must then differ in that, so that each block gets one side of every pair.
 #include "fusefield/grids/contributions.cuh"
 #include "fusefield/grids/exact_sums.cuh"
 #include "fusefield/ptx/memory.cuh"
 
 namespace fusefield {
 
-template <typename Grid, typename Real, typename TableSums>
+template <typename Grid, typename Real, typename TableSums, int Halves>
 struct GridScatter {
   static constexpr int min_blocks = 1;
   static constexpr int F = Grid::n_features;
@@ -28,10 +31,11 @@ struct GridScatter {
   };
 
   DEVICE static void run(const Args& args) {
-    const Job job = args.jobs[blockIdx.y / F];
+    const int index = blockIdx.y / Halves / F, parity = blockIdx.y % Halves;
+    const Job job = args.jobs[index];
     const GradientSource& source = args.source;
-    const int feature = blockIdx.y % F, n_entries = job.level.n_entries;
-    const int n = source.n_samples_for(blockIdx.y / F);
+    const int feature = blockIdx.y / Halves % F, n_sums = job.level.n_entries / Halves;
+    const int n = source.n_samples_for(index);
     const int begin = 4 * global_thread_index(), step = 4 * gridDim.x * blockDim.x;
     typename Samples::Position positions[4];
     const auto four_upstream = [&](int first) {
@@ -51,9 +55,9 @@ struct GridScatter {
     if constexpr (TableSums::n_passes == 1) {
       for_each_loaded<is_dual<Real> ? 1 : 4>(begin, n, step, four_upstream, note_largest);
     }
-    const TableSums sums(shared_memory<int>() + 32, ceil_div(n_entries, 8) * 8);
+    const TableSums sums(shared_memory<int>() + 32, ceil_div(n_sums, 8) * 8);
     sums.clear();
-    const int exponent = exponent_of(block_max(largest, shared_memory<u32>()));
+    const int exponent = exponent_of_terms(block_max(largest, shared_memory<u32>()));
     const float scale = power_of_two(TableSums::scale_exponent(exponent));
 
     const auto add_all = [&](const Level& level, int pass) {
@@ -76,11 +80,11 @@ struct GridScatter {
     });
     __syncthreads();
 
-    float* partial = job.partials + (blockIdx.x * F + feature) * n_entries;
+    float* partial = job.partials + (blockIdx.x * F + feature) * job.level.n_entries + parity;
     const float unit = TableSums::unit(exponent);
 #pragma unroll 4
-    for (int entry = threadIdx.x; entry < n_entries; entry += blockDim.x) {
-      partial[entry] = sums.template totals<1>(entry)[0] * unit;
+    for (int i = threadIdx.x; i < n_sums; i += blockDim.x) {
+      partial[Halves * i] = sums.template totals<1>(i)[0] * unit;
     }
   }
 
@@ -109,13 +113,18 @@ struct GridScatter {
 #pragma unroll
         for (int k = 0; k < size; ++k) indices[side * size + k] = entries[k];
       }
-      typename TableSums::Term rounded[n_corners];
+      u32 places[n_corners / Halves];
+      typename TableSums::Term rounded[n_corners / Halves];
 #pragma unroll
-      for (int k = 0; k < n_corners; ++k) {
-        rounded[k] = TableSums::term(terms[k]);
-        terms[k] = 0.f;
+      for (int k = 0; k < n_corners / Halves; ++k) {
+        const bool is_own = (indices[k] ^ blockIdx.y) % Halves == 0;
+        const int other = (k + size) % n_corners;
+        places[k] = (is_own ? indices[k] : indices[other]) / Halves;
+        rounded[k] = TableSums::term(is_own ? terms[k] : terms[other]);
       }
-      sums.add(indices, rounded, pass);
+#pragma unroll
+      for (float& term : terms) term = 0.f;
+      sums.add(places, rounded, pass);
     }
   }
 };

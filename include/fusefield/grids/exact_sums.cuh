@@ -2,7 +2,7 @@
 //
 // Only 32-bit integer atomics are native there, so terms are fixed-point numbers. The largest term
 // gets 27 bits, which keeps terms 2^-16 as large to well under 1%. A sum that wraps around says so
-// in a 16-bit counter, which makes 48 bits in all: enough for 2^19 of the largest terms.
+// in a 16-bit counter, which makes 48 bits in all: enough for 2^20 of the largest terms.
 //
 // A kernel multiplies its terms by 2^scale_exponent, makes each a `term`, and adds all of them in
 // each of `n_passes`, with a barrier in between. It multiplies the totals by `unit`.
@@ -11,6 +11,11 @@
 #include "fusefield/common.cuh"
 
 namespace fusefield {
+
+// The exponent for terms up to this `magnitude_bits`, with room for their rounding to float16.
+DEVICE int exponent_of_terms(u32 magnitude) {
+  return exponent_of(magnitude < magnitude_bits(0x1p127f) ? magnitude + (1 << 14) : magnitude);
+}
 
 // All sums have one scale, that of the largest term of any.
 class ExactSums {
@@ -45,7 +50,8 @@ class ExactSums {
 #pragma unroll
     for (int k = 0; k < N; ++k) {
       values[k] = terms[k];
-      const u32 before = atomicAdd(low_ + indices[k], int(values[k])), after = before + values[k];
+      const u32 before = atomicAdd(low_ + int(indices[k]), int(values[k])),
+                after = before + values[k];
       wrapped[k] = (before ^ after) & (values[k] ^ after);
       any_wrapped |= wrapped[k];
     }

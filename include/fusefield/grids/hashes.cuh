@@ -7,6 +7,8 @@ namespace fusefield {
 
 template <u32... Factors>
 struct XorHash {
+  static constexpr bool xors = true;
+
   template <int D>
   DEVICE static u32 of(const Vector<u32, D>& vertex) {
     constexpr u32 factors[] = {Factors...};
@@ -19,6 +21,8 @@ struct XorHash {
 
 template <u32 Base>
 struct BaseConvertHash {
+  static constexpr bool xors = false;
+
   template <int D>
   DEVICE static u32 of(const Vector<u32, D>& vertex) {
     u32 hash = 0;
@@ -30,6 +34,8 @@ struct BaseConvertHash {
 
 // The word of a PCG32 stream whose position is the vertex's coordinates side by side.
 struct RngHash {
+  static constexpr bool xors = false;
+
   template <int D>
   DEVICE static u32 of(const Vector<u32, D>& vertex) {
     u64 n_steps = 0;

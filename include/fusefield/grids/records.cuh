@@ -8,6 +8,16 @@
 
 namespace fusefield {
 
+// The sum of the values of this lane and all below it.
+DEVICE u32 inclusive_sum(u32 value) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const u32 lower = __shfl_up_sync(all_lanes, value, step);
+    if (lane_index() >= step) value += lower;
+  }
+  return value;
+}
+
 template <typename Level>
 struct BinnedLevel {
   Level level;
@@ -15,17 +25,26 @@ struct BinnedLevel {
   int slice_bits;
 };
 
+// Where consecutive samples share cells, as along rays, a source *merges* up to 2^merged_bits of
+// them. Its records then have values for each of their two entries.
+constexpr int merged_bits = 2;
+
+struct alignas(4) SourceInfo {
+  short exponent;  // of its largest upstream gradient
+  short is_merged;
+};
+
 struct RecordStore {
-  u32* records;    // [level][source][2 * pairs per source]
-  u16* starts;     // [level][bin, and one more][source]: where the bin begins in the source
-  int* exponents;  // [level][source]: of the source's largest upstream gradient
+  u32* records;       // [level][source][2 * pairs per source]
+  u16* starts;        // [level][bin, and one more][source]: where the bin begins in the source
+  SourceInfo* infos;  // [level][source]
   int max_sources;
   int max_starts;
 
   DEVICE u16* starts_of(int level, int bin) const {
     return starts + (i64(level) * max_starts + bin) * max_sources;
   }
-  DEVICE int* exponents_of(int level) const { return exponents + level * max_sources; }
+  DEVICE SourceInfo* infos_of(int level) const { return infos + level * max_sources; }
 };
 
 // The contribution to two neighbours along axis 0. Their entries nearly always differ in a run of
@@ -34,15 +53,17 @@ struct RecordStore {
 // From the lowest bit up, the header holds the first entry's place in its bin, the length of that
 // run in 4 bits, and the second entry's share of the values in what is left. With derivatives
 // the two are not in proportion, so each entry has values of its own.
-template <typename T, int F, typename Real>
+template <typename T, int F, typename Real, bool Merged = false>
 struct Record {
-  static constexpr int n_values = has_derivatives<Real> ? 2 * F : F;
+  static constexpr bool has_share = !has_derivatives<Real> && !Merged;
+  static constexpr int n_values = has_share ? F : 2 * F;
+  static constexpr int sample_bits = Merged ? merged_bits : 0;
   static constexpr int n_words = 1 + ceil_div<int>(n_values * sizeof(T), 4);
   Vector<u32, n_words> words;
 
   // What values are multiplied by: the largest lands just within float16.
   DEVICE static int scale_exponent(int largest_exponent) {
-    return is_same<T, float> ? 0 : 14 - largest_exponent;
+    return is_same<T, float> ? 0 : 14 - sample_bits - largest_exponent;
   }
 
   DEVICE static bool can_pair(u32 first, u32 second, int slice_bits) {

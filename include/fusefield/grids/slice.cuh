@@ -26,7 +26,7 @@ struct Slice {
   }
 
   // Features lie apart, so that each atomic instruction can use all banks.
-  DEVICE static u32 index(u32 entry, u32 feature) { return feature * MaxEntries + entry; }
+  DEVICE static u32 index(u32 entry, u32 feature) { return int(feature) * MaxEntries + int(entry); }
 
   // Asks for this thread's share of what `drain` would load if every entry had a gradient.
   template <typename Sink>

@@ -15,7 +15,7 @@ from comparing import (
     random,
     skip_if_emulated,
 )
-from encoding_cases import MIXED, VARIANTS
+from encoding_cases import MIXED, SPLINES, VARIANTS
 from fusefield.cuda.encodings import grid as grid_planner
 from fusefield.cuda.encodings import grid_gradient
 from fusefield.cuda.fused import passes
@@ -113,9 +113,67 @@ def test_wild_coordinates_leave_other_samples_alone(any_gpu, staged):
     assert torch.equal(got[1][49:], want[1])
 
 
+def along_rays(gpu, n_samples, n_inputs, length):
+    """With 50 samples on each, and lengths that fall to a quarter, so that sources differ."""
+    n_rays = -(-n_samples // 50)
+    start, toward = random(gpu, 2, n_rays, 1, n_inputs, low=-0.1, high=1.1)
+    lengths = torch.linspace(length, length / 4, n_rays, device=gpu.device)[:, None, None]
+    steps = torch.linspace(0, 1, 50, device=gpu.device)[:, None]
+    return torch.lerp(start, toward, lengths * steps).flatten(0, 1)[:n_samples]
+
+
+ALONG_RAYS = {name: VARIANTS[name] for name in ("one_feature", "four_features", "smoothstep")}
+ALONG_RAYS |= {name: VARIANTS[name] for name in ("prime", "one_axis", "many_levels", "shared_bins")}
+ALONG_RAYS |= {name: SPLINES[name] for name in ("uneven", "cubic_line")}
+
+
+@pytest.mark.parametrize("name", ALONG_RAYS)
+@pytest.mark.parametrize("strategy", ["scattered"], indirect=True)
+def test_neighbours_along_rays(any_gpu, name):
+    emulate_only_if(any_gpu, name in ("smoothstep", "prime", "four_features"))
+    n_inputs, config = ALONG_RAYS[name]
+    module = build(any_gpu, n_inputs, config)
+    length = 0.5 / (1 if n_inputs == 3 and name != "shared_bins" else 10 ** (4 - n_inputs))
+    x = along_rays(any_gpu, 3111 if any_gpu.emulated else 50_111, n_inputs, length)
+    first, second = check(any_gpu, module, x), check(any_gpu, module, x)
+    assert all(map(torch.equal, first, second)), "two runs differ"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("strategy", ["scattered"], indirect=True)
+def test_more_stretches_than_the_guess_expects(any_gpu, dtype):
+    x = along_rays(any_gpu, 2048, 3, 0.05)
+    x[512:1024] = random(any_gpu, 512, 3)  # the guess looks at each source's first half
+    check(any_gpu, build(any_gpu, 3, MIXED, dtype=dtype), x)
+
+
+@pytest.mark.parametrize("strategy", ["scattered"], indirect=True)
+def test_stretches_whose_pairs_all_straddle_slices(any_gpu):
+    x = random(any_gpu, 550, 3).repeat_interleave(2, 0)
+    x[:, 0] = -0.75 / 95
+    check(any_gpu, build(any_gpu, 3, MIXED), x)
+
+
+@pytest.mark.parametrize("name", ["hashed", "prime", "dense"])
+@pytest.mark.parametrize("strategy", ["scattered"], indirect=True)
+def test_levels_that_are_summed_in_halves(gpu, monkeypatch, name):
+    monkeypatch.setattr(tuning, "MIN_SAMPLES_TO_HALVE", 0)
+    most = gpu.runtime.limits.shared_bytes // 6
+    sizes = dict(n_levels=2, per_level_scale=1.02, log2_hashmap_size=most.bit_length())
+    config = grid(
+        **sizes, base_resolution=300, hash="Prime" if name == "prime" else "CoherentPrime"
+    )
+    if name == "dense":
+        config |= dict(otype="DenseGrid", base_resolution=round((1.4 * most) ** (1 / 3)))
+    module = build(gpu, 3, config)
+    assert "grid_bin" not in backward_kernels(gpu, module, 2**15)
+    x = torch.cat([random(gpu, 300, 3, low=-2, high=3), along_rays(gpu, 301, 3, 0.1)])
+    check(gpu, module, x)
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_all_samples_in_one_cell(any_gpu, sign):
-    n = 2100 if any_gpu.emulated else 2**19
+    n = 2100 if any_gpu.emulated else schedule.MAX_GRID_SAMPLES
     module = build(any_gpu, 3, MIXED)
     upstream = sign * random(any_gpu, n, module.n_output_dims, low=1.9, high=1.99).half()
     check(any_gpu, module, random(any_gpu, n, 3, low=0.4, high=0.4001), upstream)

@@ -1,7 +1,8 @@
 """The launches of a grid's parameter gradient. None uses a global atomic.
 
-A level that fits in shared memory is summed there directly. A larger one is first sorted by region.
-A small batch may sort all levels, or with small tables let each slice go through all of it.
+A level that fits in shared memory is summed there directly, if need be in two halves. A larger one
+is first sorted by region. A small batch may sort all levels, or with small tables let each slice go
+through all of it.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from fusefield.cuda.planning.jobs import MAX_LEVELS_PER_LAUNCH, NO_BLOCK, fill_a
 from fusefield.cuda.planning.slots import SLOTS
 from fusefield.cuda.planning.workspace import Workspace
 from fusefield.cuda.updates.reduction import Partials, Reduction
+from fusefield.reference.grid import XOR_FACTORS
 from fusefield.specs.grid import BASES, Grid, Level
 
 _MAX_SCRATCH_BYTES = 128  # what block_max needs
@@ -108,21 +110,43 @@ def parameter_gradient(source: Source, left: Reduction) -> tuple[list[Launch], R
             left = Reduction(left.sink)
         return launches, left
 
-    room = work.limits.shared_bytes
-    small = [level for level in grid.levels if _sums(work).shared_bytes(level.n_entries) <= room]
+    small = [level for level in grid.levels if _fits(work, level.n_entries)]
     if len(small) < len(grid.levels) and sorting_all_pays(work, grid):
         small = []
-    large = [level for level in grid.levels if level not in small]
+    large, halved = [level for level in grid.levels if level not in small], []
+    if _halving_pays(source, large):
+        large, halved = [], large
     launches = []
-    for levels in in_launches(small):
-        launch, partials = _scatter(source, levels)
-        launches.append(launch)
-        left = replace(left, partials=(*left.partials, *partials))
+    for n_halves, scattered in ((1, small), (2, halved)):
+        for levels in in_launches(scattered):
+            launch, partials = _scatter(source, levels, n_halves)
+            launches.append(launch)
+            left = replace(left, partials=(*left.partials, *partials))
     if not large:
         return launches, left
     with work.temporarily():
         launches += _bin_and_accumulate(source, large, left)
     return launches, Reduction(left.sink)
+
+
+def _fits(work: Workspace, n_sums: int) -> bool:
+    return _sums(work).shared_bytes(n_sums) <= work.limits.shared_bytes
+
+
+def _halving_pays(source: Source, levels: Sequence[Level]) -> bool:
+    """Whether to sum their even and odd entries apart. Its launch must spare all the sorting."""
+    work, grid = source.work, source.grid
+
+    def sides_alternate(level: Level) -> bool:
+        steps_are_odd = grid.hash in XOR_FACTORS if level.hashed else level.n_indexed_axes > 0
+        return steps_are_odd and level.n_entries % 2 == 0
+
+    return (
+        work.capacity >= tuning.MIN_SAMPLES_TO_HALVE
+        and type(source) is Source
+        and _count_written_corners(source) > 1
+        and all(sides_alternate(level) and _fits(work, level.n_entries // 2) for level in levels)
+    )
 
 
 def _slice_type(work: Workspace, grid: Grid, n_features: int) -> str:
@@ -187,9 +211,12 @@ def _scan(source: Source, levels: Sequence[Level], left: Reduction) -> Launch:
     )
 
 
-def _scatter(source: Source, levels: Sequence[Level]) -> tuple[Launch, list[Partials]]:
+def _scatter(
+    source: Source, levels: Sequence[Level], n_halves: int
+) -> tuple[Launch, list[Partials]]:
     work, grid, n_features = source.work, source.grid, source.grid.n_features_per_level
-    n_shares = shares_of_batch(work, len(levels) * n_features, source.scatter_threads)
+    n_rows = len(levels) * n_features * n_halves
+    n_shares = shares_of_batch(work, n_rows, source.scatter_threads)
     partials = []
     jobs: list[Struct] = []
     for level in levels:
@@ -200,11 +227,13 @@ def _scatter(source: Source, levels: Sequence[Level]) -> tuple[Launch, list[Part
         jobs.append(dict(level=source.level(level), partials=sums))
     launch = Launch(
         "grid_scatter",
-        template("GridScatter", source.grid_type(grid), source.real_type, _sums(work).type),
-        (n_shares, len(levels) * n_features),
+        template(
+            "GridScatter", source.grid_type(grid), source.real_type, _sums(work).type, n_halves
+        ),
+        (n_shares, n_rows),
         source.scatter_threads,
         dict(source=source.arguments(levels), jobs=fill_array(jobs)),
-        _sums(work).shared_bytes(max(level.n_entries for level in levels)),
+        _sums(work).shared_bytes(max(level.n_entries for level in levels) // n_halves),
         source.includes,
     )
     return launch, partials
@@ -268,12 +297,14 @@ def _bin_and_accumulate(source: Source, large: list[Level], left: Reduction) -> 
     store: Struct = dict(
         records=work.allocate(n_runs * 2 * n_pairs * record_bytes),
         starts=work.allocate(n_runs * n_starts * 2),
-        exponents=work.allocate(n_runs * 4),
+        infos=work.allocate(n_runs * 4),
         max_sources=n_sources,
         max_starts=n_starts,
     )
     n_counters = 128 * ceil_div(n_starts, 128)
-    counter_bytes = _MAX_SCRATCH_BYTES + 8 * n_counters
+    # Merging needs fewer threads than samples, and a thread's registers for all of a cell's sums.
+    merges = units > 1 and 1 < _count_written_corners(source) <= 8 and n_features <= 4
+    counter_bytes = _MAX_SCRATCH_BYTES + 8 * n_counters + 2 * threads * merges
     # Other hashes scatter neighbours, so that every pair becomes two records.
     n_wanted = n_pairs + n_pairs // 8 if grid.hash == "CoherentPrime" else 2 * n_pairs
     room = max(work.limits.shared_bytes - counter_bytes, 0)
@@ -282,10 +313,10 @@ def _bin_and_accumulate(source: Source, large: list[Level], left: Reduction) -> 
     n_resident = work.limits.resident_blocks(shared_bytes, _BIN_BLOCKS_PER_MULTIPROCESSOR)
     storage = "float" if work.dtype is torch.float32 else "half"  # records are scaled to fit
     of_a_strip = source.grid_type(replace(grid, n_features_per_level=n_features))
-    bin_types = storage, of_a_strip, source.real_type, threads, units
+    bin_types = storage, of_a_strip, source.real_type, threads, units, merges
     record_type = storage, n_features, "Dual" if source.has_derivatives else "float"
     slice_type = _slice_type(work, grid, n_features)
-    accumulate_kernel = template("GridAccumulate", *record_type, slice_type, sink.type)
+    accumulate_kernel = template("GridAccumulate", *record_type, slice_type, sink.type, merges)
 
     def jobs(
         levels: Sequence[Level], first: int, argument_of: Callable[[Level], Struct]

@@ -20,6 +20,10 @@ MAX_SCAN_TERMS = 2**15
 MAX_SAMPLES_TO_SORT_ALL = 2**14
 MIN_SORTED_ENTRIES = 2**12
 
+# Batches of `image` with the shared memory of older GPUs. From this many samples on, the fewest
+# that were timed, summing a level in two halves beats sorting it.
+MIN_SAMPLES_TO_HALVE = 2**15
+
 # Depths of `mlp_64` and `oneblob_128`. How much longer a product takes when so few groups of warps
 # hide each other's latencies.
 SLOWDOWN_BY_GROUPS = {1: 1.8, 2: 1.12}
