@@ -16,6 +16,7 @@ from comparing import (
     skip_if_emulated,
 )
 from encoding_cases import MIXED, SPLINES, VARIANTS
+from fusefield import backend
 from fusefield.cuda.encodings import grid as grid_planner
 from fusefield.cuda.encodings import grid_gradient
 from fusefield.cuda.fused import passes
@@ -177,6 +178,20 @@ def test_all_samples_in_one_cell(any_gpu, sign):
     module = build(any_gpu, 3, MIXED)
     upstream = sign * random(any_gpu, n, module.n_output_dims, low=1.9, high=1.99).half()
     check(any_gpu, module, random(any_gpu, n, 3, low=0.4, high=0.4001), upstream)
+
+
+@pytest.mark.parametrize("strategy", ["scattered"], indirect=True)
+def test_a_whole_chunk_of_the_largest_terms_on_one_vertex(any_gpu):
+    """float16 records round these gradients up to the next power of two."""
+    skip_if_emulated(any_gpu)
+    n, config = schedule.MAX_GRID_SAMPLES, grid(n_levels=1, base_resolution=129)
+    module = build(any_gpu, 3, config | dict(log2_hashmap_size=19))
+    x = torch.full((n, 3), 10.5 / 128, device=any_gpu.device)
+    upstream = torch.full((n, 2), 1.99999, device=any_gpu.device)
+    params = module.params.detach()
+    kernels = backend.choose_kernels(module._spec, torch.float16, x.device)
+    gradient = kernels.backward(x, params, upstream, [], (False, True), 0)[1]
+    assert gradient[gradient != 0].tolist() == pytest.approx([1.99999 * n] * 2, rel=1e-3)
 
 
 @pytest.mark.parametrize("n_features", [1, 2, 4, 8])

@@ -13,7 +13,8 @@ from fusefield.cuda.planning.workspace import Workspace
 from fusefield.specs.model import ModelSpec
 
 MAX_SCRATCH_BYTES = 900 * 2**20
-MAX_GRID_SAMPLES = 2**19  # what ExactSums can hold if all of them meet in one entry
+MAX_GRID_SAMPLES = 2**20  # what ExactSums can hold if all of them meet in one entry
+_USUAL_GRID_SAMPLES = 2**19
 _MAX_ELEMENTS = 2**30  # kernels keep offsets within a chunk in 32 bits
 _MIN_CAPACITY = 64
 _MAX_REMEMBERED_SIZES = 4096
@@ -36,14 +37,18 @@ def capacity_for(n_samples: int) -> int:
 def largest_chunk(spec: ModelSpec, dtype: torch.dtype, gpu: Device, planner: Planner) -> int:
     widest = max(spec.n_inputs, spec.encoding.width, spec.n_outputs)
     chunk = 1 << (_MAX_ELEMENTS // widest).bit_length() - 1
-    if spec.grids:
-        chunk = min(chunk, MAX_GRID_SAMPLES)
 
     def fits(capacity: int) -> bool:
         work = Workspace(spec, dtype, gpu.limits, capacity)
         planner(work)
         return work.scratch_bytes <= MAX_SCRATCH_BYTES
 
+    if spec.grids:
+        chunk = min(chunk, MAX_GRID_SAMPLES)
+        # float32 sums scale by their own largest term, of which one sample may bring several.
+        # And sizes between these two would cost memory, but spare few batches a chunk.
+        if dtype is torch.float32 or not fits(chunk):
+            chunk = min(chunk, _USUAL_GRID_SAMPLES)
     if fits(chunk):
         return chunk
     while chunk > _MIN_CAPACITY and not fits(chunk := chunk // 2):
