@@ -1,6 +1,7 @@
 // Looks levels up in global memory, and writes feature planes and perhaps their slopes.
 //
-// blockIdx.y is the level, so the GPU works through one table at a time and finds it in the cache.
+// A row of blocks has one level, so the GPU works through one table at a time and finds it in the
+// cache. If that holds two, a row pairs a coarse level with a fine one, whose limits differ.
 // Two adjacent lanes share a sample, one for each side of the cell along axis 0: their entries
 // mostly lie in one 32-byte sector, which then costs a single transaction.
 #include "fusefield/encodings/tree.cuh"
@@ -22,15 +23,20 @@ struct GridGather {
     SampleCount n_samples;
     int stride;
     int n_planes;  // of features, and so of the slopes along each axis
+    int n_levels;
+    int row_bits;  // a row of blocks has 2^row_bits levels
     ActiveLevels active;
     Level levels[max_levels_per_launch];
   };
 
   DEVICE static void run(const Args& args) {
-    const Level level = args.levels[blockIdx.y];
+    const int block = blockIdx.x >> args.row_bits;
+    const int index = blockIdx.y + gridDim.y * (blockIdx.x - (block << args.row_bits));
+    if (index >= args.n_levels) return;
+    const Level level = args.levels[index];
     const int n = args.n_samples, side = threadIdx.x % n_sides, step = blockDim.x / n_sides;
-    const int first = blockIdx.x * step * SamplesPerThread + threadIdx.x / n_sides;
-    if (counts_on_device && blockIdx.x * step * SamplesPerThread >= n) return;
+    const int first = block * step * SamplesPerThread + threadIdx.x / n_sides;
+    if (counts_on_device && block * step * SamplesPerThread >= n) return;
     const auto fetch = [&](u32 entry) {
       return widen(narrow<T>(Grid::load_entry(args.params, level, entry)));
     };
@@ -45,7 +51,7 @@ struct GridGather {
         store_features<1>(planes, args.stride, level.first_feature, i, &values);
       }
     };
-    if (!args.active.include(blockIdx.y)) {
+    if (!args.active.include(index)) {
 #pragma unroll 1
       for (int s = 0; s < SamplesPerThread; ++s) {
         for (int part = 0; part <= n_slopes; ++part) store(s, part, {});

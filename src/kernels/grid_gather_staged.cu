@@ -9,7 +9,8 @@
 
 namespace fusefield {
 
-template <typename T, typename Grid>
+// Unless `MaxBytes` is 0, tables may be larger than that, and their ends stay in global memory.
+template <typename T, typename Grid, int MaxBytes>
 struct GridGatherStaged {
   static constexpr int min_blocks = 1;
   static constexpr int F = Grid::n_features;
@@ -28,15 +29,20 @@ struct GridGatherStaged {
     const Level level = args.levels[blockIdx.y];
     const bool is_active = args.active.include(blockIdx.y);
     T* table = shared_memory<T>();
-    constexpr int width = Grid::alignment;
-    const float* source = args.params + level.first_param;
-    for_each_loaded<4>(
-        threadIdx.x, is_active ? level.n_entries * F / width : 0, blockDim.x,
-        [&](int i) { return load_vector<width>(source + width * i); },
-        [&](int i, const auto& values) { store_vector(table + width * i, narrow<T>(values)); });
+    constexpr u32 max_entries = MaxBytes ? MaxBytes / (F * sizeof(T)) : ~0u;
+    const int n_entries = is_active ? lesser(level.n_entries, max_entries) : 0;
+    Grid::stage(table, args.params + level.first_param, n_entries * F);
     __syncthreads();
 
-    const auto fetch = [&](u32 entry) { return widen(load_vector<F>(table + entry * F)); };
+    const auto fetch = [&](u32 entry) {
+      if (!MaxBytes) return widen(load_vector<F>(table + entry * F));
+      // As two guarded loads, because a branch would wait for each in turn.
+      typename Grid::Features far = {};
+      if (entry >= max_entries) far = Grid::load_entry(args.params, level, entry);
+      Vector<T, F> found = narrow<T>(far);
+      if (entry < max_entries) found = load_vector<F>(table + entry * F);
+      return widen(found);
+    };
     const int n = args.n_samples, step = 4 * gridDim.x * blockDim.x;
     if (!is_active) {
       const typename Grid::Features zeros[4] = {};

@@ -200,7 +200,8 @@ struct Grid {
   template <typename T>
   DEVICE static Features load_entry(const T* params, const Level& level, u32 entry) {
     constexpr int n = lesser(F, Alignment);
-    const T* first = params + level.first_param + u64(entry) * F;
+    // As an array of entries, an address takes one instruction and not three.
+    const T* first = reinterpret_cast<const T(*)[F]>(params + level.first_param)[entry];
     Features features;
 #pragma unroll
     for (int f = 0; f < F; f += n) {
@@ -240,6 +241,44 @@ struct Grid {
       sums[1 + k / n][k % n] = sums[1 + k / n][k % n] * cell.slope[k / n];
     }
     return sums;
+  }
+
+  // The features from both sides, added as two lanes with a side each would.
+  template <typename Fetch>
+  DEVICE static Features interpolate(const Level& level, const Position& position, Fetch fetch) {
+    const auto cell = locate(level, position);
+    Features sums[Reads::n_sides] = {};
+#pragma unroll 2
+    for (int group = 0; group < Reads::n_groups; ++group) {
+      // All entries come first, because finding them branches, and loads would wait there.
+      Vector<u32, Reads::group_size> found[Reads::n_sides];
+      with_known_indexing(level, [&](const Level& known) {
+#pragma unroll
+        for (int side = 0; side < Reads::n_sides; ++side) {
+          found[side] = entries<Reads>(known, cell, side, group);
+        }
+      });
+#pragma unroll
+      for (int k = 0; k < Reads::n_sides * Reads::group_size; ++k) {
+        const int side = k / Reads::group_size, own = k % Reads::group_size;
+        const Features features = fetch(found[side][own]);
+        const float weight = Reads::weight(cell, side, group * Reads::group_size + own);
+#pragma unroll
+        for (int f = 0; f < F; ++f) add_product(sums[side][f], weight, features[f]);
+      }
+    }
+#pragma unroll
+    for (int f = 0; Reads::n_sides == 2 && f < F; ++f) sums[0][f] += sums[Reads::n_sides - 1][f];
+    return sums[0];
+  }
+
+  // The block rounds the first `n` parameters of a table into shared memory.
+  template <typename T>
+  DEVICE static void stage(T* copy, const float* table, int n) {
+    for_each_loaded<4>(
+        threadIdx.x, n / Alignment, blockDim.x,
+        [&](int i) { return load_vector<Alignment>(table + Alignment * i); },
+        [&](int i, const auto& values) { store_vector(copy + Alignment * i, narrow<T>(values)); });
   }
 
  private:

@@ -172,6 +172,20 @@ def test_levels_that_are_summed_in_halves(gpu, monkeypatch, name):
     check(gpu, module, x)
 
 
+@pytest.mark.parametrize("n_features", [1, 2, 8])
+def test_tables_that_are_staged_in_part(gpu, monkeypatch, n_features):
+    emulate_only_if(gpu, n_features == 2)
+    log2_size = (gpu.runtime.limits.shared_bytes // (2 * n_features)).bit_length()
+    config = grid(base_resolution=20, log2_hashmap_size=log2_size, n_features_per_level=n_features)
+    x = random(gpu, 333, 3)
+    direct = build(gpu, 3, config)(x)
+    monkeypatch.setattr(tuning, "MIN_LOOKUPS_TO_STAGE", 0)
+    module = build(gpu, 3, config)
+    work = Workspace(module._spec, torch.float16, gpu.runtime.limits, 384)
+    assert "grid_gather" not in [launch.file for launch in passes.infer(work, torch.float16)]
+    assert torch.equal(module(x), direct)
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 def test_all_samples_in_one_cell(any_gpu, sign):
     n = 2100 if any_gpu.emulated else schedule.MAX_GRID_SAMPLES

@@ -93,12 +93,29 @@ def gradient_source(
     )
 
 
+def table_bytes(work: Workspace, grid: Grid, level: Level) -> int:
+    return level.n_entries * grid.n_features_per_level * work.dtype.itemsize
+
+
+def fits_in_cache(work: Workspace, grid: Grid, levels: Sequence[Level]) -> bool:
+    """Whether these levels' float32 tables stay in L2 while samples stream through it."""
+    n_bytes = 4 * grid.n_features_per_level * sum(level.n_entries for level in levels)
+    return n_bytes <= work.limits.cache_bytes * tuning.CACHE_SHARE_OF_TABLES
+
+
+def staged_levels(work: Workspace, grid: Grid) -> list[Level]:
+    """Those that are worth copying to shared memory before they are looked up."""
+    room = work.limits.shared_bytes
+    staged = [level for level in grid.levels if table_bytes(work, grid, level) <= room]
+    if all(table_bytes(work, grid, each) * tuning.MIN_STAGED_SHARE <= room for each in grid.levels):
+        staged = list(grid.levels)
+    pays = not work.has_slopes and work.capacity * len(staged) >= tuning.MIN_LOOKUPS_TO_STAGE
+    return staged if pays else []
+
+
 def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
     """Fills the grid's feature planes, and their slopes if the pass has any."""
     types = work.storage_type, grid_type(work.spec, grid)
-
-    def table_bytes(level: Level) -> int:
-        return level.n_entries * grid.n_features_per_level * work.dtype.itemsize
 
     def jobs(levels: Sequence[Level]) -> Struct:
         arguments = [level_argument(work.spec, level) for level in levels]
@@ -106,20 +123,20 @@ def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
 
     tensors = dict(x=SLOTS.x, params=SLOTS.params, features=work.features)
     sizes = dict(n_samples=SLOTS.n_samples, stride=work.capacity)
-    staged = [level for level in grid.levels if table_bytes(level) <= work.limits.shared_bytes]
-    if work.has_slopes or work.capacity * len(staged) < tuning.MIN_LOOKUPS_TO_STAGE:
-        staged = []
+    staged = staged_levels(work, grid)
     launches = []
     for levels in in_launches(staged):
         n_shares = shares_of_batch(work, len(levels))
+        largest = max(table_bytes(work, grid, level) for level in levels)
+        room = work.limits.shared_bytes
         launches.append(
             Launch(
                 "grid_gather_staged",
-                template("GridGatherStaged", *types),
+                template("GridGatherStaged", *types, room if largest > room else 0),
                 (n_shares, len(levels)),
                 WHOLE_TABLE_THREADS,
                 tensors | sizes | jobs(levels),
-                max(map(table_bytes, levels)),
+                min(largest, room),
             )
         )
     lanes_per_sample = 1 if grid.interpolation == "Nearest" else 2
@@ -129,13 +146,14 @@ def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
     kernel = template("GridGather", *types, per_thread, work.has_slopes)
     planes = dict(**tensors, slopes=work.slopes, **sizes, n_planes=work.n_feature_planes)
     for levels in in_launches([level for level in grid.levels if level not in staged]):
+        n_together = 2 if len(levels) > 1 and fits_in_cache(work, grid, levels[-2:]) else 1
         launches.append(
             Launch(
                 "grid_gather",
                 kernel,
-                (n_blocks, len(levels)),
+                (n_blocks * n_together, ceil_div(len(levels), n_together)),
                 _THREADS,
-                planes | jobs(levels),
+                planes | dict(n_levels=len(levels), row_bits=n_together - 1) | jobs(levels),
                 # In training it follows a kernel that leaves little L1 cache.
                 starts_early=not (for_training and work.is_large),
             )

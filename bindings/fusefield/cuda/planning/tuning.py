@@ -11,6 +11,13 @@ MAX_SAMPLES_TO_START_EARLY = 2**15
 # Batches of `image`. Copying tables to shared memory pays from this many samples times levels on.
 MIN_LOOKUPS_TO_STAGE = 2**20
 
+# `image` with the shared memory of older GPUs. It also pays if only this share of a table
+# fits, provided that no level is then left to another launch.
+MIN_STAGED_SHARE = 0.5
+
+# Table sizes of `sdf` and `proposal`. Levels are looked up together if they fill no more of L2.
+CACHE_SHARE_OF_TABLES = 0.25
+
 # Small batches of `image`. Each block of a scan visits every corner, and that of a coarse level
 # adds most of them, so a scan pays up to this many corners times features.
 MAX_SCAN_TERMS = 2**15
