@@ -9,8 +9,9 @@ from comparing import grid, mlp
 from compiling import ARCHITECTURES, assert_compiles
 from fusefield.cuda import nvrtc
 from fusefield.cuda.architectures import limits_of, require_fit
-from fusefield.cuda.fused import passes
+from fusefield.cuda.fused import grid_network, passes
 from fusefield.cuda.fused.mlp import can_fuse
+from fusefield.cuda.launch import NULL
 from fusefield.cuda.planning.workspace import Workspace
 from fusefield.errors import KernelError
 from fusefield.resources import KERNEL_DIR
@@ -32,13 +33,15 @@ def all_families(limits):
 
     small = parse_network_model(3, 3, GRID, mlp(64, 2))
     smooth = parse_network_model(3, 1, GRID, mlp(32, 1, "Softplus", bias=True))
-    deep = parse_network_model(3, 3, {"otype": "Identity"}, mlp(128, 9, "Softplus"))
+    deep = parse_network_model(3, 3, {"otype": "Identity"}, mlp(128, 8, "Softplus"))
+    proposal = parse_network_model(3, 1, GRID | {"log2_hashmap_size": 16}, mlp(16, 1))
     bare = parse_network_model(3, 3, {"otype": "Identity"}, mlp(16, 1))
     encoding, tiny = parse_encoding_model(21, EVERYTHING), parse_encoding_model(2, grid())
     narrow = torch.bfloat16 if limits.arch in (80, 90, 120) else torch.float16
     return [
         *passes.train(work(small), parse_loss({}), parse_optimizer({})),
         *passes.second_order(work(smooth), torch.float16, (True, True, False)),
+        grid_network.forward(work(proposal), torch.float16, NULL),
         *passes.forward(work(tiny), torch.float16)[:1],
         *passes.backward(work(tiny, capacity=1024), torch.float16, (False, True))[1:],
         *passes.forward(work(deep, narrow), torch.float32),

@@ -18,6 +18,10 @@ MIN_STAGED_SHARE = 0.5
 # Table sizes of `sdf` and `proposal`. Levels are looked up together if they fill no more of L2.
 CACHE_SHARE_OF_TABLES = 0.25
 
+# `proposal`. From this many samples on, the fewest that were timed, a small network looks its grid
+# up itself.
+MIN_SAMPLES_FOR_ONE_KERNEL = 2**17
+
 # Small batches of `image`. Each block of a scan visits every corner, and that of a coarse level
 # adds most of them, so a scan pays up to this many corners times features.
 MAX_SCAN_TERMS = 2**15

@@ -1,0 +1,80 @@
+"""The launch of src/kernels/grid_network.cu: a grid and a small network in one kernel."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+
+import torch
+
+from fusefield.cuda.encodings import grid as grids
+from fusefield.cuda.encodings.tree import encoding_type
+from fusefield.cuda.fused import mlp_budget as budget
+from fusefield.cuda.fused.mlp import shape_type
+from fusefield.cuda.launch import CUDA_TYPES, Argument, Launch, Struct, template
+from fusefield.cuda.planning import tuning
+from fusefield.cuda.planning.activation import activation_type
+from fusefield.cuda.planning.slots import SLOTS
+from fusefield.cuda.planning.workspace import Workspace
+
+_THREADS = 1024
+# What a thread's 64 registers hold.
+_MAX_INPUTS = 16
+_MAX_NEURONS = 32
+_MAX_OUTPUTS = 16
+_MAX_AXES = 3
+_MAX_LEVELS = 8
+_MAX_WEIGHTS = 2**13
+_MAX_SHARED_BYTES = 2**17  # the rest is L1 cache for the other levels
+
+
+def pays(work: Workspace) -> bool:
+    spec, network = work.spec, work.spec.network
+    if not (network and spec.grids) or work.has_slopes or work.keeps_activations:
+        return False
+    grid = spec.grids[0]
+    return (
+        work.capacity >= tuning.MIN_SAMPLES_FOR_ONE_KERNEL
+        and spec.encoding.leaves == (grid,)
+        and grid.has_tcnn_form
+        and len(grid.inputs) <= _MAX_AXES
+        and len(grid.levels) <= _MAX_LEVELS
+        and network.n_inputs <= _MAX_INPUTS
+        and network.n_neurons <= _MAX_NEURONS
+        and network.n_outputs <= _MAX_OUTPUTS
+        and network.n_weights <= _MAX_WEIGHTS
+        and not network.skip_connections
+        and grids.fits_in_cache(work, grid, grid.levels)
+        and len(grids.staged_levels(work, grid)) < len(grid.levels)
+    )
+
+
+def forward(work: Workspace, output_dtype: torch.dtype, features: Argument) -> Launch:
+    """`features` is null, or the planes in which to keep them."""
+    spec, network, (grid,) = work.spec, work.spec.network, work.spec.grids
+    assert network
+    own_bytes = 2 * (network.n_weights + _THREADS * network.n_inputs) + budget.bias_bytes(network)
+    room = min(work.limits.shared_bytes, _MAX_SHARED_BYTES) - own_bytes
+    ends = accumulate(grids.table_bytes(work, grid, level) for level in grid.levels)
+    staged = [0, *(end for end in ends if end <= room)]
+    kernel = template(
+        "GridNetwork",
+        grids.grid_type(spec, grid),
+        len(grid.levels),
+        len(staged) - 1,
+        shape_type(work.storage_type, network),
+        encoding_type(spec, work.dtype),
+        activation_type(network, network.activation),
+        activation_type(network, network.output_activation),
+        CUDA_TYPES[output_dtype],
+    )
+    arguments: Struct = dict(
+        batch=work.batch,
+        params=SLOTS.params,
+        features=features,
+        outputs=SLOTS.outputs,
+        n_staged_params=staged[-1] // work.dtype.itemsize,
+        active=grids.active_levels(grid, grid.levels),
+        levels=tuple(grids.level_argument(spec, level) for level in grid.levels),
+    )
+    blocks = work.limits.n_multiprocessors, 1
+    return Launch("grid_network", kernel, blocks, _THREADS, arguments, own_bytes + staged[-1])

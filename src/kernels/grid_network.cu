@@ -1,0 +1,112 @@
+// The forward pass of a grid and a small network in one, for tables that all fit in the cache.
+//
+// A thread looks all levels up for one sample, the first `NStaged` in copies in shared memory. A
+// warp's 32 samples then become its rows of two tiles. From there on it is mlp_forward, whose
+// results it equals.
+#include "fusefield/grids/grid.cuh"
+#include "fusefield/networks/forward.cuh"
+
+namespace fusefield {
+
+template <typename Grid, int NLevels, int NStaged, typename Shape, typename Encoding,
+          typename Activation, typename OutputActivation, typename Output>
+struct GridNetwork {
+  static constexpr int min_blocks = 1;
+  using T = typename Shape::T;
+  using Weights = ResidentWeights<Shape>;
+  static constexpr int F = Grid::n_features, width = Encoding::width;
+  static constexpr int tile_bytes = tile_rows * width * sizeof(T);
+  static_assert(width <= chunk_columns && Shape::n_output_chunks == 1);
+
+  struct Args {
+    Batch batch;
+    const float* params;
+    T* features;  // null, or the planes in which to keep them
+    Output* outputs;
+    int n_staged_params;
+    ActiveLevels active;
+    Level levels[NLevels];
+  };
+
+  DEVICE static void run(const Args& args) {
+    const int n = args.batch.n_samples, n_active = args.active.count();
+    const int own = threadIdx.x % group_threads, step = gridDim.x * blockDim.x;
+    const auto position_from = [&](int first) {
+      return Grid::position(args.batch.x.values, lesser(first + own, last_of(n)));
+    };
+    int first = first_tile_of_group() * group_threads;
+    auto position = position_from(first);
+    char* tiles = shared_memory<char>() + Weights::bytes + 2 * group_index() * tile_bytes;
+    T* staged = reinterpret_cast<T*>(shared_memory<char>() + Weights::bytes) + blockDim.x * width;
+    if (NStaged)
+      Grid::stage(staged, args.params + args.levels[0].first_param, args.n_staged_params);
+    Weights weights({args.params, nullptr});  // ends with a barrier
+
+    for (; first < n; first += step) {
+      const Vector<T, width> features = look_up(args, staged, position, n_active);
+      position = position_from(first + step);
+      if (args.features && first + own < n) {
+#pragma unroll
+        for (int f = 0; f < NLevels * F; f += 2) {
+          store_vector(args.features + (f * args.batch.stride + 2 * (first + own)),
+                       load_vector<2>(features.values + f));
+        }
+      }
+      write_row(tiles + lane_index() / 16 * tile_bytes, features);
+#pragma unroll
+      for (int tile = 0; tile < 2; ++tile) {
+        Rows<float> rows(0, n);
+        rows.first = first + 32 * warp_in_group() + 16 * tile + lane_index() / 4;
+        const Stash<true> inputs = {tiles + tile * tile_bytes};
+        through_network(args, rows, inputs.template load<width>(0), weights);
+      }
+    }
+  }
+
+  DEVICE static Vector<T, width> look_up(const Args& args, const T* staged,
+                                         const typename Grid::Position& position, int n_active) {
+    Vector<float, width> features = {};
+    static_for<NLevels>([&](auto index) {
+      constexpr int i = decltype(index)::value;
+      if (i >= n_active) return;
+      const Level& level = args.levels[i];
+      const T* table = staged + (level.first_param - args.levels[0].first_param);
+      const auto sums = Grid::interpolate(level, position, [&](u32 entry) {
+        if (i < NStaged) return widen(load_vector<F>(table + entry * F));
+        return widen(narrow<T>(Grid::load_entry(args.params, level, entry)));
+      });
+#pragma unroll
+      for (int f = 0; f < F; ++f) features[i * F + f] = sums[f];
+    });
+    return narrow<T>(features);
+  }
+
+  // The encoding pads the features.
+  DEVICE static void write_row(char* tile, const Vector<T, width>& features) {
+    const Sample<T, float> sample = {nullptr, nullptr, features.values, nullptr, nullptr, 1, 0};
+    const int row = 16 * warp_in_group() + lane_index() % 16;
+#pragma unroll
+    for (int column = 0; column < width; column += 8) {
+      Vector<u32, 4> pairs;
+#pragma unroll
+      for (int k = 0; k < 4; ++k) pairs[k] = Encoding::packed_pair(sample, column + 2 * k);
+      char* blocks = Blocked<tile_rows>{tile}.from_column(column).bytes;
+      store_vector(reinterpret_cast<u32*>(blocks) + 4 * row, pairs);
+    }
+  }
+
+  DEVICE static void through_network(const Args& args, Rows<float> rows, Operand<width> inputs,
+                                     Weights& weights) {
+    NoRecorder recorder;
+    auto hidden = run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, inputs, weights,
+                                                                 recorder, [](auto&, int) {});
+    Sums<Shape::padded_outputs> outputs;
+    weights.template begin_layer<float>(outputs, Shape::n_layers * Shape::width, hidden,
+                                        weights.acquire(Shape::output_panel(0)));
+#pragma unroll
+    for (float& value : outputs.values) value = OutputActivation::at(value).value;
+    store_rows<Shape::n_outputs>(args.outputs, rows, 0, outputs);
+  }
+};
+
+}  // namespace fusefield
