@@ -138,7 +138,7 @@ struct HopperGemm {
       if constexpr (How == Store::boxes) {
         store_boxes(args, shared, tile, values, n_boxes_stored);
       } else {
-        store_fragment<Fragment, How == Store::pairs>(args.c, args.problem, tile, values);
+        store_fragment<Fragment, How == Store::pairs ? 2 : 1>(args.c, args.problem, tile, values);
       }
     }
     cute::tma_store_wait<0>();

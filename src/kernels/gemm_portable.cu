@@ -6,7 +6,8 @@
 
 namespace fusefield {
 
-template <typename Product, int Stages, bool Aligned, typename Epilogue>
+// `Piece` adjacent results are stored at once.
+template <typename Product, int Stages, int Piece, typename Epilogue>
 struct PortableGemm {
   using T = typename Product::T;
 
@@ -32,18 +33,32 @@ struct PortableGemm {
     const Tile tile = problem.tile(blockIdx.x, Product::width, depth);
     Stage* const stages = shared_memory<Stage>();
     // It runs on past the last step, because without a branch copies can mingle with the products.
-    const auto load = [&](int step) {
+    const auto load = [&](int step, auto meanwhile) {
       Stage& stage = stages[u32(step) % Stages];
       const int l = (tile.first_step + step) * depth;
-      stage.a.template load<Product::n_threads>(args.a, problem.a_stride, problem.m, problem.k,
-                                                tile.row, l);
-      stage.b.template load<Product::n_threads>(args.b, problem.b_stride, problem.n, problem.k,
-                                                tile.column, l);
+      const auto of_a = stage.a.template load<Product::n_threads>(
+          args.a, problem.a_stride, problem.m, problem.k, tile.row, l);
+      const auto of_b = stage.b.template load<Product::n_threads>(
+          args.b, problem.b_stride, problem.n, problem.k, tile.column, l);
       commit_copies();
+#ifdef X_PREFETCH
+#pragma unroll
+      for (int d = 1; d <= X_PREFETCH; ++d) {
+        if (d < X_PREFETCH && step) continue;
+        Product::A::prefetch(args.a, problem.a_stride, problem.m, problem.k, tile.row,
+                             l + d * depth);
+        if (Product::A::n_rows == depth)
+          Product::B::prefetch(args.b, problem.b_stride, problem.n, problem.k, tile.column,
+                               l + d * depth);
+      }
+#endif
+      meanwhile();
+      of_a.finish();
+      of_b.finish();
     };
 
 #pragma unroll
-    for (int step = 0; step < Stages - 1; ++step) load(step);
+    for (int step = 0; step < Stages - 1; ++step) load(step, [] {});
     const Place place{problem, tile, int(threadIdx.x), Product::n_threads};
     const typename Epilogue::template Pass<n_sums, Product> epilogue(args.epilogue, place);
     SumOf<T> sums[n_sums] = {};
@@ -52,14 +67,13 @@ struct PortableGemm {
       wait_for_copies<Stages - 2>();
       __syncthreads();  // this step has arrived, and the one before is no longer read
       const Stage& stage = stages[u32(step) % Stages];
-      load(step + Stages - 1);
-      Product::multiply(sums, stage.a, stage.b);
+      load(step + Stages - 1, [&] { Product::multiply(sums, stage.a, stage.b); });
     }
     wait_for_copies<0>();
     float values[n_sums];
     to_floats(values, sums);
     epilogue.apply(values);
-    store_fragment<Product, Aligned>(args.c, problem, tile, values);
+    store_fragment<Product, Piece>(args.c, problem, tile, values);
   }
 };
 

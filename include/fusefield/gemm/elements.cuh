@@ -24,8 +24,16 @@ template <typename T, int N>
 DEVICE Vector<T, N> to_elements(const Vector<float, N>& values) {
   if constexpr (sizeof(T) > 1) {
     return narrow<T>(values);
+  } else if constexpr (N > 2) {
+    Vector<T, 2> pairs[N / 2];
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      pairs[i] = to_elements<T>(Vector<float, 2>{values[2 * i], values[2 * i + 1]});
+    }
+    Vector<T, N> result;
+    memcpy(&result, pairs, N);
+    return result;
   } else {
-    static_assert(N <= 2);
     u32 pair;
     if constexpr (is_same<T, float8>) {
       pair = __nv_cvt_float2_to_fp8x2({values[0], values[N - 1]}, __NV_SATFINITE, __NV_E4M3);

@@ -47,20 +47,19 @@ struct HopperFragment {
   DEVICE static int column(int i) { return i / 4 * 8 + i % 2; }
 };
 
-// Writes a thread's values straight from its registers. `Aligned` means that n is whole runs.
-template <typename Fragment, bool Aligned, typename Output, int N>
+// Writes a thread's values straight from its registers. `Piece` divides both n and a run.
+template <typename Fragment, int Piece, typename Output, int N>
 DEVICE void store_fragment(Output* c, const Problem& problem, const Tile& tile,
                            const float (&values)[N]) {
-  constexpr int run = Aligned ? Fragment::run : 1;
   const int row = tile.row + Fragment::first_row(), column = tile.column + Fragment::first_column();
   const int rows_left = int(problem.m) - row, columns_left = problem.n - column;
   c += (tile.split * problem.m + row) * problem.c_stride + column;
 #pragma unroll
-  for (int i = 0; i < N; i += run) {
+  for (int i = 0; i < N; i += Piece) {
     if (Fragment::row(i) < rows_left && Fragment::column(i) < columns_left) {
-      Vector<float, run> adjacent;
+      Vector<float, Piece> adjacent;
 #pragma unroll
-      for (int j = 0; j < run; ++j) adjacent[j] = values[i + j];
+      for (int j = 0; j < Piece; ++j) adjacent[j] = values[i + j];
       store_vector(c + Fragment::row(i) * problem.c_stride + Fragment::column(i),
                    to_elements<Output>(adjacent));
     }

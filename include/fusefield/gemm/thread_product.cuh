@@ -19,24 +19,22 @@ struct TurnedOperand {
   DEVICE const float* at(int i, int l) const { return &values[l][i]; }
 
   template <int Threads>
-  DEVICE void load(const float* matrix, int stride, int extent, int k, int first, int l) {
+  DEVICE auto load(const float* matrix, int stride, int extent, int k, int first, int l) {
     const int top = threadIdx.x / 8, left = threadIdx.x % 8;
     const int rows_left = l < k ? extent - first - top : 0;
     // Unsigned offsets take fewer instructions, and these run in the innermost loop.
     const float* const corner = matrix + i64(first + top) * stride + left + u32(l);
+    Copies<float, tile_height * depth / Threads> copies;
 #pragma unroll
     for (int row = 0; row < tile_height; row += Threads / 8) {
       const float* const from = corner + u32(row * stride);
 #pragma unroll
       for (int column = 0; column < depth; column += 8) {
-        float& to = values[left + column][top + row];
-#if FUSEFIELD_ARCH >= 80
-        cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>::copy(from[column], to, row < rows_left);
-#else
-        to = row < rows_left ? from[column] : 0;
-#endif
+        copies.start(row / (Threads / 8) * 2 + column / 8, &values[left + column][top + row],
+                     from + column, row < rows_left);
       }
     }
+    return copies;
   }
 };
 

@@ -12,11 +12,12 @@
 namespace fusefield {
 
 // `Atom` is CuTe's mma.sync for 16 x 8 sums over 32 bytes, or one of Turing's smaller ones.
-template <typename Element, typename Atom, int Width, bool Transposed>
+// A lane's sums come in runs of `Run` adjacent columns, which it can store at once.
+template <typename Element, typename Atom, int Width, bool Transposed, int Run>
 struct WarpProduct {
   using T = Element;
   using A = Operand<T, tile_height, Transposed>;
-  using B = Operand<T, Width, Transposed>;
+  using B = Operand<T, Width, Transposed, Run>;
 
   static constexpr int width = Width;
   static constexpr int n_threads = 128;
@@ -24,13 +25,13 @@ struct WarpProduct {
   static constexpr int n_sums = tile_height * Width / n_threads;
   static constexpr int down = tile_height / 2 / 16, across = Width / 2 / 8;  // atoms of a warp
 
-  static constexpr int n_columns = 2 * across, run = 2, run_step = 8;
+  static constexpr int n_columns = 2 * across, run = Run, run_step = 4 * Run;
   static constexpr int n_lanes = 8, lane_step = 4, n_groups = 2;
   DEVICE static int group() { return threadIdx.x / 64; }
   DEVICE static int first_row() { return warp_row() + lane_index() / 4; }
-  DEVICE static int first_column() { return warp_column() + 2 * (lane_index() % 4); }
-  DEVICE static int row(int i) { return i / (4 * across) * 16 + i / 2 % 2 * 8; }
-  DEVICE static int column(int i) { return i / 4 % across * 8 + i % 2; }
+  DEVICE static int first_column() { return warp_column() + run * (lane_index() % 4); }
+  DEVICE static int row(int i) { return i / n_columns * 8; }
+  DEVICE static int column(int i) { return i % n_columns / run * run_step + i % run; }
 
   template <typename Sum>
   DEVICE static void multiply(Sum (&sums)[n_sums], const A& a, const B& b) {
@@ -45,7 +46,8 @@ struct WarpProduct {
       }
 #pragma unroll
       for (int i = 0; i < down * across; ++i) {
-        issue(sums + 4 * i, left[i / across], right[i % across / 2] + i % 2 * 2);
+        Sum* const top = sums + i / across * 2 * n_columns + i % across * 2;
+        issue(top, top + n_columns, left[i / across], right[i % across / 2] + i % 2 * 2);
       }
     }
   }
@@ -75,19 +77,20 @@ struct WarpProduct {
     }
   }
 
+  // `c` and `d` are the pairs of sums in the upper and lower 8 rows.
   template <typename Sum>
-  DEVICE static void issue(Sum* c, const u32* a, const u32* b) {
+  DEVICE static void issue(Sum* c, Sum* d, const u32* a, const u32* b) {
     if constexpr (is_same<Atom, cute::SM75_16x8x8_F32F16F16F32_TN>) {
-      Atom::fma(c[0], c[1], c[2], c[3], a[0], a[1], b[0], c[0], c[1], c[2], c[3]);
-      Atom::fma(c[0], c[1], c[2], c[3], a[2], a[3], b[1], c[0], c[1], c[2], c[3]);
+      Atom::fma(c[0], c[1], d[0], d[1], a[0], a[1], b[0], c[0], c[1], d[0], d[1]);
+      Atom::fma(c[0], c[1], d[0], d[1], a[2], a[3], b[1], c[0], c[1], d[0], d[1]);
     } else if constexpr (is_same<Atom, cute::SM75_8x8x16_S32S8S8S32_TN>) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        Sum* const pair = c + i % 2 * 2;
+        Sum* const pair = i % 2 ? d : c;
         Atom::fma(pair[0], pair[1], a[i], b[i / 2], pair[0], pair[1]);
       }
     } else {
-      Atom::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]);
+      Atom::fma(c[0], c[1], d[0], d[1], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], d[0], d[1]);
     }
   }
 };

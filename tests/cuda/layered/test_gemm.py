@@ -94,6 +94,18 @@ def test_sums_over_samples(real_gpu, precision, n):
         assert_close(got, want, tolerance(precision, torch.float32), f"{n_samples}x{m}")
 
 
+@pytest.mark.parametrize("name", ["float16", "float32"])
+@pytest.mark.parametrize("n", [3, 52, 128])
+def test_small_products_in_the_emulator_too(gpu, name, n):
+    precision = PRECISIONS[name]
+    rows, weights = (matrix(gpu, m, 80, precision.dtype, seed=m) for m in (150, n))
+    got = by_weights(gpu, precision, rows, weights)
+    assert_close(got, rows.double() @ weights.double().T, tolerance(precision, got.dtype), "rows")
+    right = matrix(gpu, 150, padded(n), precision.dtype, seed=1)
+    got, want = over_samples(gpu, precision, rows, right), rows.double().T @ right.double()
+    assert_close(got, want, tolerance(precision, torch.float32), "sums over samples")
+
+
 def test_tf32_rounds_to_nearest_and_keeps_inf_and_nan(real_gpu):
     precision, step = PRECISIONS["tf32"], 2.0**-10
     precision.skip_unless_on(real_gpu)

@@ -84,14 +84,14 @@ def test_every_shape_gets_a_plan_that_fits(arch):
                     assert min(launch.blocks) > 0
 
 
-@pytest.mark.parametrize(("arch", "kib", "n_blocks"), [(75, 64, 1), (80, 164, 2), (86, 100, 2)])
-def test_weight_gradients_fill_one_wave_of_the_blocks_that_fit(arch, kib, n_blocks):
+@pytest.mark.parametrize(("arch", "kib"), [(75, 64), (80, 164), (86, 100)])
+def test_weight_gradients_fill_one_wave_of_the_blocks_that_fit(arch, kib):
     launches = both_passes(limits_of(arch, 40), PRECISIONS["float16"], mlp(256, 2))
-    products = [each for each in launches if ", 128, true>" in each.kernel]
+    products = [each for each in launches if ", 128, true, 2>" in each.kernel]
     assert products
     for launch in products:
-        assert kib * 1024 // (launch.shared_bytes + 1024 * (arch >= 80)) >= n_blocks
-    assert max(launch.blocks[0] for launch in products) == {1: 40, 2: 64}[n_blocks]  # 16 splits
+        assert kib * 1024 // (launch.shared_bytes + 1024 * (arch >= 80)) >= 2
+    assert max(launch.blocks[0] for launch in products) == 64  # 16 splits
 
 
 @pytest.mark.parametrize("arch", [75, 90])

@@ -14,6 +14,7 @@ from fusefield.cuda.architectures import require_fit
 from fusefield.errors import KernelError
 
 _HOPPER_ATOMS = "64x64x16_F32F16F16", "64x64x32_S32S8S8"  # those of include/gemm_hopper.cu
+_PORTABLE = "ThreadProduct", "SM75_16x8x8_F32F16F16"  # see include/cute.h
 _runtime_lock = threading.Lock()  # the runtime's state is global
 
 
@@ -65,7 +66,7 @@ class EmulatedDevice:
 def _can_run(launch):
     if launch.file == "gemm_hopper":
         return any(atom in launch.kernel for atom in _HOPPER_ATOMS)
-    return launch.file != "gemm_portable" or "ThreadProduct" in launch.kernel
+    return launch.file != "gemm_portable" or any(name in launch.kernel for name in _PORTABLE)
 
 
 def _fill_slots(launch, values):

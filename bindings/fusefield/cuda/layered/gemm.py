@@ -218,13 +218,16 @@ class Gemm:
             header, threads, run = "thread_product", 256, 4
             product = template("ThreadProduct", width, transposed)
         else:
-            header, threads, run = "warp_product", 128, 2
+            header, threads = "warp_product", 128
+            run = 2 if transposed else min(16 // self.dtype.itemsize, 8)
             atom = f"cute::{self._warp_atom()}"
-            product = template("WarpProduct", ELEMENT_TYPES[self.dtype], atom, width, transposed)
+            element = ELEMENT_TYPES[self.dtype]
+            product = template("WarpProduct", element, atom, width, transposed, run)
         stages, stage_bytes = self._ring(unit, width, transposed)
+        piece = math.gcd(problem.n, run)
         return Launch(
             "gemm_portable",
-            template("PortableGemm", product, stages, problem.n % run == 0, problem.epilogue.type),
+            template("PortableGemm", product, stages, piece, problem.epilogue.type),
             (n_tiles, 1),
             threads,
             dict(a=problem.a.address, b=problem.b.address, **_common_arguments(problem)),
@@ -234,10 +237,9 @@ class Gemm:
 
     def _ring(self, unit: Unit, width: int, transposed: bool) -> tuple[int, int]:
         """The number of stages, and the bytes of one."""
-        stage_bytes = sum(
-            _operand_bytes(extent, transposed or unit == "fma") for extent in (TILE_HEIGHT, width)
-        )
-        if self.limits.arch < 80:  # before cp.async, a copy has arrived as soon as it is made
+        is_padded = self.dtype is torch.float32 and (transposed or unit == "fma")  # see `Operand`
+        stage_bytes = 64 * (TILE_HEIGHT + width + 16 * is_padded)
+        if self.limits.arch < 80:  # before cp.async, registers hold the step that is under way
             return 2, stage_bytes
         # A second block hides more than a third stage.
         is_crowded = self.limits.blocks_that_fit(3 * stage_bytes) < 2
@@ -252,11 +254,6 @@ class Gemm:
 
 def _tile_width(unit: Unit, n: int) -> int:
     return min(WIDTHS[unit], key=lambda width: ceil_div(n, width) * (width + _TILE_OVERHEAD))
-
-
-def _operand_bytes(extent: int, transposed: bool) -> int:
-    """The size of an `Operand`."""
-    return 64 * (extent + 8) if transposed else 80 * extent
 
 
 def _common_arguments(problem: _Problem) -> Struct:

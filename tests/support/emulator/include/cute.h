@@ -1,4 +1,4 @@
-// Stands in for the little of CuTe and CUDA's headers that our float32 product and int8 results
+// Stands in for the little of CuTe and CUDA's headers that our portable products and int8 results
 // use.
 #pragma once
 
@@ -23,6 +23,18 @@ struct SM80_CP_ASYNC_CACHEALWAYS_ZFILL {
 };
 template <typename T>
 using SM80_CP_ASYNC_CACHEGLOBAL_ZFILL = SM80_CP_ASYNC_CACHEALWAYS_ZFILL<T>;
+
+struct SM75_8x8x16_S32S8S8S32_TN;
+
+struct SM75_16x8x8_F32F16F16F32_TN {
+  static void fma(float& d0, float& d1, float& d2, float& d3, unsigned a0, unsigned a1, unsigned b0,
+                  float c0, float c1, float c2, float c3) {
+    const unsigned a[4] = {a0, a1}, b[2] = {b0};
+    float sums[] = {c0, c1, c2, c3};
+    emulator::mma(sums, a, b, emulator::Format::half);
+    d0 = sums[0], d1 = sums[1], d2 = sums[2], d3 = sums[3];
+  }
+};
 
 }  // namespace cute
 

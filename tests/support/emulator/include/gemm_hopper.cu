@@ -62,7 +62,7 @@ struct HopperGemm {
           if (to) *to = to_elements<Output>(Vector<float, 1>{sums[i]})[0];
         }
       } else {
-        store_fragment<Fragment, How == Store::pairs>(args.c, args.problem, tile, sums);
+        store_fragment<Fragment, How == Store::pairs ? 2 : 1>(args.c, args.problem, tile, sums);
       }
     }
   }
