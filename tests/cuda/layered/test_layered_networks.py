@@ -128,6 +128,22 @@ def test_a_grid_in_chunks(own_gpu, monkeypatch, keeps_records):
     check(own_gpu, layered(own_gpu, FLOAT16, network, 3, encoding=grid()), FLOAT16)
 
 
+@pytest.mark.parametrize(("room", "n_kept"), [(1, 0), (2, 2), (3, 3)])
+def test_results_do_not_depend_on_how_many_records_are_kept(any_gpu, monkeypatch, room, n_kept):
+    monkeypatch.setattr(layered_kernels, "_MAX_CHUNK", 128)
+    module = layered(any_gpu, FLOAT16, with_keys(24, 2, skips=[1]))
+    kernels, params = module._evaluator_for(module.params).kernels, module.params.detach()
+    x, upstream = batch(any_gpu, module, 300)
+    want = by_kernels(module, x, upstream)
+
+    monkeypatch.setattr(layered_kernels, "MAX_KEPT_BYTES", room * kernels._record_bytes(128))
+    assert all(map(torch.equal, by_kernels(module, x, upstream), want))
+    outputs, dL_dx, kept = kernels.value_and_gradient(x, params, upstream)
+    assert len(kept) == 1 + n_kept
+    _, dL_dparams = kernels.backward(x, params, upstream, kept, (False, True), 0)
+    assert all(map(torch.equal, (outputs, dL_dx, dL_dparams), want))
+
+
 def test_float32_follows_the_tf32_switch_from_call_to_call(own_gpu):
     PRECISIONS["tf32"].skip_unless_on(own_gpu)
     module = layered(own_gpu, FLOAT32, mlp(499, 2))

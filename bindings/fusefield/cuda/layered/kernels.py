@@ -27,7 +27,7 @@ from fusefield.specs.loss import LossSpec
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.optimizer import AdamSpec
 
-# Beyond this a backward pass makes each chunk's record anew, which takes a third more time.
+# A backward pass makes the records beyond this anew, which takes a third more time.
 MAX_KEPT_BYTES = 4 * 2**30
 MAX_CHUNK_BYTES = 850 * 2**20
 MAX_TANGENT_BYTES = 256 * 2**20  # of the encoding, in a second derivative
@@ -82,9 +82,9 @@ class LayeredKernels(Kernels):
         """The outputs; then the encoded inputs, the chunks' records and the encoding's features."""
         outputs = x.new_empty((x.shape[0], self.spec.n_outputs), dtype=output_dtype)
         encoded, features = self._encoding.forward(x, self._tables(params), self.dtype, for_inputs)
-        records = []
+        records: list[Tensor] = []
         for _, _, (part, results) in in_chunks(self.chunk, encoded, outputs):
-            record = self._new_record(part) if self._n_kept_records(x) else None
+            record = self._new_record(part) if len(records) < self._n_kept_records(x) else None
             self._forward(part, params, results, record)
             records += [] if record is None else [record]
         return outputs, [encoded, *records, *features]
@@ -98,42 +98,19 @@ class LayeredKernels(Kernels):
         wanted: tuple[bool, bool],
         seed: Seed,
     ) -> tuple[Tensor | None, Tensor | None]:
-        if not x.shape[0]:
-            return x.clone() if wanted[0] else None, torch.zeros_like(params) if wanted[1] else None
-        n_records = self._n_kept_records(x)
-        encoded, records = features[0], features[1 : 1 + n_records]
-        wanted_of_encoding = wanted[0], wanted[1] and bool(self.spec.grids)
-        dL_dencoded = x.new_empty(encoded.shape) if any(wanted_of_encoding) else None
-        dL_dparams = torch.empty_like(params) if wanted[1] else None
-        of_network = dL_dencoded is not None, wanted[1]
-        schedule = self._schedules[_plan, self._tf32, Layers.backward, upstream.dtype, of_network]
-        for first, n, (part, of_outputs, of_part) in in_chunks(
-            self.chunk, encoded, upstream, dL_dencoded
-        ):
-            record = records[first // self.chunk] if records else self._new_record(part)
-            if not records:
-                self._forward(part, params, None, record)
-            values = Values(
-                part.data_ptr(),
-                n,
-                params.data_ptr(),
-                record=record.data_ptr(),
-                upstream=of_outputs.data_ptr(),
-                encoded_gradient=address_of(of_part),
-                gradient=address_of(dL_dparams),
-                adds_to_gradient=first,
-            )
-            schedule.run(values)
-            del record  # or the next chunk's would be a second
-        if dL_dencoded is None:
-            return None, dL_dparams
-        grid_features = features[1 + n_records :]
-        dL_dx, dL_dtables = self._encoding.backward(
-            x, self._tables(params), dL_dencoded, grid_features, wanted_of_encoding, seed
-        )
-        if dL_dparams is not None and dL_dtables is not None:
-            dL_dparams[self.spec.n_network_params :] = dL_dtables
-        return dL_dx, dL_dparams
+        return self._backward(x, params, upstream, features, wanted, seed)
+
+    def value_and_gradient(
+        self, x: Tensor, params: Tensor, upstream: Tensor
+    ) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Each chunk goes back as soon as it has gone forward, so none goes forward twice."""
+        outputs = torch.empty_like(upstream)
+        encoded, features = self._encoding.forward(x, self._tables(params), self.dtype, True)
+        parts = encoded.split(self.chunk)[: self._n_kept_records(x)]
+        kept = [encoded, *map(self._new_record, parts), *features]
+        dL_dx, _ = self._backward(x, params, upstream, kept, (True, False), 0, outputs)
+        assert dL_dx is not None
+        return outputs, dL_dx, kept
 
     def second_order(
         self,
@@ -157,7 +134,7 @@ class LayeredKernels(Kernels):
         request = Request(
             scalar.upstream.dtype,
             has_value_upstream=scalar.value_upstream is not None,
-            has_record=bool(records) and not has_curvatures(network),
+            has_record=n_records * self.chunk >= n_samples and not has_curvatures(network),
             wants_encoded=any(of_encoding),
             wants_params=wanted[1],
             wants_upstream=wanted[2],
@@ -205,6 +182,55 @@ class LayeredKernels(Kernels):
                     dL_dparams[self.spec.n_network_params :] += dL_dtables
         return dL_dx, dL_dparams, dL_dupstream
 
+    def _backward(
+        self,
+        x: Tensor,
+        params: Tensor,
+        upstream: Tensor,
+        features: Sequence[Tensor],
+        wanted: tuple[bool, bool],
+        seed: Seed,
+        outputs: Tensor | None = None,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """With `outputs`, no chunk has gone forward yet."""
+        if not x.shape[0]:
+            return x.clone() if wanted[0] else None, torch.zeros_like(params) if wanted[1] else None
+        n_records = self._n_kept_records(x)
+        encoded, records = features[0], features[1 : 1 + n_records]
+        wanted_of_encoding = wanted[0], wanted[1] and bool(self.spec.grids)
+        dL_dencoded = x.new_empty(encoded.shape) if any(wanted_of_encoding) else None
+        dL_dparams = torch.empty_like(params) if wanted[1] else None
+        of_network = dL_dencoded is not None, wanted[1]
+        schedule = self._schedules[_plan, self._tf32, Layers.backward, upstream.dtype, of_network]
+        for first, n, (part, of_outputs, of_part, results) in in_chunks(
+            self.chunk, encoded, upstream, dL_dencoded, outputs
+        ):
+            is_kept = first < n_records * self.chunk
+            record = records[first // self.chunk] if is_kept else self._new_record(part)
+            if results is not None or not is_kept:
+                self._forward(part, params, results, record)
+            values = Values(
+                part.data_ptr(),
+                n,
+                params.data_ptr(),
+                record=record.data_ptr(),
+                upstream=of_outputs.data_ptr(),
+                encoded_gradient=address_of(of_part),
+                gradient=address_of(dL_dparams),
+                adds_to_gradient=first,
+            )
+            schedule.run(values)
+            del record  # or the next chunk's would be a second
+        if dL_dencoded is None:
+            return None, dL_dparams
+        grid_features = features[1 + n_records :]
+        dL_dx, dL_dtables = self._encoding.backward(
+            x, self._tables(params), dL_dencoded, grid_features, wanted_of_encoding, seed
+        )
+        if dL_dparams is not None and dL_dtables is not None:
+            dL_dparams[self.spec.n_network_params :] = dL_dtables
+        return dL_dx, dL_dparams
+
     def _forward(
         self, encoded: Tensor, params: Tensor, outputs: Tensor | None, record: Tensor | None
     ) -> None:
@@ -218,7 +244,8 @@ class LayeredKernels(Kernels):
 
     def _n_kept_records(self, x: Tensor) -> int:
         n_chunks = ceil_div(x.shape[0], self.chunk)
-        return n_chunks if n_chunks * self._record_bytes(self.chunk) <= MAX_KEPT_BYTES else 0
+        n_kept = min(n_chunks, MAX_KEPT_BYTES // max(self._record_bytes(self.chunk), 1))
+        return n_kept if 2 * n_kept >= n_chunks else 0  # fewer would not repay their memory
 
     def _new_record(self, encoded: Tensor) -> Tensor:
         return encoded.new_empty(self._record_bytes(encoded.shape[0]), dtype=torch.uint8)
