@@ -50,7 +50,7 @@ struct HopperGemm {
   struct Args {
     cute::TmaDescriptor a, b, c_boxes;
     Output* c;
-    Problem problem;
+    ProblemArgs problem;
     typename Epilogue::Args epilogue;
   };
 
@@ -94,8 +94,9 @@ struct HopperGemm {
 
   DEVICE static void produce(const Args& args, Shared& shared) {
     Cursor cursor;
-    for (int index = blockIdx.x; index < args.problem.n_tiles(Width); index += gridDim.x) {
-      const Tile tile = args.problem.tile(index, Width, depth);
+    const Problem problem = args.problem.template read<Transposed>();
+    for (int index = blockIdx.x; index < problem.n_tiles(Width); index += gridDim.x) {
+      const Tile tile = problem.tile(index, Width, depth);
       for (int step = 0; step < tile.n_steps; ++step, cursor.advance()) {
         Full& full = shared.full[cursor.stage];
         char* const stage = shared.stages[cursor.stage];
@@ -126,9 +127,10 @@ struct HopperGemm {
   DEVICE static void consume(const Args& args, Shared& shared, int half_of_tile) {
     Cursor cursor;
     u32 n_boxes_stored = 0;
-    for (int index = blockIdx.x; index < args.problem.n_tiles(Width); index += gridDim.x) {
-      const Tile tile = args.problem.tile(index, Width, depth);
-      const Place place{args.problem, tile, int(threadIdx.x) - 128, n_consumers};
+    const Problem problem = args.problem.template read<Transposed>();
+    for (int index = blockIdx.x; index < problem.n_tiles(Width); index += gridDim.x) {
+      const Tile tile = problem.tile(index, Width, depth);
+      const Place place{problem, tile, int(threadIdx.x) - 128, n_consumers};
       const typename Epilogue::template Pass<n_sums, Fragment> epilogue(args.epilogue, place);
       SumOf<T> sums[n_sums] = {};
       multiply(sums, shared, cursor, half_of_tile, tile.n_steps);
@@ -138,7 +140,7 @@ struct HopperGemm {
       if constexpr (How == Store::boxes) {
         store_boxes(args, shared, tile, values, n_boxes_stored);
       } else {
-        store_fragment<Fragment, How == Store::pairs ? 2 : 1>(args.c, args.problem, tile, values);
+        store_fragment<Fragment, How == Store::pairs ? 2 : 1>(args.c, problem, tile, values);
       }
     }
     cute::tma_store_wait<0>();

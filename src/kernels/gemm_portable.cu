@@ -18,7 +18,7 @@ struct PortableGemm {
   struct Args {
     const T *a, *b;
     typename Epilogue::Output* c;
-    Problem problem;
+    ProblemArgs problem;
     typename Epilogue::Args epilogue;
   };
 
@@ -28,7 +28,7 @@ struct PortableGemm {
   };
 
   DEVICE static void run(const Args& args) {
-    const Problem& problem = args.problem;
+    const Problem problem = args.problem.template read<Product::transposed>();
     if (blockIdx.x >= problem.n_tiles(Product::width)) return;
     const Tile tile = problem.tile(blockIdx.x, Product::width, depth);
     Stage* const stages = shared_memory<Stage>();

@@ -3,6 +3,7 @@
 //
 // It runs twice on the same grid: the first run finds each block's largest delta, and the second
 // stores them all at the scale that follows from those.
+#include "fusefield/gemm/rows.cuh"
 #include "fusefield/gemm/scale.cuh"
 #include "fusefield/networks/activations.cuh"
 #include "fusefield/ptx/memory.cuh"
@@ -19,7 +20,7 @@ struct LayerHead {
     T* deltas;
     u32* largest_of_block;
     Scale* scales;  // that of the deltas, and then some to clear
-    i64 n_samples;
+    SampleCount n_samples;
     u32 n_outputs, n_padded_outputs, n_scales, stores;
   };
 
@@ -57,13 +58,14 @@ struct LayerHead {
       args.scales[i] = i ? Scale{} : Scale::shifted(largest, shift);
     }
 
-    const u32 n_deltas = args.n_samples * args.n_padded_outputs;
+    const u32 n_samples = args.n_samples;
+    const u32 n_deltas = rows_of_products(args.n_samples) * args.n_padded_outputs;
     for (u32 i = 8 * global_thread_index(); i < n_deltas; i += 8 * gridDim.x * blockDim.x) {
       const u32 row = i / args.n_padded_outputs, column = i % args.n_padded_outputs;
       Vector<float, 8> deltas = {};
 #pragma unroll
       for (u32 j = 0; j < 8; ++j) {
-        if (column + j < args.n_outputs) {
+        if (column + j < args.n_outputs && (!counts_on_device || row < n_samples)) {
           deltas[j] = factor * delta(args, row * args.n_outputs + column + j);
         }
       }

@@ -1,4 +1,5 @@
 // The passes over a layer's rows that no matrix product does on its way.
+#include "fusefield/gemm/rows.cuh"
 #include "fusefield/gemm/scale.cuh"
 #include "fusefield/networks/activations.cuh"
 #include "fusefield/ptx/memory.cuh"
@@ -16,14 +17,14 @@ struct CopyRows {
     T* to;
     const Scale *own, *other;  // null for plain values
     Scale* common;
-    i64 n_samples;
+    SampleCount n_samples;
     u32 n_columns, from_stride, to_stride;
   };
 
   DEVICE static void run(const Args& args) {
     const u32 i = group * global_thread_index();
     const i64 row = i / args.n_columns, column = i % args.n_columns;
-    if (row >= args.n_samples) return;
+    if (row >= rows_of_products(args.n_samples)) return;
     Vector<float, group> values =
         widen(load_vector<group>(args.from + row * args.from_stride + column));
     if (args.own) {
@@ -48,7 +49,7 @@ struct SumColumns {
     const T* values;
     const Scale* scale;
     float* shares;
-    i64 n_samples;
+    SampleCount n_samples;
     u32 n_columns, samples_per_tile, rows_per_tile;  // rows may be sums over samples already
   };
 
@@ -89,7 +90,7 @@ struct TangentHead {
     const Upstream* value_upstream;
     float* tangents;
     float* deltas;  // the gradient of `sums`
-    i64 n_samples;
+    SampleCount n_samples;
     u32 n_outputs, n_padded_outputs;
   };
 

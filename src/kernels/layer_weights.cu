@@ -54,7 +54,8 @@ struct AddSplits {
   struct Args {
     const float* shares;
     float* gradient;
-    i64 adds_to_gradient, n_rows;
+    i64 adds_to_gradient;
+    SampleCount n_rows;
     u32 n_columns, stride, n_padded_rows, n_padded_columns, n_splits;
   };
 

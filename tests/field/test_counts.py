@@ -9,6 +9,7 @@ from comparing import build, emulate_only_if, grid, mlp, random
 from compiling import assert_compiles
 from fusefield.cuda.fused import passes
 from fusefield.cuda.fused.counted import counting
+from fusefield.cuda.layered import kernels as layered_kernels
 from fusefield.cuda.planning import schedule
 from fusefield.cuda.planning.workspace import Workspace
 from releases import needs_pytorch
@@ -21,6 +22,8 @@ MODELS = {
     "network alone": ({"otype": "Identity"}, mlp(32, 2)),
     "spilled": ({"otype": "Frequency"}, mlp(128, 5)),
 }
+
+LAYERED = grid(), mlp(24, 2, "Softplus", "Sigmoid", bias=True, skip_connections=[0, 1])
 
 
 def results(module, x, upstream, count=None):
@@ -66,9 +69,31 @@ def test_kernels_count_across_chunks(any_gpu, monkeypatch, n):
     check_count(module, random(any_gpu, 300, 3), random(any_gpu, 300, 3), n)
 
 
-def test_layered_networks_mask_the_other_rows(own_gpu):
-    module = build(own_gpu, 3, grid(), mlp(24, 2), dtype=torch.float32)
-    check_count(module, random(own_gpu, 999, 3), random(own_gpu, 999, 3), 500)
+@pytest.mark.parametrize("share", [-1, 0.37, 2])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["float16", "float32"])
+def test_layered_networks_read_only_the_counted_rows(gpu, dtype, share):
+    emulate_only_if(gpu, share == 0.37 or (gpu.runtime.limits.arch, dtype) == (90, torch.float16))
+    module, n = build(gpu, 3, *LAYERED, dtype=dtype), 300 if gpu.emulated else 70_001
+    check_count(module, random(gpu, n, 3), random(gpu, n, 3), int(share * n))
+
+
+@pytest.mark.parametrize("activation", ["Softplus", "ReLU"])
+@pytest.mark.parametrize("n", [100, 128, 200])
+def test_layered_networks_count_across_chunks(any_gpu, monkeypatch, activation, n):
+    emulate_only_if(any_gpu, n == 200 or activation == "Softplus")
+    monkeypatch.setattr(layered_kernels, "_MAX_CHUNK", 64)
+    monkeypatch.setattr(layered_kernels, "MAX_TANGENT_BYTES", 128 * 16 * 12)
+    module = build(any_gpu, 3, LAYERED[0], {**LAYERED[1], "activation": activation})
+    check_count(module, random(any_gpu, 300, 3), random(any_gpu, 300, 3), n)
+
+
+def test_products_leave_the_tiles_beyond_the_count_alone(any_gpu):
+    module = build(any_gpu, 3, {"otype": "Identity"}, mlp(48, 1), dtype=torch.float32)
+    kernels = module._evaluator_for(module.params).kernels
+    counted = kernels.within(torch.tensor(130, device=any_gpu.device))
+    _, (_, record) = counted.forward(random(any_gpu, 640, 3), module.params, torch.float32, False)
+    hidden = record[: 640 * 48 * 4].view(torch.float32).view(640, 48)
+    assert hidden[:256].isfinite().all() and hidden[256:].isnan().all()  # as it was allocated
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -58,7 +58,7 @@ struct Gauge {
 template <typename Fragment, int N>
 DEVICE void store_column_sums(float* sums, const Place& place, const float (&values)[N]) {
   constexpr int run = Fragment::run, run_step = Fragment::run_step;
-  const int rows_left = int(place.problem.m) - place.tile.row - Fragment::first_row();
+  const int rows_left = place.problem.m - place.tile.row - Fragment::first_row();
   float own[Fragment::n_columns] = {};
 #pragma unroll
   for (int i = 0; i < N; ++i) {

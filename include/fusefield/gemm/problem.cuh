@@ -2,10 +2,9 @@
 #pragma once
 
 #include "fusefield/gemm/elements.cuh"
+#include "fusefield/gemm/rows.cuh"
 
 namespace fusefield {
-
-constexpr int tile_height = 128;
 
 // One block's share: `n_steps` consecutive steps along the summed axis, for one tile of c.
 struct Tile {
@@ -15,20 +14,33 @@ struct Tile {
 // An operand is stored with l as its column or, if transposed, as its row. Rows of operands start
 // on 16 bytes. c holds an m x n matrix for each split of the summed axis.
 struct Problem {
-  i64 m, k;
-  int n, n_splits, a_stride, b_stride, c_stride;
+  int m, k, n, n_splits, a_stride, b_stride, c_stride;
 
   DEVICE int n_tiles(int width) const {
-    return ceil_div(int(m), tile_height) * ceil_div(n, width) * n_splits;
+    return ceil_div(m, tile_height) * ceil_div(n, width) * n_splits;
   }
 
   // Neighbours lie side by side, so that they find each other's rows of a in the L2 cache.
   DEVICE Tile tile(int index, int width, int depth) const {
-    const u32 across = ceil_div(n, width), down = ceil_div(int(m), tile_height);
-    const int split = index / across / down, n_steps = ceil_div(int(k), depth);
+    const u32 across = ceil_div(n, width), down = ceil_div(m, tile_height);
+    const int split = index / across / down, n_steps = ceil_div(k, depth);
     const int first = n_steps * split / n_splits, end = n_steps * (split + 1) / n_splits;
     const int row = index / across % down * tile_height, column = index % across * width;
     return {index, row, column, split, first, end - first};
+  }
+};
+
+// Samples are the rows of c or, if the operands are transposed, what is summed over.
+struct ProblemArgs {
+  SampleCount n_samples;
+  int n_neurons;  // the other of m and k
+  int n, n_splits, a_stride, b_stride, c_stride;
+
+  template <bool Transposed>
+  DEVICE Problem read() const {
+    const int n_rows = rows_of_products(n_samples);
+    const int m = Transposed ? n_neurons : n_rows, k = Transposed ? n_rows : n_neurons;
+    return {m, k, n, n_splits, a_stride, b_stride, c_stride};
   }
 };
 
@@ -52,8 +64,8 @@ template <typename Fragment, int Piece, typename Output, int N>
 DEVICE void store_fragment(Output* c, const Problem& problem, const Tile& tile,
                            const float (&values)[N]) {
   const int row = tile.row + Fragment::first_row(), column = tile.column + Fragment::first_column();
-  const int rows_left = int(problem.m) - row, columns_left = problem.n - column;
-  c += (tile.split * problem.m + row) * problem.c_stride + column;
+  const int rows_left = problem.m - row, columns_left = problem.n - column;
+  c += (i64(tile.split) * problem.m + row) * problem.c_stride + column;
 #pragma unroll
   for (int i = 0; i < N; i += Piece) {
     if (Fragment::row(i) < rows_left && Fragment::column(i) < columns_left) {

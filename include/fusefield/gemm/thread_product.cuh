@@ -44,6 +44,7 @@ struct ThreadProduct {
   using A = cute::conditional_t<Transposed, Operand<T, tile_height, true>, TurnedOperand>;
   using B = Operand<T, Width, true>;
 
+  static constexpr bool transposed = Transposed;
   static constexpr int width = Width;
   static constexpr int n_threads = 256;
   static constexpr int min_blocks = Width <= 128 ? 2 : 1;

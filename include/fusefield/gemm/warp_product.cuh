@@ -19,6 +19,7 @@ struct WarpProduct {
   using A = Operand<T, tile_height, Transposed>;
   using B = Operand<T, Width, Transposed, Run>;
 
+  static constexpr bool transposed = Transposed;
   static constexpr int width = Width;
   static constexpr int n_threads = 128;
   static constexpr int min_blocks = 2;

@@ -74,8 +74,8 @@ class _Problem(NamedTuple):
     a: Rows
     b: Rows
     c: Rows
-    m: Slot | Int64
-    k: Slot | Int64
+    n_samples: Slot
+    n_neurons: int
     n: int
     n_splits: int
     max_m: int
@@ -125,7 +125,7 @@ class Gemm:
         `n` may be any number. If `transposes_weights`, weights is [k, padded(n)] instead.
         """
         b = Rows(weights, padded(n) if self.transposes_weights else k)
-        sizes = self.n_samples, Int64(k), n, 1, self.capacity, (k, k)
+        sizes = self.n_samples, k, n, 1, self.capacity, (k, k)
         a, c = _with_stride(rows, k), _with_stride(results, n)
         return self._launch(_Problem(a, b, c, *sizes, False, epilogue))
 
@@ -133,7 +133,7 @@ class Gemm:
         self, left: Slot, right: Slot | Rows, shares: Slot, m: int, n: int, epilogue: Epilogue
     ) -> Launch:
         """shares [n_splits, m, n] sum to left [samples, m] transposed by right [samples, n]."""
-        sizes = Int64(m), self.n_samples, n, self.n_splits(m, n), m, (m, n)
+        sizes = self.n_samples, m, n, self.n_splits(m, n), m, (m, n)
         a, b, c = Rows(left, m), _with_stride(right, n), Rows(shares, n)
         return self._launch(_Problem(a, b, c, *sizes, True, epilogue))
 
@@ -177,10 +177,11 @@ class Gemm:
         else:
             atom += "_TN" if self.dtype is torch.int8 else "_TN<>"
 
+        shapes: list[tuple[Slot | Int64, int]]
         if problem.transposed:
-            shapes = [(problem.k, ROW_BYTES // size)] * 2
+            shapes = [(problem.n_samples, ROW_BYTES // size)] * 2
         else:
-            shapes = [(problem.m, TILE_HEIGHT), (Int64(problem.n), width)]
+            shapes = [(problem.n_samples, TILE_HEIGHT), (Int64(problem.n), width)]
         maps = [
             tensor_map(
                 address, self.dtype, n_rows, n_columns, box_rows, stride, rounds_to_tf32=True
@@ -194,7 +195,9 @@ class Gemm:
         if not (problem.transposed or row_bytes % 16 or tile_bytes % ROW_BYTES):
             store = "boxes"
             address, stride = problem.c
-            maps.append(tensor_map(address, epilogue.dtype, problem.m, problem.n, 16, stride))
+            maps.append(
+                tensor_map(address, epilogue.dtype, problem.n_samples, problem.n, 16, stride)
+            )
 
         stage_bytes = (TILE_HEIGHT + width) * ROW_BYTES + 16
         other_bytes = 1024 + _BOXES * TILE_HEIGHT * ROW_BYTES
@@ -257,6 +260,7 @@ def _tile_width(unit: Unit, n: int) -> int:
 
 
 def _common_arguments(problem: _Problem) -> Struct:
-    sizes: Struct = dict(m=problem.m, k=problem.k, n=problem.n, n_splits=problem.n_splits)
+    sizes: Struct = dict(n_samples=problem.n_samples, n_neurons=problem.n_neurons)
+    sizes |= dict(n=problem.n, n_splits=problem.n_splits)
     sizes |= dict(a_stride=problem.a.stride, b_stride=problem.b.stride, c_stride=problem.c.stride)
     return dict(c=problem.c.address, problem=sizes, epilogue=problem.epilogue.arguments)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
 
 from fusefield.base.tensors import address_of, as_dense, in_chunks
 from fusefield.cuda.device import Device
+from fusefield.cuda.fused.counted import clear_rows, counting
 from fusefield.cuda.fused.kernels import FusedKernels
 from fusefield.cuda.jets import JetKernels
 from fusefield.cuda.launch import Launch, ceil_div
@@ -47,6 +49,11 @@ class LayeredKernels(Kernels):
         self._schedules = Schedules(spec, dtype, gpu, self.chunk)
         self._without_records = Schedules(spec, dtype, gpu)  # free to choose their own chunks
 
+    def within(self, count: Tensor) -> Kernels:
+        counted = copy.copy(self._counting)
+        counted.count = count
+        return counted
+
     def training_step(self, loss: LossSpec, adam: AdamSpec | None) -> TrainingStep:
         # The other half is left to the encoding's backward pass.
         n_bytes = MAX_CHUNK_BYTES // (2 if self.spec.grids else 1)
@@ -72,8 +79,11 @@ class LayeredKernels(Kernels):
     def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         outputs = x.new_empty((x.shape[0], self.spec.n_outputs), dtype=output_dtype)
         tables = self._tables(params)
-        for _, _, (rows, results) in in_chunks(self.chunk, x, outputs):
-            self._forward(self._encoding.infer(rows, tables, self.dtype), params, results, None)
+        for first, _, (rows, results) in in_chunks(self.chunk, x, outputs):
+            encoded = self._encoding_from(first).infer(rows, tables, self.dtype)
+            self._forward(first, encoded, params, results, None)
+            del encoded  # or the next chunk's would be a second
+        self._clear_beyond_count(outputs)
         return outputs
 
     def forward(
@@ -81,12 +91,13 @@ class LayeredKernels(Kernels):
     ) -> tuple[Tensor, list[Tensor]]:
         """The outputs; then the encoded inputs, the chunks' records and the encoding's features."""
         outputs = x.new_empty((x.shape[0], self.spec.n_outputs), dtype=output_dtype)
-        encoded, features = self._encoding.forward(x, self._tables(params), self.dtype, for_inputs)
+        encoded, features = self._encode(x, params, for_inputs)
         records: list[Tensor] = []
-        for _, _, (part, results) in in_chunks(self.chunk, encoded, outputs):
+        for first, _, (part, results) in in_chunks(self.chunk, encoded, outputs):
             record = self._new_record(part) if len(records) < self._n_kept_records(x) else None
-            self._forward(part, params, results, record)
+            self._forward(first, part, params, results, record)
             records += [] if record is None else [record]
+        self._clear_beyond_count(outputs)
         return outputs, [encoded, *records, *features]
 
     def backward(
@@ -105,11 +116,12 @@ class LayeredKernels(Kernels):
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Each chunk goes back as soon as it has gone forward, so none goes forward twice."""
         outputs = torch.empty_like(upstream)
-        encoded, features = self._encoding.forward(x, self._tables(params), self.dtype, True)
+        encoded, features = self._encode(x, params, True)
         parts = encoded.split(self.chunk)[: self._n_kept_records(x)]
         kept = [encoded, *map(self._new_record, parts), *features]
         dL_dx, _ = self._backward(x, params, upstream, kept, (True, False), 0, outputs)
         assert dL_dx is not None
+        self._clear_beyond_count(outputs)
         return outputs, dL_dx, kept
 
     def second_order(
@@ -147,11 +159,11 @@ class LayeredKernels(Kernels):
         # The encoding takes many chunks at once, since each call pays for all of its tables.
         n_rows = max(MAX_TANGENT_BYTES // (12 * network.n_inputs) // chunk, 1) * chunk
         for first in range(0, n_samples, n_rows):
-            rows = slice(first, first + n_rows)
+            rows, encoding = slice(first, first + n_rows), self._encoding_from(first)
             if n_samples > n_rows:
-                features = self._encoding.forward(x[rows], tables, self.dtype, True)[1]
+                features = encoding.forward(x[rows], tables, self.dtype, True)[1]
             differentiate = partial(
-                self._encoding.second_order, x[rows], tables, seed=chunk_seed(seed, first)
+                encoding.second_order, x[rows], tables, seed=chunk_seed(seed, first)
             )
             dual = SecondOrder(x.new_empty(encoded[rows].shape), scalar.directions[rows])
             tangents = differentiate(dual, features, (False, False, True))[2]
@@ -167,6 +179,8 @@ class LayeredKernels(Kernels):
                     record=address_of(records[row // chunk] if request.has_record else None),
                     upstream=_row_address(scalar.upstream, row),
                     encoded_gradient=_row_address(dual.upstream, row - first),
+                    first_sample=row,
+                    count=address_of(self.count),
                     gradient=address_of(dL_dparams),
                     encoded_tangents=_row_address(tangents, row - first),
                     value_upstream=_row_address(scalar.value_upstream, row),
@@ -180,6 +194,7 @@ class LayeredKernels(Kernels):
                     dL_dx[rows] = dL_drows
                 if dL_dparams is not None and dL_dtables is not None:
                     dL_dparams[self.spec.n_network_params :] += dL_dtables
+        self._clear_beyond_count(dL_dupstream)
         return dL_dx, dL_dparams, dL_dupstream
 
     def _backward(
@@ -208,7 +223,7 @@ class LayeredKernels(Kernels):
             is_kept = first < n_records * self.chunk
             record = records[first // self.chunk] if is_kept else self._new_record(part)
             if results is not None or not is_kept:
-                self._forward(part, params, results, record)
+                self._forward(first, part, params, results, record)
             values = Values(
                 part.data_ptr(),
                 n,
@@ -216,15 +231,16 @@ class LayeredKernels(Kernels):
                 record=record.data_ptr(),
                 upstream=of_outputs.data_ptr(),
                 encoded_gradient=address_of(of_part),
+                first_sample=first,
+                count=address_of(self.count),
                 gradient=address_of(dL_dparams),
-                adds_to_gradient=first,
             )
             schedule.run(values)
             del record  # or the next chunk's would be a second
         if dL_dencoded is None:
             return None, dL_dparams
         grid_features = features[1 + n_records :]
-        dL_dx, dL_dtables = self._encoding.backward(
+        dL_dx, dL_dtables = self._encoding_from(0).backward(
             x, self._tables(params), dL_dencoded, grid_features, wanted_of_encoding, seed
         )
         if dL_dparams is not None and dL_dtables is not None:
@@ -232,12 +248,39 @@ class LayeredKernels(Kernels):
         return dL_dx, dL_dparams
 
     def _forward(
-        self, encoded: Tensor, params: Tensor, outputs: Tensor | None, record: Tensor | None
+        self,
+        first: int,
+        encoded: Tensor,
+        params: Tensor,
+        outputs: Tensor | None,
+        record: Tensor | None,
     ) -> None:
         dtype = None if outputs is None else outputs.dtype
         schedule = self._schedules[_plan, self._tf32, Layers.forward, dtype, record is not None]
         tensors = map(address_of, (params, outputs, record))
-        schedule.run(Values(encoded.data_ptr(), encoded.shape[0], *tensors))
+        place = dict(first_sample=first, count=address_of(self.count))
+        schedule.run(Values(encoded.data_ptr(), encoded.shape[0], *tensors, **place))
+
+    @cached_property
+    def _counting(self) -> LayeredKernels:
+        """A twin whose plans read `count`."""
+        twin, model = copy.copy(self), (self.spec, self.dtype, self._gpu)
+        twin._schedules = Schedules(*model, self.chunk, counting)
+        twin._without_records = Schedules(*model, adapt=counting)
+        return twin
+
+    def _encoding_from(self, first: int) -> Kernels:
+        """For the rows of the batch from `first` on."""
+        if self.count is None:
+            return self._encoding
+        return self._encoding.within(self.count - first if first else self.count)
+
+    def _encode(self, x: Tensor, params: Tensor, for_inputs: bool) -> tuple[Tensor, list[Tensor]]:
+        return self._encoding_from(0).forward(x, self._tables(params), self.dtype, for_inputs)
+
+    def _clear_beyond_count(self, results: Tensor | None) -> None:
+        if self.count is not None and results is not None:
+            clear_rows(self._gpu, results, self.count)
 
     def _tables(self, params: Tensor) -> Tensor:
         return as_dense(params.detach()[self.spec.n_network_params :])

@@ -129,7 +129,7 @@ class Layers:
     def backward(self, upstream_dtype: torch.dtype, wanted: tuple[bool, bool]) -> list[Launch]:
         """To the float32 gradients of the encoded inputs and of the parameters, if `wanted`."""
         of_encoded = SLOTS.encoded_gradient if wanted[0] else None
-        gradients = Gradients(of_encoded, wanted[1], wanted[1], SLOTS.adds_to_gradient)
+        gradients = Gradients(of_encoded, wanted[1], wanted[1], SLOTS.first_sample)
         launches, sums = self.output_sums(self.record)
         head, deltas, scales = self.head(upstream_dtype, sums)
         inputs, rule = self.own_inputs(self.record), self.by_slopes(self.record)

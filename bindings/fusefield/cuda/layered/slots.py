@@ -15,8 +15,10 @@ class Values(NamedTuple):
     record: Value = 0
     upstream: Value = 0
     encoded_gradient: Value = 0
+    # With `n_samples`, these two are where cuda/fused/counted.py looks for them.
+    first_sample: Value = 0  # of this chunk; after the first, gradients are added to
+    count: Value = 0  # of the whole batch's samples, where that is on the GPU
     gradient: Value = 0
-    adds_to_gradient: Value = 0
     # A second-order pass; see tangents.py.
     encoded_tangents: Value = 0
     value_upstream: Value = 0

@@ -2,7 +2,9 @@
 // use.
 #pragma once
 
-#include "fusefield/types.cuh"
+namespace fusefield {
+struct Pair;  // types.cuh must not come before device_count.cuh
+}
 
 namespace cute {
 

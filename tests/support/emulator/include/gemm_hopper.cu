@@ -39,15 +39,16 @@ struct HopperGemm {
   struct Args {
     MatrixBoxes a, b, c_boxes;
     Output* c;
-    Problem problem;
+    ProblemArgs problem;
     typename Epilogue::Args epilogue;
   };
 
   static void run(const Args& args) {
     if (threadIdx.x < 128) return;
-    for (int index = blockIdx.x; index < args.problem.n_tiles(Width); index += gridDim.x) {
-      const Tile tile = args.problem.tile(index, Width, depth);
-      const Place place{args.problem, tile, int(threadIdx.x) - 128, 256};
+    const Problem problem = args.problem.template read<Transposed>();
+    for (int index = blockIdx.x; index < problem.n_tiles(Width); index += gridDim.x) {
+      const Tile tile = problem.tile(index, Width, depth);
+      const Place place{problem, tile, int(threadIdx.x) - 128, 256};
       const typename Epilogue::template Pass<n_sums, Fragment> epilogue(args.epilogue, place);
       const int top = tile.row + Fragment::first_row(), left = place.first_column<Fragment>();
       float sums[n_sums];
@@ -62,7 +63,7 @@ struct HopperGemm {
           if (to) *to = to_elements<Output>(Vector<float, 1>{sums[i]})[0];
         }
       } else {
-        store_fragment<Fragment, How == Store::pairs ? 2 : 1>(args.c, args.problem, tile, sums);
+        store_fragment<Fragment, How == Store::pairs ? 2 : 1>(args.c, problem, tile, sums);
       }
     }
   }
