@@ -12,6 +12,7 @@
 namespace fusefield {
 
 // `Atom` is CuTe's mma.sync for 16 x 8 sums over 32 bytes, or one of Turing's smaller ones.
+// It is void for a `SplitProduct`.
 // A lane's sums come in runs of `Run` adjacent columns, which it can store at once.
 template <typename Element, typename Atom, int Width, bool Transposed, int Run>
 struct WarpProduct {
@@ -53,7 +54,7 @@ struct WarpProduct {
     }
   }
 
- private:
+ protected:
   DEVICE static int warp_row() { return group() * (tile_height / 2); }
   DEVICE static int warp_column() { return threadIdx.x / 32 % 2 * (Width / 2); }
 
@@ -73,7 +74,7 @@ struct WarpProduct {
 #pragma unroll
       for (int i = 0; i < 4; ++i) blocks[i] = __float_as_uint(*at(i, lane / 4, lane % 4));
     }
-    if constexpr (is_same<T, float>) {
+    if constexpr (is_same<T, float> && !is_same<Atom, void>) {
       for (u32& bits : blocks) bits = round_to_tf32(bits);
     }
   }

@@ -14,7 +14,7 @@ from fusefield.cuda.architectures import require_fit
 from fusefield.errors import KernelError
 
 _HOPPER_ATOMS = "64x64x16_F32F16F16", "64x64x32_S32S8S8"  # those of include/gemm_hopper.cu
-_PORTABLE = "ThreadProduct", "SM75_16x8x8_F32F16F16"  # see include/cute.h
+_PORTABLE = "ThreadProduct", "SplitProduct", "SM75_16x8x8_F32F16F16"  # see include/cute.h
 _runtime_lock = threading.Lock()  # the runtime's state is global
 
 

@@ -39,6 +39,8 @@ _MIN_SAMPLES_PER_SPLIT = 256
 _MAX_STAGES = 8
 _MAX_WIDTH_OF_TWO_BLOCKS = 128  # that share the registers of a multiprocessor
 _BOXES = 2
+# Their tensor cores take six products in bfloat16 far sooner than their threads take one.
+_SPLITS_FLOAT32 = (80, 90)
 
 ELEMENT_TYPES = {**CUDA_TYPES, torch.int8: "int8", torch.float8_e4m3fn: "float8"}
 # As in the names of CuTe's atoms: the type of sums, then that of both operands.
@@ -152,9 +154,13 @@ class Gemm:
         width = _tile_width(self._unit(transposed=False), n)
         return ceil_div(self.capacity, TILE_HEIGHT) * TILE_HEIGHT * ceil_div(n, width) * width
 
+    @property
+    def _is_true_float32(self) -> bool:
+        return self.dtype is torch.float32 and not (self.tf32 and self.limits.arch >= 80)
+
     def _unit(self, transposed: bool) -> Unit:
-        if self.dtype is torch.float32 and not (self.tf32 and self.limits.arch >= 80):
-            return "fma"
+        if self._is_true_float32:
+            return "mma" if self.limits.arch in _SPLITS_FLOAT32 else "fma"
         if self.limits.arch == 90 and (self.dtype.itemsize == 2 or not transposed):
             return "wgmma"
         return "mma"
@@ -217,12 +223,14 @@ class Gemm:
 
     def _anywhere(self, problem: _Problem, unit: Unit, width: int, n_tiles: int) -> Launch:
         transposed = problem.transposed
+        threads, run = 128, 2 if transposed else min(16 // self.dtype.itemsize, 8)
         if unit == "fma":
             header, threads, run = "thread_product", 256, 4
             product = template("ThreadProduct", width, transposed)
+        elif self._is_true_float32:
+            header, product = "split_product", template("SplitProduct", width, transposed, run)
         else:
-            header, threads = "warp_product", 128
-            run = 2 if transposed else min(16 // self.dtype.itemsize, 8)
+            header = "warp_product"
             atom = f"cute::{self._warp_atom()}"
             element = ELEMENT_TYPES[self.dtype]
             product = template("WarpProduct", element, atom, width, transposed, run)
