@@ -23,6 +23,12 @@ CANNOT_TRAIN = (
     " again. To use its outputs as constants, call it under torch.no_grad()"
 )
 
+# Named so that the two types' checkpoints cannot be confused.
+_BUFFER_NAMES = {
+    dtype: [f"{str(dtype).removeprefix('torch.')}_{name}" for name in Quantized._fields]
+    for dtype in reference.LARGEST_CODE
+}
+
 
 def quantize(
     model: Module, calibration_inputs: Tensor, dtype: torch.dtype, max_error: float | None = 0.1
@@ -102,30 +108,28 @@ class QuantizedModel(torch.nn.Module):
         self.dtype = dtype
         self.n_input_dims, self.n_output_dims = model.n_input_dims, model.n_output_dims
         self._kernels: dict[object, QuantizedKernels | None] = {}
-        # As bytes, which .half() and its like leave alone, and named so that the two types'
-        # checkpoints cannot be confused.
-        prefix = str(dtype).removeprefix("torch.")
         self._layout = {}
         tensors = reference.allocate(self._spec, dtype, model.params.device)
-        for name, tensor in tensors._asdict().items():
+        for name, tensor in zip(_BUFFER_NAMES[dtype], tensors, strict=True):
             if tensor is not None:
-                self._layout[f"{prefix}_{name}"] = tensor.dtype
-                self.register_buffer(f"{prefix}_{name}", tensor.view(torch.uint8))
+                self._layout[name] = tensor.dtype
+                self.register_buffer(name, tensor.view(torch.uint8))  # which .half() leaves alone
 
     @property
     def backend(self) -> str:
         """What a call would run on now: "cuda" or "reference"."""
-        return "cuda" if self._kernels_for(self._tensors().weights.device) else "reference"
+        return "cuda" if self._kernels_for(self._stored().weights.device) else "reference"
 
     def forward(self, x: Tensor) -> Tensor:
         """float32 outputs for the points `x`. They have no gradient."""
-        device = self._tensors().weights.device
-        rows = as_rows(x, self.n_input_dims, device, "the input").detach()
+        stored = self._stored()
+        rows = as_rows(x, self.n_input_dims, stored.weights.device, "the input")
         if is_dynamo_compiling():  # a break in the graph keeps the kernels
-            outputs: Tensor = torch.compiler.disable(self._infer)(rows)
+            outputs: Tensor = torch.compiler.disable(self._infer)(rows, stored)
         else:
-            outputs = self._infer(rows)
-        outputs = outputs.reshape(*x.shape[:-1], self.n_output_dims)
+            outputs = self._infer(rows, stored)
+        if rows is not x:
+            outputs = outputs.reshape(*x.shape[:-1], self.n_output_dims)
         if torch.is_grad_enabled():
             outputs = _RefuseGradient.apply(outputs.requires_grad_())  # type: ignore[no-untyped-call]
         return outputs
@@ -141,16 +145,18 @@ class QuantizedModel(torch.nn.Module):
         super()._load_from_state_dict(*arguments)
         self.error = None
 
-    def _infer(self, rows: Tensor) -> Tensor:
+    def _infer(self, rows: Tensor, stored: Quantized) -> Tensor:
         kernels = None if needs_plain_operations() else self._kernels_for(rows.device)
         if kernels:
-            outputs = kernels.infer(as_dense(rows), self._tensors())
-        else:
-            with torch.autocast(rows.device.type, enabled=False):
-                outputs = reference.evaluate(self._spec, rows.float(), self._tensors())
-        # The codes saturate, and int8 has no NaN. Zero times a NaN or an Inf is one.
-        sums = rows.sum(1, keepdim=True, dtype=torch.float32)
-        return outputs.add_(sums.mul_(0))
+            return kernels.infer(as_dense(rows.detach() if rows.requires_grad else rows), stored)
+        with torch.autocast(rows.device.type, enabled=False):
+            rows = rows.detach().float()
+            outputs = reference.evaluate(self._spec, rows, self._tensors())
+            return reference.mark_non_finite(outputs, rows)
+
+    def _stored(self) -> Quantized:
+        """As bytes. Views of them would take longer than a small batch's kernels."""
+        return Quantized._make(map(self._buffers.get, _BUFFER_NAMES[self.dtype]))
 
     def _tensors(self) -> Quantized:
         start = len(str(self.dtype).removeprefix("torch.")) + 1

@@ -1,9 +1,9 @@
 // From 8-bit tables to the float32 that the grids' kernels read. A row of blocks takes a level.
-#include "fusefield/common.cuh"
+#include "fusefield/quantized/codes.cuh"
 
 namespace fusefield {
 
-template <bool IsFloat8>
+template <typename Codes>
 struct ExpandTables {
   static constexpr int min_blocks = 1;
 
@@ -14,18 +14,25 @@ struct ExpandTables {
     float* tables;
   };
 
-  DEVICE static float decode(int code) {
-    if constexpr (!IsFloat8) return code;
-    // e4m3 is the top of a float16 whose exponent has one bit less.
-    return 256 * to_float(half{u16((code & 0x80) << 8 | (code & 0x7f) << 7)});
-  }
-
   DEVICE static void run(const Args& args) {
     const float scale = args.level_scales[blockIdx.y];
     const i64 start = args.level_starts[blockIdx.y], end = args.level_starts[blockIdx.y + 1];
-#pragma unroll 4
-    for (i64 i = start + global_thread_index(); i < end; i += gridDim.x * blockDim.x) {
-      args.tables[i] = scale * decode(__ldg(args.codes + i));
+    const i64 own = global_thread_index(), n_threads = i64(gridDim.x) * blockDim.x;
+    // Four at a time, if the level is made of such.
+    if ((start | end) % 4 == 0) {
+      for_each_loaded<4>(
+          own, (end - start) / 4, n_threads,
+          [&](i64 i) { return load_vector<4>(args.codes + start + 4 * i); },
+          [&](i64 i, const auto& codes) {
+            Vector<float, 4> values;
+#pragma unroll
+            for (int k = 0; k < 4; ++k) values[k] = scale * Codes::decode(codes[k]);
+            store_vector(args.tables + start + 4 * i, values);
+          });
+    } else {
+      for (i64 i = start + own; i < end; i += n_threads) {
+        args.tables[i] = scale * Codes::decode(args.codes[i]);
+      }
     }
   }
 };

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import fusefield
-from comparing import assert_close, grid, mlp, random, relative_error
+from comparing import assert_close, emulate_only_if, grid, mlp, random, relative_error
 from fusefield import QuantizedModel, quantize
+from fusefield.cuda.layered import quantized_mlp
 from fusefield.reference import quantized as reference
+from fusefield.specs.quantized import quantized_layers
 from layered import with_keys
 
 INT8, FLOAT8 = torch.int8, torch.float8_e4m3fn
@@ -225,6 +227,47 @@ def test_kernels_with_biases_and_skips(any_gpu):
     model = field(WITH_KEYS["skips"])
     model.active_levels = 3
     check_kernels(any_gpu, model, INT8)
+
+
+FUSED = {
+    "plain": (mlp(96, 3), 3),
+    "narrow": (with_keys(16, 1, output="Sigmoid"), 70),
+    "skips": (with_keys(100, 3, "Tanh", skips=[1, 3]), 40),
+    "streamed": (with_keys(256, 5, skips=[2]), 3),
+}
+
+
+@both_types
+@pytest.mark.parametrize("name", FUSED)
+def test_narrow_networks_run_in_one_kernel(gpu, name, dtype):
+    emulate_only_if(gpu, dtype is INT8 or (name, gpu.runtime.limits.arch) == ("skips", 90))
+    model = field(*FUSED[name])
+    assert quantized_mlp.can_fuse(quantized_layers(model._spec))
+    check_kernels(gpu, model, dtype)
+
+
+def test_one_kernel_takes_many_inputs_and_batches_of_many_tiles(gpu):
+    model = fusefield.Network(250, 2, with_keys(200, 1, skips=[1])).cpu()
+    x = torch.rand(1000 if gpu.emulated else 200_001, 250)
+    quantized = quantize(model, x[:1000], INT8)
+    want = reference.evaluate(model._spec, x, quantized._tensors()).to(gpu.device).double()
+    with torch.no_grad():
+        got = quantized.to(gpu.device)(x.to(gpu.device))
+    assert_close(got, want, 3e-3, "outputs", outliers=0.001)
+
+
+@pytest.mark.parametrize(("n_inputs", "n_layers"), [(3, 2), (10, 2), (3, 0)])
+def test_kernels_give_nan_for_inputs_that_are_not_finite(any_gpu, n_inputs, n_layers):
+    model, x = fusefield.Network(n_inputs, 9, mlp(16, n_layers)).cpu(), torch.rand(20, n_inputs)
+    quantized = quantize(model, x, INT8, max_error=None).to(any_gpu.device)
+    x[1, 0], x[10, -1] = torch.nan, torch.inf
+    outputs = quantized(x.to(any_gpu.device))
+    assert outputs[[1, 10]].isnan().all() and outputs.isfinite().sum() == 18 * 9
+
+
+def test_layers_with_biases_and_skips(any_gpu, monkeypatch):
+    monkeypatch.setattr(quantized_mlp, "_MAX_SIZE", 0)
+    check_kernels(any_gpu, field(WITH_KEYS["skips"]), INT8)
 
 
 def test_kernels_with_bounds(own_gpu):

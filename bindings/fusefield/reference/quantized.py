@@ -55,6 +55,11 @@ def evaluate(spec: ModelSpec, x: Tensor, model: Quantized) -> Tensor:
     return values[:, : spec.n_outputs]
 
 
+def mark_non_finite(outputs: Tensor, x: Tensor) -> Tensor:
+    """Codes saturate, and int8 has no NaN. Zero times a NaN or an Inf is one."""
+    return outputs.add_(x.sum(1, keepdim=True, dtype=torch.float32).mul_(0))
+
+
 def activations(layer: QuantizedLayer, inputs: Tensor, model: Quantized) -> Tensor:
     weights = model.weights[layer.weights].view(layer.n_rows, layer.n_columns).float()
     sums = model.factors[layer.rows, 0] * (inputs @ weights.T)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,13 +12,16 @@ from torch import Tensor
 from fusefield.base.tensors import address_of, in_chunks
 from fusefield.cuda import nvrtc_library
 from fusefield.cuda.device import Device
+from fusefield.cuda.encodings.splines import with_products
 from fusefield.cuda.fused.kernels import FusedKernels
 from fusefield.cuda.launch import Launch, Limits, Slot, Struct, Value, ceil_div, slots_of, template
+from fusefield.cuda.layered import quantized_mlp
 from fusefield.cuda.layered.gemm import ELEMENT_TYPES, Epilogue, Gemm, Rows
 from fusefield.cuda.planning.activation import activation_type
 from fusefield.cuda.planning.schedule import MAX_SCRATCH_BYTES, Schedule
+from fusefield.cuda.planning.slots import Values
 from fusefield.cuda.planning.workspace import Workspace
-from fusefield.reference.quantized import Quantized
+from fusefield.reference.quantized import Quantized, mark_non_finite
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.quantized import level_sizes, quantized_layers
 
@@ -105,7 +109,7 @@ def _append_features(work: Workspace, to: Rows) -> Launch:
 def table_launch(spec: ModelSpec, dtype: torch.dtype) -> Launch:
     sizes = level_sizes(spec)
     blocks = ceil_div(max(sizes), 16 * _THREADS), len(sizes)
-    kernel = template("ExpandTables", dtype is torch.float8_e4m3fn)
+    kernel = template("ExpandTables", quantized_mlp.CODE_TYPES[dtype])
     arguments: Struct = dict(
         codes=Slot(0), level_scales=Slot(1), level_starts=Slot(2), tables=Slot(3)
     )
@@ -114,28 +118,54 @@ def table_launch(spec: ModelSpec, dtype: torch.dtype) -> Launch:
 
 class QuantizedKernels:
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device, device: torch.device):
-        self._spec, self._gpu = spec, gpu
+        self._spec, self._dtype, self._gpu = spec, dtype, gpu
         encoding = ModelSpec(spec.n_inputs, spec.encoding, None)
         self._encoding = FusedKernels(encoding, torch.float16, gpu)
-        self._expand = gpu.plan([table_launch(spec, dtype)] if spec.grids else [])
+        self._expand = gpu.plan([table_launch(spec, dtype)]) if spec.grids else None
         starts = [0, *itertools.accumulate(level_sizes(spec))]
         self._level_starts = torch.tensor(starts, dtype=torch.int64, device=device)
-        self._layers = quantized_layers(spec)
-        if self._layers:
+        self._n_entries, self._layers = starts[-1], quantized_layers(spec)
+        self._is_fused = quantized_mlp.can_fuse(self._layers)
+        if self._is_fused:
+            planner = partial(quantized_mlp.infer, layers=self._layers, dtype=dtype)
+            self._schedule = Schedule(with_products(encoding), torch.float16, gpu, planner)
+        elif self._layers:
             widest = max(layer.n_columns for layer in self._layers)
             row_bytes = 2 * (widest + spec.encoding.width + spec.n_grid_features)
             chunk = min(1 << (MAX_SCRATCH_BYTES // row_bytes).bit_length() - 1, _MAX_CHUNK)
             self._schedule = Schedule(spec, dtype, gpu, layer_launches, chunk)
 
     def infer(self, x: Tensor, model: Quantized) -> Tensor:
-        tables = x.new_empty(model.tables.shape)
-        arguments = model.tables, model.level_scales, self._level_starts, tables
-        self._gpu.run(self._expand, *(tensor.data_ptr() for tensor in arguments))
-        if not self._layers:
-            return self._encoding.infer(x, tables, torch.float32)
+        """Only the bytes of `model` are read, whatever its tensors' dtypes."""
+        tables = self._tables(x, model)
+        if self._is_fused:
+            return self._in_one_kernel(x, tables, model)
+        tables = x.new_empty(0) if tables is None else tables
+        if self._layers:
+            return mark_non_finite(self._layer_by_layer(x, tables, model), x)
+        return mark_non_finite(self._encoding.infer(x, tables, torch.float32), x)
 
-        outputs = x.new_empty((x.shape[0], self._spec.n_outputs))
-        first_weights = model.weights[self._layers[0].weights].half()  # every code is exact in it
+    def _tables(self, x: Tensor, model: Quantized) -> Tensor | None:
+        if self._expand is None:
+            return None
+        tables = x.new_empty(self._n_entries)
+        arguments = model.tables, model.level_scales, self._level_starts, tables
+        self._gpu.run(self._expand, *map(address_of, arguments))
+        return tables
+
+    def _in_one_kernel(self, x: Tensor, tables: Tensor | None, model: Quantized) -> Tensor:
+        outputs = x.new_empty(x.shape[0], self._spec.n_outputs)
+        tensors = model.weights, model.factors, model.biases, model.feature_factors
+        addresses = tuple(map(address_of, tensors))
+        for _, n, (rows, results) in in_chunks(self._schedule.chunk, x, outputs):
+            values = Values(rows.data_ptr(), n, address_of(tables), results.data_ptr())
+            self._schedule.run(values, addresses)
+        return outputs
+
+    def _layer_by_layer(self, x: Tensor, tables: Tensor, model: Quantized) -> Tensor:
+        outputs = x.new_empty(x.shape[0], self._spec.n_outputs)
+        first_codes = model.weights[self._layers[0].weights].view(self._dtype)
+        first_weights = first_codes.half()  # every code is exact in it
         tensors = model.weights, first_weights, model.factors, model.biases, model.feature_factors
         for _, n, (rows, results) in in_chunks(self._schedule.chunk, x, outputs):
             encoded = self._encoding.infer(rows, tables, torch.float16)

@@ -39,7 +39,7 @@ float float8_to_float(unsigned char bits);
 unsigned char float_to_float8(float value);
 
 // Of a product's operands. Two of float8 take the place of one 16-bit value.
-enum class Format { half, bfloat16, float8 };
+enum class Format { half, bfloat16, float8, int8 };  // the sums of int8 are integers
 
 void start_copy(void* shared, const void* global);
 void commit_copies();

@@ -27,8 +27,9 @@ void gather_a(Half (*a)[16], int lane, const unsigned* registers) {
 // Adds A (16x16) times the transpose of B (n x 16) to the n / 2 sums that each lane holds.
 void multiply(float* const* sums, const Half (*a)[16], const Half (*b)[16], int n, bool add,
               Format format) {
-  const int depth = format == Format::float8 ? 32 : 16;
+  const int depth = format == Format::float8 || format == Format::int8 ? 32 : 16;
   const auto widen = [format](const Half* row, int k) {
+    if (format == Format::int8) return float(int8_t(row[k / 2] >> k % 2 * 8));
     if (format == Format::float8) return float8_to_float(row[k / 2] >> k % 2 * 8);
     return format == Format::half ? half_to_float(row[k]) : bfloat16_to_float(row[k]);
   };
@@ -43,7 +44,12 @@ void multiply(float* const* sums, const Half (*a)[16], const Half (*b)[16], int 
       const float* column = wide_b[i / 4 * 8 + column_of(lane) + (i & 1)];
       float products = 0;
       for (int k = 0; k < depth; ++k) products += row[k] * column[k];
-      sums[lane][i] = add ? sums[lane][i] + products : products;
+      if (format == Format::int8) {
+        int& sum = reinterpret_cast<int&>(sums[lane][i]);
+        sum = (add ? sum : 0) + int(products);
+      } else {
+        sums[lane][i] = add ? sums[lane][i] + products : products;
+      }
     }
   }
 }

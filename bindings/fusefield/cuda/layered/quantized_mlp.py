@@ -1,0 +1,132 @@
+"""The launches of a quantised network that fits in one kernel."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from fusefield.cuda.encodings import grid, splines
+from fusefield.cuda.encodings.tree import ENCODING_HEADERS, encoding_type
+from fusefield.cuda.fused.mlp_budget import GROUP_THREADS, TILE_ROWS, count_groups
+from fusefield.cuda.launch import RING_BYTES, Launch, Limits, Slot, Struct, ceil_div, template
+from fusefield.cuda.planning.activation import activation_type
+from fusefield.cuda.planning.slots import SLOTS
+from fusefield.cuda.planning.workspace import Workspace
+from fusefield.specs.quantized import QuantizedLayer
+
+CODE_TYPES = {torch.int8: "Int8Codes", torch.float8_e4m3fn: "Float8Codes"}
+
+# These follow a plan's other values.
+_WEIGHTS, _FACTORS, _BIASES, _FEATURE_FACTORS = (Slot(1 + len(SLOTS) + i) for i in range(4))
+
+_MAX_SIZE = 256  # of any layer, whose values a tile holds in registers
+_MAX_SKIP = 31
+_PIECE_ROWS = 64
+_FACTOR_BYTES = 12
+_MAX_SLOTS = 3
+_SPARE_REGISTERS = 48  # ptxas starts a piece's product while it finishes the one before
+_PACK_THREADS = 256
+
+
+class _Packed(NamedTuple):
+    """A layer as quantized/pieces.cuh lays it out."""
+
+    n_rows: int
+    weight_bytes: int
+
+    @property
+    def row_bytes(self) -> int:
+        return self.weight_bytes + _FACTOR_BYTES
+
+
+def can_fuse(layers: list[QuantizedLayer]) -> bool:
+    return (
+        len(layers) > 1
+        and max(layers[0].n_columns, layers[0].n_rows, layers[-1].n_rows) <= _MAX_SIZE
+        and not any(layer.skips for layer in layers[_MAX_SKIP + 1 :])
+    )
+
+
+def infer(work: Workspace, layers: list[QuantizedLayer], dtype: torch.dtype) -> list[Launch]:
+    """`work` is for the encoding alone, in float16."""
+    work = replace(work, features=work.allocate(work.feature_bytes))
+    packed, shape, network = _packed(layers), _shape_type(layers, dtype), layers[0].network
+    all_bytes = sum(layer.n_rows * layer.row_bytes for layer in packed)
+    pieces = work.allocate(all_bytes)
+    n_threads = max(layer.n_rows * layer.weight_bytes for layer in packed) // 16
+    launches = [
+        Launch(
+            "quantized_pack",
+            template("PackQuantized", shape),
+            (ceil_div(n_threads, _PACK_THREADS), len(layers)),
+            _PACK_THREADS,
+            dict(weights=_WEIGHTS, factors=_FACTORS, biases=_BIASES, pieces=pieces),
+        )
+    ]
+    for each in work.spec.grids:
+        is_plain = each.has_tcnn_form
+        launches += grid.gather(work, each, False) if is_plain else splines.gather(work, each)
+
+    source, shared_bytes = template("ResidentPieces", all_bytes), all_bytes
+    if all_bytes > work.limits.shared_bytes:
+        source, shared_bytes = _stream(packed, shape, work.limits)
+    types = encoding_type(work.spec, work.dtype), activation_type(network, layers[-1].activation)
+    arguments: Struct = dict(batch=work.batch, pieces=pieces, feature_factors=_FEATURE_FACTORS)
+    launch = Launch(
+        "quantized_mlp",
+        template("QuantizedMlp", shape, *types, source),
+        (min(work.limits.n_multiprocessors, work.capacity // TILE_ROWS), 1),
+        GROUP_THREADS * count_groups(_registers(layers)),
+        dict(arguments, outputs=SLOTS.outputs),
+        shared_bytes,
+        ENCODING_HEADERS,
+    )
+    return [*launches, launch]
+
+
+def _n_codes(width: int) -> int:
+    return ceil_div(width, 32) * 32
+
+
+def _packed(layers: list[QuantizedLayer]) -> list[_Packed]:
+    n_inputs, width = layers[0].n_columns, _n_codes(layers[0].n_rows)
+    packed = [_Packed(width, width + layer.skips * _n_codes(n_inputs)) for layer in layers[1:]]
+    return [
+        _Packed(width, 2 * n_inputs),
+        *packed[:-1],
+        packed[-1]._replace(n_rows=layers[-1].n_rows),
+    ]
+
+
+def _shape_type(layers: list[QuantizedLayer], dtype: torch.dtype) -> str:
+    first, network = layers[0], layers[0].network
+    types = CODE_TYPES[dtype], activation_type(network, first.activation)
+    sizes = first.n_columns, first.n_rows, len(layers) - 1, network.n_outputs
+    skips = sum(layer.skips << i for i, layer in enumerate(layers))
+    return template("QuantizedShape", *types, *sizes, network.bias, f"{skips}u")
+
+
+def _stream(packed: list[_Packed], shape: str, limits: Limits) -> tuple[str, int]:
+    """Groups wait for each other at every slot, so slots are as large as two of them can be."""
+    room, n_rows = limits.shared_bytes - RING_BYTES, _MAX_SIZE
+
+    def slot_bytes() -> int:
+        return (
+            ceil_div(max(min(n_rows, each.n_rows) * each.row_bytes for each in packed), 128) * 128
+        )
+
+    while n_rows > _PIECE_ROWS and 2 * slot_bytes() > room:
+        n_rows //= 2
+    n_slots = min(room // slot_bytes(), _MAX_SLOTS)
+    kind = template("StreamedPieces", shape, n_slots, n_rows, slot_bytes())
+    return kind, n_slots * slot_bytes() + RING_BYTES
+
+
+def _registers(layers: list[QuantizedLayer]) -> int:
+    """A thread's need: a layer's inputs and codes, a piece's sums, and what skips will read."""
+    n_inputs, width = layers[0].n_columns, _n_codes(layers[0].n_rows)
+    of_skips = _n_codes(n_inputs) // 8 * any(layer.skips for layer in layers)
+    n_sums = min(max(width, layers[-1].n_rows), _PIECE_ROWS) // 2
+    return max(n_inputs // 4, width // 8) + width // 8 + n_sums + of_skips + _SPARE_REGISTERS
