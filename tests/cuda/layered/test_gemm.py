@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from comparing import assert_close, random
+from comparing import assert_close, random, relative_error
 from fusefield.cuda.device import Device
 from fusefield.cuda.launch import NULL, Slot
 from fusefield.cuda.layered.gemm import WIDTHS, Epilogue, Gemm, _tile_width, padded
@@ -104,6 +104,32 @@ def test_small_products_in_the_emulator_too(gpu, name, n):
     right = matrix(gpu, 150, padded(n), precision.dtype, seed=1)
     got, want = over_samples(gpu, precision, rows, right), rows.double().T @ right.double()
     assert_close(got, want, tolerance(precision, torch.float32), "sums over samples")
+
+
+def test_float32_keeps_every_bit_of_both_operands(gpu):
+    precision, identity = PRECISIONS["float32"], torch.eye(64, device=gpu.device)
+    sizes = torch.logspace(-25, 38, 64, device=gpu.device)
+    values = random(gpu, 64, 64, low=-1) * sizes
+    values[0, 0] = torch.finfo(torch.float32).max
+    assert torch.equal(by_weights(gpu, precision, values, identity), values)
+    assert torch.equal(by_weights(gpu, precision, identity, values), values.T)
+
+
+@pytest.mark.parametrize("low", [-1, 0], ids=["signed", "positive"])
+def test_long_sums_in_float32_lose_no_more_than_plain_additions(real_gpu, low):
+    rows, weights = (random(real_gpu, 256, 1024, seed=seed, low=low) for seed in (0, 1))
+    got = by_weights(real_gpu, PRECISIONS["float32"], rows, weights)
+    assert relative_error(got, rows.double() @ weights.double().T) < 1024**0.5 * 2**-25
+
+
+@pytest.mark.parametrize("n", OPERAND_WIDTHS)
+def test_float32_on_the_threads_of_later_gpus(own_gpu, serve, n):
+    gpu, precision = serve("cuda-sm86"), PRECISIONS["float32"]
+    rows, weights = (matrix(gpu, m, n, torch.float32, seed=m) for m in (777, n))
+    got = by_weights(gpu, precision, rows, weights)
+    assert_close(got, rows.double() @ weights.double().T, 1e-5, "rows")
+    want = rows.double().T @ got.double()
+    assert_close(over_samples(gpu, precision, rows, got), want, 1e-5, "sums over samples")
 
 
 def test_tf32_rounds_to_nearest_and_keeps_inf_and_nan(real_gpu):
