@@ -16,10 +16,12 @@ struct QuantizedMlp {
   using Features = Operand<Shape::n_inputs>;
 
   static constexpr int min_blocks = 1;
+  // Grid features only need loading. A few of them are held for the next tile.
+  static constexpr bool loads_ahead = !Encoding::reads_inputs && Shape::n_inputs <= 64;
 
   struct Args {
     Batch batch;
-    const char* pieces;
+    QuantizedLayers layers;
     const float* feature_factors;
     float* outputs;
   };
@@ -29,26 +31,35 @@ struct QuantizedMlp {
     // Groups that share streamed weights all go on for as long as their block's first does.
     const int lead = Pieces::couples_groups ? group_index() * gridDim.x : 0;
     prefetch_inputs<Encoding, float>(args.batch, first_tile_of_group());
-    Pieces pieces(args.pieces);
+    Features features;
+    if constexpr (loads_ahead) features = encode(args, first_tile_of_group());
+    Pieces pieces(args.layers);
     for (int tile = first_tile_of_group(); tile - lead < ceil_div(n, tile_rows); tile += step) {
       prefetch_inputs<Encoding, float>(args.batch, tile + step);
       pieces.begin_tile();
-      run_tile(args, Rows<float>(tile, n), pieces);
+      run_tile(args, tile, tile + step, features, pieces);
     }
     pieces.finish();
   }
 
  private:
-  DEVICE static void run_tile(const Args& args, Rows<float> rows, Pieces& pieces) {
-    const float zeros[2] = {zero_or_nan(args.batch, rows.sample(0)),
-                            zero_or_nan(args.batch, rows.sample(1))};
-    Features features = encode_chunk<Encoding, Shape::n_inputs>(args.batch, rows, 0);
+  DEVICE static Features encode(const Args& args, int tile) {
+    const Rows<float> rows(tile, args.batch.n_samples);
+    return encode_chunk<Encoding, Shape::n_inputs>(args.batch, rows, 0);
+  }
+
+  DEVICE static void run_tile(const Args& args, int tile, int next_tile, Features& features,
+                              Pieces& pieces) {
+    const Rows<float> rows(tile, args.batch.n_samples);
+    const float probes[2] = {probe(args.batch, rows.sample(0)), probe(args.batch, rows.sample(1))};
+    if constexpr (!loads_ahead) features = encode(args, tile);
     FeatureCodes feature_codes;
     if constexpr (Shape::has_skips) feature_codes = to_codes(features, args.feature_factors);
 
     Hidden hidden = hidden_layer<2 * Shape::n_inputs>(pieces, [&](auto& sums, char* weights) {
       multiply<half, false, false>(sums, features, {weights});
     });
+    if constexpr (loads_ahead) features = encode(args, next_tile);
 #pragma unroll 1
     for (int layer = 1; layer < Shape::n_layers; ++layer) {
       if (Shape::has_skips && Shape::skips(layer)) {
@@ -62,6 +73,7 @@ struct QuantizedMlp {
     for_each_piece<Shape::padded_outputs, 8 * inputs.n_pairs>(
         pieces, [&](auto& sums, char* weights) { multiply_codes(sums, inputs, weights); },
         [&](int first, auto& sums, const float* of_activations) {
+          const float zeros[2] = {zero_or_nan(probes[0]), zero_or_nan(probes[1])};
 #pragma unroll
           for (int v = 0; v < sums.n_values; ++v) {
             const float value = OutputActivation::at(sums.values[v]).value;
@@ -71,24 +83,29 @@ struct QuantizedMlp {
         });
   }
 
-  // Codes saturate, and int8 has no NaN. This is NaN unless all of a sample's inputs are finite.
-  DEVICE static float zero_or_nan(const Batch& batch, int sample) {
-    constexpr int n = Encoding::n_inputs, run = n % 2 ? 1 : 2;
+  // Codes saturate, and int8 has no NaN. A sample's four lanes share its inputs, and each gets a
+  // number that is finite only if all of its own are.
+  DEVICE static float probe(const Batch& batch, int sample) {
+    constexpr int n = Encoding::n_inputs, run = n % 2 || n <= 4 ? 1 : 2;
     const float* const x = row_of<n>(batch.x.values, sample);
-    float zero = 0;
+    float result;
 #pragma unroll 16
     for (int first = 0; first < n; first += 4 * run) {
       const int column = first + run * (threadIdx.x % 4);
-      if (first + 4 * run > n && column >= n) continue;
-      const Vector<float, run> values = load_vector<run>(x + column);
+      const auto values =
+          load_vector<run>(x + (first + 4 * run > n ? lesser(column, n - run) : column));
 #pragma unroll
-      for (int i = 0; i < run; ++i) zero = fmaf(values[i], 0, zero);
+      for (int i = 0; i < run; ++i) result = first + i ? fmaf(values[i], 0, result) : values[i];
     }
-    zero += __shfl_xor_sync(all_lanes, zero, 1);
-    return zero + __shfl_xor_sync(all_lanes, zero, 2);
+    return result;
   }
 
-  // Register r of codes holds pairs `pair_of(r)` and `pair_of(r) + 2`; see quantized_pack.cu.
+  DEVICE static float zero_or_nan(float probed) {
+    const u32 faults = __ballot_sync(all_lanes, magnitude_bits(probed) >= 0x7f800000);
+    return faults >> lane_index() / 4 * 4 & 15 ? __uint_as_float(0x7fffffff) : 0;
+  }
+
+  // Register r of codes holds pairs `pair_of(r)` and `pair_of(r) + 2`; see packing.cuh.
   __device__ static constexpr int pair_of(int r) { return r / 2 * 4 + r % 2; }
 
   DEVICE static FeatureCodes to_codes(const Features& features, const float* factors) {

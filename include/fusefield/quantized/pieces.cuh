@@ -1,51 +1,17 @@
-// How the fused kernel of a quantised network wants its weights, and how they reach it.
-//
-// A *piece* is up to 64 neurons of a layer: their weights as a Blocked matrix, then their factors
-// for sums, their biases, and their factors for activations. The first layer's weights are float16.
+// How the pieces of a quantised network reach its kernel. Each tile takes all, in their order.
 #pragma once
 
 #include "fusefield/copy_ring.cuh"
-#include "fusefield/networks/activations.cuh"
-#include "fusefield/quantized/codes.cuh"
+#include "fusefield/quantized/packing.cuh"
 
 namespace fusefield {
 
-// `Inputs` and `Width` are multiples of 16. Bit i of `Skips` says that layer i reads the features.
-template <typename CodeType, typename HiddenActivation, int Inputs, int Width, int HiddenLayers,
-          int Outputs, bool HasBias, u32 Skips>
-struct QuantizedShape {
-  using Codes = CodeType;
-  using Activation = HiddenActivation;
-  static constexpr int n_inputs = Inputs, stored_width = Width, n_layers = HiddenLayers;
-  static constexpr int n_outputs = Outputs, padded_outputs = ceil_div(Outputs, 16) * 16;
-  static constexpr bool has_bias = HasBias, has_skips = Skips != 0;
-  // A product takes 32 codes at a time.
-  static constexpr int width = ceil_div(Width, 32) * 32;
-  static constexpr int n_feature_codes = ceil_div(Inputs, 32) * 32;
-  static constexpr int piece_rows = 64, factor_bytes = 12;
-  // Then a hidden neuron's first factor and bias give shares of the largest code.
-  static constexpr bool joins_factors = is_same<Activation, ReLUActivation>;
-
-  __device__ static constexpr bool skips(int layer) {
-    return layer < 32 && Skips >> layer % 32 & 1;
-  }
-  DEVICE static int n_rows(int layer) { return layer < n_layers ? width : padded_outputs; }
-  DEVICE static int weight_bytes(int layer) {
-    return layer ? width + skips(layer) * n_feature_codes : 2 * Inputs;
-  }
-  DEVICE static int row_bytes(int layer) { return weight_bytes(layer) + factor_bytes; }
-};
-
-// They all lie in shared memory. Each tile takes every piece, in their order.
-template <int Bytes>
+// They all lie in shared memory.
+template <typename Shape>
 class ResidentPieces {
  public:
-  DEVICE explicit ResidentPieces(const char* pieces) {
-    for (int i = 16 * threadIdx.x; i < Bytes; i += 16 * blockDim.x) {
-      start_copy_of_16_bytes(shared_memory<char>() + i, pieces + i);
-    }
-    commit_copies();
-    wait_for_copies<0>();
+  DEVICE explicit ResidentPieces(const QuantizedLayers& layers) {
+    PieceWriter<Shape>::write(shared_memory<char>(), layers, threadIdx.x, blockDim.x);
     publish_operands();
     __syncthreads();
   }
@@ -64,7 +30,7 @@ class ResidentPieces {
 template <typename Shape, int Slots, int SlotRows, int SlotBytes>
 class StreamedPieces {
  public:
-  DEVICE explicit StreamedPieces(const char* pieces) : pieces_(pieces) {
+  DEVICE explicit StreamedPieces(const QuantizedLayers& layers) : pieces_(layers.pieces) {
     for (int i = 0; i < Slots - 1; ++i) start_next_copy();
   }
 

@@ -118,7 +118,7 @@ def table_launch(spec: ModelSpec, dtype: torch.dtype) -> Launch:
 
 class QuantizedKernels:
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device, device: torch.device):
-        self._spec, self._dtype, self._gpu = spec, dtype, gpu
+        self._n_outputs, self._dtype, self._gpu = spec.n_outputs, dtype, gpu
         encoding = ModelSpec(spec.n_inputs, spec.encoding, None)
         self._encoding = FusedKernels(encoding, torch.float16, gpu)
         self._expand = gpu.plan([table_launch(spec, dtype)]) if spec.grids else None
@@ -154,16 +154,19 @@ class QuantizedKernels:
         return tables
 
     def _in_one_kernel(self, x: Tensor, tables: Tensor | None, model: Quantized) -> Tensor:
-        outputs = x.new_empty(x.shape[0], self._spec.n_outputs)
-        tensors = model.weights, model.factors, model.biases, model.feature_factors
-        addresses = tuple(map(address_of, tensors))
-        for _, n, (rows, results) in in_chunks(self._schedule.chunk, x, outputs):
-            values = Values(rows.data_ptr(), n, address_of(tables), results.data_ptr())
-            self._schedule.run(values, addresses)
+        n, schedule = x.shape[0], self._schedule
+        outputs, params = x.new_empty(n, self._n_outputs), address_of(tables)
+        layers = model.weights.data_ptr(), model.factors.data_ptr(), address_of(model.biases)
+        addresses = *layers, address_of(model.feature_factors)
+        if 0 < n <= schedule.chunk:  # the loop would be a tenth of a small batch's time
+            schedule.run(Values(x.data_ptr(), n, params, outputs.data_ptr()), addresses)
+            return outputs
+        for _, n, (rows, results) in in_chunks(schedule.chunk, x, outputs):
+            schedule.run(Values(rows.data_ptr(), n, params, results.data_ptr()), addresses)
         return outputs
 
     def _layer_by_layer(self, x: Tensor, tables: Tensor, model: Quantized) -> Tensor:
-        outputs = x.new_empty(x.shape[0], self._spec.n_outputs)
+        outputs = x.new_empty(x.shape[0], self._n_outputs)
         first_codes = model.weights[self._layers[0].weights].view(self._dtype)
         first_weights = first_codes.half()  # every code is exact in it
         tensors = model.weights, first_weights, model.factors, model.biases, model.feature_factors

@@ -10,7 +10,7 @@ import torch
 from fusefield.cuda.encodings import grid, splines
 from fusefield.cuda.encodings.tree import ENCODING_HEADERS, encoding_type
 from fusefield.cuda.fused.mlp_budget import GROUP_THREADS, TILE_ROWS, count_groups
-from fusefield.cuda.launch import RING_BYTES, Launch, Limits, Slot, Struct, ceil_div, template
+from fusefield.cuda.launch import NULL, RING_BYTES, Launch, Limits, Slot, Struct, ceil_div, template
 from fusefield.cuda.planning.activation import activation_type
 from fusefield.cuda.planning.slots import SLOTS
 from fusefield.cuda.planning.workspace import Workspace
@@ -26,12 +26,12 @@ _MAX_SKIP = 31
 _PIECE_ROWS = 64
 _FACTOR_BYTES = 12
 _MAX_SLOTS = 3
-_SPARE_REGISTERS = 48  # ptxas starts a piece's product while it finishes the one before
+_SPARE_REGISTERS = 24
 _PACK_THREADS = 256
 
 
 class _Packed(NamedTuple):
-    """A layer as quantized/pieces.cuh lays it out."""
+    """A layer as quantized/shape.cuh lays it out."""
 
     n_rows: int
     weight_bytes: int
@@ -54,26 +54,19 @@ def infer(work: Workspace, layers: list[QuantizedLayer], dtype: torch.dtype) -> 
     work = replace(work, features=work.allocate(work.feature_bytes))
     packed, shape, network = _packed(layers), _shape_type(layers, dtype), layers[0].network
     all_bytes = sum(layer.n_rows * layer.row_bytes for layer in packed)
-    pieces = work.allocate(all_bytes)
-    n_threads = max(layer.n_rows * layer.weight_bytes for layer in packed) // 16
-    launches = [
-        Launch(
-            "quantized_pack",
-            template("PackQuantized", shape),
-            (ceil_div(n_threads, _PACK_THREADS), len(layers)),
-            _PACK_THREADS,
-            dict(weights=_WEIGHTS, factors=_FACTORS, biases=_BIASES, pieces=pieces),
-        )
-    ]
+    stored: Struct = dict(weights=_WEIGHTS, factors=_FACTORS, biases=_BIASES, pieces=NULL)
+    source, shared_bytes, launches = template("ResidentPieces", shape), all_bytes, []
+    if all_bytes > work.limits.shared_bytes:
+        source, shared_bytes = _stream(packed, shape, work.limits)
+        stored["pieces"] = work.allocate(all_bytes)
+        kernel, blocks = template("PackQuantized", shape), ceil_div(all_bytes // 16, _PACK_THREADS)
+        launches.append(Launch("quantized_pack", kernel, (blocks, 1), _PACK_THREADS, stored))
     for each in work.spec.grids:
         is_plain = each.has_tcnn_form
         launches += grid.gather(work, each, False) if is_plain else splines.gather(work, each)
 
-    source, shared_bytes = template("ResidentPieces", all_bytes), all_bytes
-    if all_bytes > work.limits.shared_bytes:
-        source, shared_bytes = _stream(packed, shape, work.limits)
     types = encoding_type(work.spec, work.dtype), activation_type(network, layers[-1].activation)
-    arguments: Struct = dict(batch=work.batch, pieces=pieces, feature_factors=_FEATURE_FACTORS)
+    arguments: Struct = dict(batch=work.batch, layers=stored, feature_factors=_FEATURE_FACTORS)
     launch = Launch(
         "quantized_mlp",
         template("QuantizedMlp", shape, *types, source),
@@ -125,8 +118,9 @@ def _stream(packed: list[_Packed], shape: str, limits: Limits) -> tuple[str, int
 
 
 def _registers(layers: list[QuantizedLayer]) -> int:
-    """A thread's need: a layer's inputs and codes, a piece's sums, and what skips will read."""
+    """A thread's need: a layer's inputs and codes, what skips will read, and sums."""
     n_inputs, width = layers[0].n_columns, _n_codes(layers[0].n_rows)
     of_skips = _n_codes(n_inputs) // 8 * any(layer.skips for layer in layers)
-    n_sums = min(max(width, layers[-1].n_rows), _PIECE_ROWS) // 2
+    # ptxas starts a piece's product while it finishes the one before.
+    n_sums = min(max(width, layers[-1].n_rows), 2 * _PIECE_ROWS) // 2
     return max(n_inputs // 4, width // 8) + width // 8 + n_sums + of_skips + _SPARE_REGISTERS
