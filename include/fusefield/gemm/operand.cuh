@@ -8,33 +8,21 @@
 
 namespace fusefield {
 
-// A thread's N copies to shared memory. Turing has no cp.async, so there they wait in registers
-// from `start` to `finish`, and whatever runs in between hides their latency.
-template <typename Unit, int N>
-class Copies {
- public:
-  DEVICE void start(int i, void* to, const void* from, bool is_inside) {
-    const Unit& source = *static_cast<const Unit*>(from);
-    targets_[i] = static_cast<Unit*>(to);
-    if constexpr (FUSEFIELD_ARCH < 80) {
-      held_[i] = {};
-      if (is_inside) held_[i] = source;
-    } else if constexpr (sizeof(Unit) == 16) {
-      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Unit>::copy(source, *targets_[i], is_inside);
-    } else {
-      cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<Unit>::copy(source, *targets_[i], is_inside);
-    }
-  }
+// Turing has no cp.async. There a copy is held in registers from its start until it is finished.
+constexpr bool copies_through_registers = FUSEFIELD_ARCH < 80;
 
-  DEVICE void finish() const {
-#pragma unroll
-    for (int i = 0; i < (FUSEFIELD_ARCH < 80 ? N : 0); ++i) *targets_[i] = held_[i];
+template <typename Unit>
+DEVICE void start_copy_or_clear(void* to, const void* from, bool is_inside, Unit& held) {
+  const Unit& source = *static_cast<const Unit*>(from);
+  if constexpr (copies_through_registers) {
+    held = {};
+    if (is_inside) held = source;
+  } else if constexpr (sizeof(Unit) == 16) {
+    cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Unit>::copy(source, *static_cast<Unit*>(to), is_inside);
+  } else {
+    cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<Unit>::copy(source, *static_cast<Unit*>(to), is_inside);
   }
-
- private:
-  Unit held_[N];
-  Unit* targets_[N];
-};
+}
 
 // With a `Run` above 2, rows are shuffled so that mma.sync leaves so many adjacent sums in a lane.
 template <typename T, int Extent, bool Transposed, int Run = 2>
@@ -52,27 +40,31 @@ struct Operand {
 
   DEVICE const T* at(int i, int l) const { return Transposed ? cell(l, i) : cell(i, l); }
 
+  template <int Threads>
+  using Held = Vector<u32, 4>[n_rows * n_columns / per_copy / Threads];
+
   // Starts copying from (first, l) on, of a matrix with `extent` by `k` values. Zeros lie beyond.
   template <int Threads>
-  DEVICE auto load(const T* matrix, int stride, int extent, int k, int first, int l) {
-    const int top = Transposed ? l : first, left = Transposed ? first : l;
+  DEVICE void start(Held<Threads>& held, const T* matrix, int stride, int extent, int k, int first,
+                    int l) {
+    const int top = (Transposed ? l : first) + first_row<Threads>();
+    const int left = (Transposed ? first : l) + first_column();
     const int rows_left = (Transposed ? k : extent) - top;
     const int columns_left = (Transposed ? extent : k) - left;
     const T* const corner = matrix + u64(u32(top)) * u32(stride) + u32(left);
-    constexpr int across = n_columns / per_copy, n_rounds = n_rows * across / Threads;
-    static_assert(n_rows * across % Threads == 0);
-    Copies<Vector<u32, 4>, n_rounds> copies;
-#pragma unroll
-    for (int round = 0; round < n_rounds; ++round) {
-      const u32 copy = round * Threads + threadIdx.x % Threads;
-      const int row = copy / across, column = copy % across * per_copy;
-      copies.start(round, const_cast<T*>(cell(place_of(row), column)),
-                   corner + u32(row * stride + column), row < rows_left && column < columns_left);
-    }
-    return copies;
+    for_each_copy<Threads>([&](int i, T* to, int row, int column) {
+      start_copy_or_clear(to, corner + u32(row * stride) + column,
+                          row < (column < columns_left ? rows_left : 0), held[i]);
+    });
   }
 
-#ifdef X_PREFETCH
+  template <int Threads>
+  DEVICE void finish(const Held<Threads>& held) {
+    for_each_copy<Threads>(
+        [&](int i, T* to, int, int) { store_vector(reinterpret_cast<u32*>(to), held[i]); });
+  }
+
+  // Asks the L2 cache for a later step, 64 bytes by each of `Extent` threads.
   DEVICE static void prefetch(const T* matrix, int stride, int extent, int k, int first, int l) {
     constexpr int across = n_columns / depth;
     const int row = (Transposed ? l : first) + threadIdx.x / across;
@@ -82,9 +74,32 @@ struct Operand {
       prefetch_to_l2(matrix + u64(u32(row)) * u32(stride) + u32(column));
     }
   }
-#endif
 
  private:
+  // So many threads copy side by side: the largest power of two that divides a row.
+  static constexpr int n_abreast = n_columns / per_copy & -(n_columns / per_copy);
+
+  template <int Threads>
+  DEVICE static u32 first_row() {
+    return threadIdx.x % Threads / n_abreast;
+  }
+
+  DEVICE static u32 first_column() { return threadIdx.x % n_abreast * per_copy; }
+
+  // Calls visit(number, target, row, column), where the last two count from the thread's first.
+  template <int Threads, typename Visit>
+  DEVICE void for_each_copy(Visit visit) {
+    constexpr int height = Threads / n_abreast, width = n_abreast * per_copy;
+    static_assert(n_rows % height == 0 && (is_padded || height % (4 * Run) == 0));
+    T* const own = const_cast<T*>(cell(place_of(first_row<Threads>()), first_column()));
+    T* const first = reinterpret_cast<T*>(as_base_address(reinterpret_cast<char*>(own)));
+#pragma unroll
+    for (int i = 0; i < n_rows / height * (n_columns / width); ++i) {
+      const int row = i % (n_rows / height) * height, column = i / (n_rows / height) * width;
+      visit(i, first + row * (n_columns + 8 * is_padded) + column, row, column);
+    }
+  }
+
   DEVICE const T* cell(u32 row, u32 column) const {
     const u32 swap = is_padded ? 0 : Transposed ? row % 8 : row / 2 % 4;
     return &values[row][column ^ swap * per_copy];

@@ -23,9 +23,9 @@ struct Problem {
   // Neighbours lie side by side, so that they find each other's rows of a in the L2 cache.
   DEVICE Tile tile(int index, int width, int depth) const {
     const u32 across = ceil_div(n, width), down = ceil_div(m, tile_height);
-    const int split = index / across / down, n_steps = ceil_div(k, depth);
+    const int split = n_splits > 1 ? index / across / down : 0, n_steps = ceil_div(k, depth);
     const int first = n_steps * split / n_splits, end = n_steps * (split + 1) / n_splits;
-    const int row = index / across % down * tile_height, column = index % across * width;
+    const int row = (index / across - split * down) * tile_height, column = index % across * width;
     return {index, row, column, split, first, end - first};
   }
 };
@@ -40,7 +40,7 @@ struct ProblemArgs {
   DEVICE Problem read() const {
     const int n_rows = rows_of_products(n_samples);
     const int m = Transposed ? n_neurons : n_rows, k = Transposed ? n_rows : n_neurons;
-    return {m, k, n, n_splits, a_stride, b_stride, c_stride};
+    return {m, k, n, Transposed ? n_splits : 1, a_stride, b_stride, c_stride};
   }
 };
 

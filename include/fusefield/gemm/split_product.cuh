@@ -19,10 +19,10 @@ struct SplitProduct : WarpProduct<float, void, Width, Transposed, Run> {
                               const typename Warps::B& b) {
     Parts left[down];
 #pragma unroll
-    for (int i = 0; i < down; ++i) left[i] = load<true>(a, Warps::warp_row() + 16 * i);
+    for (int i = 0; i < down; ++i) left[i] = load<true>(a, 16 * i);
 #pragma unroll
     for (int j = 0; j < across; j += 2) {
-      const Parts right = load<false>(b, Warps::warp_column() + 8 * j);
+      const Parts right = load<false>(b, 8 * j);
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         float products[down][4] = {};

@@ -19,22 +19,36 @@ struct TurnedOperand {
   DEVICE const float* at(int i, int l) const { return &values[l][i]; }
 
   template <int Threads>
-  DEVICE auto load(const float* matrix, int stride, int extent, int k, int first, int l) {
+  using Held = float[tile_height / (Threads / 8)][depth / 8];
+
+  template <int Threads>
+  DEVICE void start(Held<Threads>& held, const float* matrix, int stride, int extent, int k,
+                    int first, int l) {
     const int top = threadIdx.x / 8, left = threadIdx.x % 8;
     const int rows_left = l < k ? extent - first - top : 0;
     // Unsigned offsets take fewer instructions, and these run in the innermost loop.
     const float* const corner = matrix + i64(first + top) * stride + left + u32(l);
-    Copies<float, tile_height * depth / Threads> copies;
+    for_each_copy<Threads>(held, [&](float& own, float& to, int row, int column) {
+      start_copy_or_clear(&to, corner + u32(row * stride) + column, row < rows_left, own);
+    });
+  }
+
+  template <int Threads>
+  DEVICE void finish(Held<Threads>& held) {
+    for_each_copy<Threads>(held, [](float own, float& to, int, int) { to = own; });
+  }
+
+ private:
+  template <int Threads, typename Visit>
+  DEVICE void for_each_copy(Held<Threads>& held, Visit visit) {
 #pragma unroll
     for (int row = 0; row < tile_height; row += Threads / 8) {
-      const float* const from = corner + u32(row * stride);
 #pragma unroll
       for (int column = 0; column < depth; column += 8) {
-        copies.start(row / (Threads / 8) * 2 + column / 8, &values[left + column][top + row],
-                     from + column, row < rows_left);
+        visit(held[row / (Threads / 8)][column / 8],
+              values[threadIdx.x % 8 + column][threadIdx.x / 8 + row], row, column);
       }
     }
-    return copies;
   }
 };
 
@@ -44,7 +58,7 @@ struct ThreadProduct {
   using A = cute::conditional_t<Transposed, Operand<T, tile_height, true>, TurnedOperand>;
   using B = Operand<T, Width, true>;
 
-  static constexpr bool transposed = Transposed;
+  static constexpr bool transposed = Transposed, uses_tensor_cores = false;
   static constexpr int width = Width;
   static constexpr int n_threads = 256;
   static constexpr int min_blocks = Width <= 128 ? 2 : 1;

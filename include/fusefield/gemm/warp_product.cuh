@@ -20,7 +20,7 @@ struct WarpProduct {
   using A = Operand<T, tile_height, Transposed>;
   using B = Operand<T, Width, Transposed, Run>;
 
-  static constexpr bool transposed = Transposed;
+  static constexpr bool transposed = Transposed, uses_tensor_cores = true;
   static constexpr int width = Width;
   static constexpr int n_threads = 128;
   static constexpr int min_blocks = 2;
@@ -41,10 +41,10 @@ struct WarpProduct {
     for (int l = 0; l < A::depth; l += 2 * A::per_copy) {
       u32 left[down][4], right[across / 2][4];
 #pragma unroll
-      for (int i = 0; i < down; ++i) load_blocks<true>(left[i], a, warp_row() + 16 * i, l);
+      for (int i = 0; i < down; ++i) load_blocks<true>(left[i], a, 16 * i, l);
 #pragma unroll
       for (int j = 0; j < across / 2; ++j) {
-        load_blocks<false>(right[j], b, warp_column() + 16 * j, l);
+        load_blocks<false>(right[j], b, 16 * j, l);
       }
 #pragma unroll
       for (int i = 0; i < down * across; ++i) {
@@ -59,20 +59,25 @@ struct WarpProduct {
   DEVICE static int warp_column() { return threadIdx.x / 32 % 2 * (Width / 2); }
 
   // Four blocks of 8 by 16 bytes, in the order in which mma.sync takes its left or right operand.
+  // `first` counts from the warp's own first row or column.
   template <bool IsLeft, typename Source>
   DEVICE static void load_blocks(u32 (&blocks)[4], const Source& operand, int first, int l) {
     const auto at = [&](int block, int i, int along_sum) {
       const int side = IsLeft ? block % 2 : block / 2, half_of_sum = IsLeft ? block / 2 : block % 2;
-      return operand.at(first + 8 * side + i, l + half_of_sum * A::per_copy + along_sum);
+      return operand.at((IsLeft ? warp_row() : warp_column()) + 8 * side + i,
+                        half_of_sum * A::per_copy + along_sum);
     };
+    // Eight rows further down the swizzle is the same, so those distances can be constants.
+    constexpr int row_bytes = sizeof(operand.values[0]);
     const int lane = lane_index();
     if constexpr (!Transposed) {
-      load_four_blocks<false>(blocks, at(lane / 8, lane % 8, 0));
+      load_four_blocks<false>(blocks, at(lane / 8, lane % 8, l), first * row_bytes);
     } else if constexpr (sizeof(T) == 2) {
-      load_four_blocks<true>(blocks, at(lane / 8, 0, lane % 8));
+      load_four_blocks<true>(blocks, at(lane / 8, first, lane % 8), l * row_bytes);
     } else {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) blocks[i] = __float_as_uint(*at(i, lane / 4, lane % 4));
+      for (int i = 0; i < 4; ++i)
+        blocks[i] = __float_as_uint(*at(i, first + lane / 4, l + lane % 4));
     }
     if constexpr (is_same<T, float> && !is_same<Atom, void>) {
       for (u32& bits : blocks) bits = round_to_tf32(bits);

@@ -9,13 +9,14 @@ from comparing import grid, mlp
 from compiling import ARCHITECTURES, TRAP, assert_compiles
 from fusefield.cuda import cutlass, headers, nvrtc
 from fusefield.cuda.architectures import limits_of, require_fit
-from fusefield.cuda.layered import quantized
+from fusefield.cuda.layered import quantized, quantized_mlp
 from fusefield.cuda.layered.kernels import LayeredKernels
 from fusefield.cuda.layered.layers import Layers
 from fusefield.cuda.layered.tangents import Request, second_order
 from fusefield.cuda.planning.workspace import Workspace
 from fusefield.errors import KernelError
-from fusefield.specs.model import parse_network_model
+from fusefield.specs.model import ModelSpec, parse_network_model
+from fusefield.specs.quantized import quantized_layers
 from precisions import PRECISIONS
 
 KEYS = {"bias": True, "skip_connections": [0]}
@@ -67,6 +68,19 @@ def test_compiles(arch):
                 chosen += [between_hidden, quantized.table_launch(spec, dtype)]
                 chosen += [of_skip] * (arch == 89 and dtype is torch.float8_e4m3fn)
         return chosen
+
+    assert_compiles(launches, arch)
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_quantised_networks_compile_as_one_kernel(arch):
+    def launches(limits):
+        spec = parse_network_model(3, 3, grid(), mlp(256, 5, bias=True, skip_connections=[2]))
+        dtype = torch.float8_e4m3fn if arch in (89, 120) else torch.int8
+        if quantized.compiler_obstacle(spec, dtype, limits):
+            dtype = torch.int8
+        work = Workspace(ModelSpec(3, spec.encoding, None), torch.float16, limits, 64)
+        return quantized_mlp.infer(work, quantized_layers(spec), dtype)
 
     assert_compiles(launches, arch)
 
