@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from fusefield.cuda.encodings import grid, grid_gradient, splines, tree
-from fusefield.cuda.fused import mlp
-from fusefield.cuda.launch import CUDA_TYPES, Launch, Struct, template
+from fusefield.cuda.fused import grid_network, mlp
+from fusefield.cuda.launch import CUDA_TYPES, NULL, Launch, Struct, template
 from fusefield.cuda.planning.slots import ADAM_STATE, SLOTS
 from fusefield.cuda.planning.workspace import (
     Workspace,
@@ -26,11 +26,16 @@ def forward(
 ) -> list[Launch]:
     """It keeps the features, with `records` the activations, and `for_inputs` the slopes."""
     work = replace(work, keeps_activations=records, has_slopes=for_inputs)
+    if grid_network.pays(work):
+        work.memory.kept += work.feature_bytes
+        return [grid_network.forward(work, output_dtype, work.features)]
     return _gather_and_keep(work) + _to_outputs(work, output_dtype)
 
 
 def infer(work: Workspace, output_dtype: torch.dtype) -> list[Launch]:
     """A forward pass that keeps nothing."""
+    if grid_network.pays(work):
+        return [grid_network.forward(work, output_dtype, NULL)]
     work = replace(work, features=work.allocate(work.feature_bytes))
     return _gather(work, for_training=False) + _to_outputs(work, output_dtype)
 
