@@ -17,7 +17,7 @@ struct GridGather {
 
   struct Args {
     const float* x;
-    const float* params;
+    typename Grid::Tables params;
     T* features;
     float* slopes;
     SampleCount n_samples;

@@ -17,7 +17,7 @@ struct GridGatherStaged {
 
   struct Args {
     const float* x;
-    const float* params;
+    typename Grid::Tables params;
     T* features;
     SampleCount n_samples;
     int stride;
@@ -31,7 +31,7 @@ struct GridGatherStaged {
     T* table = shared_memory<T>();
     constexpr u32 max_entries = MaxBytes ? MaxBytes / (F * sizeof(T)) : ~0u;
     const int n_entries = is_active ? lesser(level.n_entries, max_entries) : 0;
-    Grid::stage(table, args.params + level.first_param, n_entries * F);
+    Grid::stage(table, Grid::table_of(args.params, level), n_entries * F);
     __syncthreads();
 
     const auto fetch = [&](u32 entry) {

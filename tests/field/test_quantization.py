@@ -9,8 +9,9 @@ import fusefield
 from comparing import assert_close, emulate_only_if, grid, mlp, random, relative_error
 from fusefield import QuantizedModel, quantize
 from fusefield.cuda.layered import quantized_mlp
+from fusefield.cuda.planning import tuning
 from fusefield.reference import quantized as reference
-from fusefield.specs.quantized import quantized_layers
+from fusefield.specs.quantized import level_sizes, quantized_layers
 from layered import with_keys
 
 INT8, FLOAT8 = torch.int8, torch.float8_e4m3fn
@@ -263,6 +264,21 @@ def test_kernels_give_nan_for_inputs_that_are_not_finite(any_gpu, n_inputs, n_la
     x[1, 0], x[10, -1] = torch.nan, torch.inf
     outputs = quantized(x.to(any_gpu.device))
     assert outputs[[1, 10]].isnan().all() and outputs.isfinite().sum() == 18 * 9
+
+
+@both_types
+@pytest.mark.parametrize("stages", [False, True])
+def test_grids_are_gathered_from_their_codes(any_gpu, monkeypatch, dtype, stages):
+    monkeypatch.setattr(tuning, "MIN_LOOKUPS_TO_STAGE", 0 if stages else 2**62)
+    large = grid(n_levels=3, log2_hashmap_size=17, base_resolution=12, per_level_scale=2)
+    nested = [{**grid(n_features_per_level=1), "n_dims_to_encode": 2, "dims_to_encode_begin": 0}]
+    nested += [{**large, "n_dims_to_encode": 3, "dims_to_encode_begin": 0}]
+    encoding = {"otype": "Composite", "nested": nested}
+    model = fusefield.NetworkWithInputEncoding(3, 3, encoding, mlp(32, 1)).cpu()
+    tables = model.params.data[model._spec.n_network_params :]
+    for i, level in enumerate(tables.split(level_sizes(model._spec))):
+        level *= 1e4 / (1 + i)
+    check_kernels(any_gpu, model, dtype)
 
 
 def test_layers_with_biases_and_skips(any_gpu, monkeypatch):

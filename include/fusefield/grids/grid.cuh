@@ -116,6 +116,7 @@ struct Grid {
   using Box = Bounds;
   using Hashing = Hash;
   using Level = fusefield::Level;
+  using Tables = const float*;
   using Position = Vector<float, D>;
   using Features = Vector<float, F>;
   using Reads = Stencil<Mode == Interpolation::Nearest ? 0 : D>;
@@ -270,6 +271,10 @@ struct Grid {
 #pragma unroll
     for (int f = 0; Reads::n_sides == 2 && f < F; ++f) sums[0][f] += sums[Reads::n_sides - 1][f];
     return sums[0];
+  }
+
+  DEVICE static const float* table_of(Tables params, const Level& level) {
+    return params + level.first_param;
   }
 
   // The block rounds the first `n` parameters of a table into shared memory.

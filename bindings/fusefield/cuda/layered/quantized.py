@@ -121,11 +121,13 @@ class QuantizedKernels:
         self._n_outputs, self._dtype, self._gpu = spec.n_outputs, dtype, gpu
         encoding = ModelSpec(spec.n_inputs, spec.encoding, None)
         self._encoding = FusedKernels(encoding, torch.float16, gpu)
-        self._expand = gpu.plan([table_launch(spec, dtype)]) if spec.grids else None
         starts = [0, *itertools.accumulate(level_sizes(spec))]
         self._level_starts = torch.tensor(starts, dtype=torch.int64, device=device)
         self._n_entries, self._layers = starts[-1], quantized_layers(spec)
         self._is_fused = quantized_mlp.can_fuse(self._layers)
+        reads_codes = self._is_fused and quantized_mlp.reads_table_codes(with_products(encoding))
+        expands = spec.grids and not reads_codes
+        self._expand = gpu.plan([table_launch(spec, dtype)]) if expands else None
         if self._is_fused:
             planner = partial(quantized_mlp.infer, layers=self._layers, dtype=dtype)
             self._schedule = Schedule(with_products(encoding), torch.float16, gpu, planner)
@@ -139,7 +141,7 @@ class QuantizedKernels:
         """Only the bytes of `model` are read, whatever its tensors' dtypes."""
         tables = self._tables(x, model)
         if self._is_fused:
-            return self._in_one_kernel(x, tables, model)
+            return self._in_one_kernel(x, model.tables if tables is None else tables, model)
         tables = x.new_empty(0) if tables is None else tables
         if self._layers:
             return mark_non_finite(self._layer_by_layer(x, tables, model), x)
@@ -153,11 +155,11 @@ class QuantizedKernels:
         self._gpu.run(self._expand, *map(address_of, arguments))
         return tables
 
-    def _in_one_kernel(self, x: Tensor, tables: Tensor | None, model: Quantized) -> Tensor:
+    def _in_one_kernel(self, x: Tensor, tables: Tensor, model: Quantized) -> Tensor:
         n, schedule = x.shape[0], self._schedule
-        outputs, params = x.new_empty(n, self._n_outputs), address_of(tables)
+        outputs, params = x.new_empty(n, self._n_outputs), tables.data_ptr()
         layers = model.weights.data_ptr(), model.factors.data_ptr(), address_of(model.biases)
-        addresses = *layers, address_of(model.feature_factors)
+        addresses = *layers, address_of(model.feature_factors), model.level_scales.data_ptr()
         if 0 < n <= schedule.chunk:  # the loop would be a tenth of a small batch's time
             schedule.run(Values(x.data_ptr(), n, params, outputs.data_ptr()), addresses)
             return outputs

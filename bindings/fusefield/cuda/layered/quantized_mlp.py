@@ -14,12 +14,15 @@ from fusefield.cuda.launch import NULL, RING_BYTES, Launch, Limits, Slot, Struct
 from fusefield.cuda.planning.activation import activation_type
 from fusefield.cuda.planning.slots import SLOTS
 from fusefield.cuda.planning.workspace import Workspace
+from fusefield.specs.model import ModelSpec
 from fusefield.specs.quantized import QuantizedLayer
 
 CODE_TYPES = {torch.int8: "Int8Codes", torch.float8_e4m3fn: "Float8Codes"}
 
 # These follow a plan's other values.
-_WEIGHTS, _FACTORS, _BIASES, _FEATURE_FACTORS = (Slot(1 + len(SLOTS) + i) for i in range(4))
+_WEIGHTS, _FACTORS, _BIASES, _FEATURE_FACTORS, _SCALES = (
+    Slot(1 + len(SLOTS) + i) for i in range(5)
+)
 
 _MAX_SIZE = 256  # of any layer, whose values a tile holds in registers
 _MAX_SKIP = 31
@@ -49,6 +52,11 @@ def can_fuse(layers: list[QuantizedLayer]) -> bool:
     )
 
 
+def reads_table_codes(spec: ModelSpec) -> bool:
+    """If not, `params` must hold the tables in float32."""
+    return all(each.has_tcnn_form for each in spec.grids)
+
+
 def infer(work: Workspace, layers: list[QuantizedLayer], dtype: torch.dtype) -> list[Launch]:
     """`work` is for the encoding alone, in float16."""
     work = replace(work, features=work.allocate(work.feature_bytes))
@@ -61,9 +69,7 @@ def infer(work: Workspace, layers: list[QuantizedLayer], dtype: torch.dtype) -> 
         stored["pieces"] = work.allocate(all_bytes)
         kernel, blocks = template("PackQuantized", shape), ceil_div(all_bytes // 16, _PACK_THREADS)
         launches.append(Launch("quantized_pack", kernel, (blocks, 1), _PACK_THREADS, stored))
-    for each in work.spec.grids:
-        is_plain = each.has_tcnn_form
-        launches += grid.gather(work, each, False) if is_plain else splines.gather(work, each)
+    launches += _gather(work, dtype)
 
     types = encoding_type(work.spec, work.dtype), activation_type(network, layers[-1].activation)
     arguments: Struct = dict(batch=work.batch, layers=stored, feature_factors=_FEATURE_FACTORS)
@@ -77,6 +83,27 @@ def infer(work: Workspace, layers: list[QuantizedLayer], dtype: torch.dtype) -> 
         ENCODING_HEADERS,
     )
     return [*launches, launch]
+
+
+def _gather(work: Workspace, dtype: torch.dtype) -> list[Launch]:
+    launches, n_levels = [], 0
+    for each in work.spec.grids:
+        own = grid.gather(work, each, False) if each.has_tcnn_form else splines.gather(work, each)
+        if reads_table_codes(work.spec):
+            shift = n_levels - each.levels[0].first_feature // each.n_features_per_level
+            plain = grid.grid_type(work.spec, each)
+            own = [_from_codes(launch, plain, dtype, _SCALES + 4 * shift) for launch in own]
+        launches, n_levels = launches + own, n_levels + len(each.levels)
+    return launches
+
+
+def _from_codes(gather: Launch, plain: str, dtype: torch.dtype, scales: Slot) -> Launch:
+    return replace(
+        gather,
+        kernel=gather.kernel.replace(plain, template("QuantizedGrid", CODE_TYPES[dtype], plain)),
+        arguments=dict(gather.arguments, params=dict(codes=SLOTS.params, scales=scales)),
+        includes=(*gather.includes, "quantized/grid.cuh"),
+    )
 
 
 def _n_codes(width: int) -> int:
