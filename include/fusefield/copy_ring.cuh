@@ -31,6 +31,9 @@ class CopyRing {
     return next();
   }
 
+  // For those who fill the next place by themselves.
+  DEVICE void advance() { slot_ = slot_ + 1 < Slots ? slot_ + 1 : 0; }
+
   DEVICE void finish() {
     for (int i = 0; i < Slots - 1; ++i) wait_for_oldest<0>();
   }
@@ -67,7 +70,6 @@ class CopyRing {
 
  private:
   DEVICE static u64* reports() { return shared_memory<u64>() + Slots * SlotBytes / 8; }
-  DEVICE void advance() { slot_ = slot_ + 1 < Slots ? slot_ + 1 : 0; }
 
   u32 slot_ = 0, n_ended_ = 0;
 };

@@ -10,7 +10,8 @@
 
 namespace fusefield {
 
-// Where the loss's derivative by the network's inputs goes.
+// Where the loss's derivative by the network's inputs goes. With skip connections it comes in
+// several terms, and a thread `adds` each to what it stored before.
 struct NoTail {
   static constexpr int n_columns = 0;
 
@@ -26,18 +27,22 @@ struct PlanesTail {
 
   template <int N, typename Real>
   DEVICE static void store(const DualArray<float>& planes, int stride, Rows<Real> rows, int first,
-                           const Sums<N>& sums) {
+                           Sums<N> sums, bool adds) {
     if (rows.first >= stride) return;  // planes are whole tiles long
     const int offset = (first + column_of_pair(0)) * stride + rows.first;
     float* const of_row[2] = {(is_dual<Real> ? planes.tangents : planes.values) + offset,
                               planes.values + offset + rows.distance};
+    const auto for_each_place = [&](auto visit) {
 #pragma unroll
-    for (int v = 0; v < sums.n_values; ++v) {
-      const int column = v / 4 * 8 + v % 2;
-      if (first + column + column_of_pair(0) < Columns) {
-        of_row[v / 2 % 2][column * stride] = sums.values[v];
+      for (int v = 0; v < sums.n_values; ++v) {
+        const int column = v / 4 * 8 + v % 2;
+        if (first + column + column_of_pair(0) < Columns) {
+          visit(of_row[v / 2 % 2][column * stride], sums.values[v]);
+        }
       }
-    }
+    };
+    if (adds) for_each_place([](float& place, float& value) { value += place; });
+    for_each_place([](float& place, float& value) { place = value; });
   }
 };
 
@@ -48,7 +53,11 @@ struct RowsTail {
 
   template <int N>
   DEVICE static void store(const DualArray<float>& matrix, int, Rows<float> rows, int first,
-                           const Sums<N>& sums) {
+                           Sums<N> sums, bool adds) {
+    for_each_value<N, Columns>(first, [&](int pair, int column, int v) {
+      if (!adds || !rows.exists(pair)) return;
+      sums.values[v] += row_of<Columns>(matrix.values, rows.sample(pair))[column];
+    });
     store_rows<Columns>(matrix.values, rows, first, sums);
   }
 };
@@ -61,9 +70,14 @@ struct MlpBackward {
   using T = typename Shape::T;
   using Real = typename Gradients::Real;
   static constexpr int width = Shape::width, n_layers = Shape::n_layers;
-  static constexpr int lowest = Gradients::Layout::first;  // the pass goes back no further
-  // With so few outputs, the head loads before the forward pass and never waits.
+  // The pass goes back no further than this layer.
+  static constexpr int lowest =
+      Gradients::Layout::first + (Gradients::Layout::WithoutDeltas::has(0) && !Tail::n_columns);
+  // With so few outputs, the head loads before the forward pass and never waits. Beside
+  // wide layers, Turing has no registers for that.
   static constexpr int early_columns = 16;
+  static constexpr bool loads_early =
+      Shape::padded_outputs == early_columns && (FUSEFIELD_ARCH >= 80 || width <= 128);
   // Hopper's cache holds one tile of wider inputs per group, so the next comes once this is read.
   static constexpr bool prefetches_late =
       has_wgmma && Encoding::reads_inputs && 4 * Encoding::n_inputs > max_prefetched_row_bytes;
@@ -117,22 +131,22 @@ struct MlpBackward {
       if (!Recorded) prefetch_inputs<Encoding, Real, true>(args.batch, next_tile);
       head.prefetch(next_tile, n);
       const Rows<Real> rows(tile, n);
-      int tangent_exponent = rows.tangent_exponent(args.batch);
       TangentShifts shifts;
+      int total_shift = 0;  // of the layers passed so far
       const auto rescale_tangents = [&](Sums<width>& sums, int layer) {
         if constexpr (is_dual<Real> && has_narrow_range) {
-          shifts[layer] = normalise_tangents<Activation>(sums);
-          tangent_exponent += shifts[layer];
+          shifts[layer] = normalise_tangents<Activation>(sums, least_shift(layer, total_shift));
+          total_shift += shifts[layer];
         }
       };
       gradients.begin_tile(tile);
       const auto early = head.template load<early_columns>(rows, 0);
       Operand<width> hidden;
       if constexpr (Recorded) {
-        hidden = gradients.load_last_layer();
+        if constexpr (Head::needs_outputs) hidden = gradients.load_last_layer();
       } else {
         hidden = run_hidden_layers<Shape, Encoding, Activation>(
-            args.batch, rows, first_chunk, weights, gradients, rescale_tangents);
+            args.batch, rows, first_chunk, weights, gradients, rescale_tangents, total_shift);
         if constexpr (prefetches_late) {
           prefetch_rows<Encoding::n_inputs, Real, true, 2048 / Groups>(args.batch.x.values,
                                                                        next_tile, n);
@@ -144,22 +158,19 @@ struct MlpBackward {
         ranging.of_outputs = choose_scales(largest, first, n_layers, 0, gradients, ranging);
         ranging.is_moderate = ranging.of_outputs > exponent_of(0);  // zeros show nothing
       };
+      const int tangent_exponent = rows.tangent_exponent(args.batch) + total_shift;
       Sums<width> sums = through_outputs(hidden, rows, tangent_exponent, weights, gradients, head,
                                          early, choose_first_scales);
 
       Operand<width> deltas;
-      if constexpr (lowest < n_layers) {
-        through_hidden_layers(deltas, sums, weights, gradients, ranging, shifts);
-      }
-      if (has_even_gain && ranging.is_moderate) ranging.rescales = false;
-      gradients.end_records();
-
-      if constexpr (Tail::n_columns > 0) {
-        const float tangent_scale = power_of_two(-rows.tangent_exponent(args.batch));
-        for_each_chunk<Shape::n_inputs>([&](int first, auto columns) {
+      const auto to_inputs = [&](int layer) {
+        int exponent = rows.tangent_exponent(args.batch);
+        for (int i = 0; is_dual<Real> && has_narrow_range && i < layer; ++i) exponent += shifts[i];
+        const float tangent_scale = power_of_two(-exponent);
+        for_each_chunk<Tail::n_columns ? Shape::n_inputs : 0>([&](int first, auto columns) {
           Sums<decltype(columns)::value> dL_dinputs;
-          multiply<T, true, false>(dL_dinputs, deltas,
-                                   {weights.acquire(Shape::input_panel(first))});
+          backward_product(dL_dinputs, deltas, weights, layer, (layer ? width : 0) + first,
+                           [](int) {});
 #pragma unroll
           for (int v = 0; v < dL_dinputs.n_values; ++v) {
             float& value = dL_dinputs.values[v];
@@ -167,21 +178,27 @@ struct MlpBackward {
             if (is_dual<Real> && v / 2 % 2) value *= tangent_scale;
             if (Head::judges) tail_magnitude += fabsf(value);
           }
-          Tail::store(args.tail, args.batch.stride, rows, first, dL_dinputs);
+          Tail::store(args.tail, args.batch.stride, rows, first, dL_dinputs,
+                      Shape::skips_before(layer + 1) < Shape::n_skips);
         });
+      };
+      if constexpr (lowest < n_layers) {
+        through_hidden_layers(deltas, sums, weights, gradients, ranging, shifts, to_inputs);
       }
+      if (has_even_gain && ranging.is_moderate) ranging.rescales = false;
+      gradients.end_records();
+      to_inputs(0);
       first_chunk = encode_first_chunk<Encoding>(args.batch, Rows<Real>(next_tile, n));
       gradients.end_tile();
     };
-    constexpr bool together = Weights::couples_groups;
-    const int left = for_each_tile<Real, together>(first_tile, n, [&](int tile, int next_tile) {
+    int left = for_each_tile<Real>(first_tile, n, [&](int tile, int next_tile) {
       run_tile(tile, next_tile, Constant<has_narrow_range>{});
       return ranging.rescales || !has_second_loop;
     });
     if constexpr (has_second_loop) {
       if (!ranging.rescales) {
         gradients.settle_exponent(0, n_layers, exponent_of(0));
-        for_each_tile<Real, together>(left, n, [&](int tile, int next_tile) {
+        left = for_each_tile<Real>(left, n, [&](int tile, int next_tile) {
           gradients.assume_one_exponent();
           run_tile(tile, next_tile, Constant<false>{});
           return true;
@@ -189,11 +206,18 @@ struct MlpBackward {
         gradients.assume_one_exponent();
       }
     }
-    weights.finish();
+    weights.finish(has_fewer_tiles<Real>(left, n));
     const float loss_magnitude = head.finish();
     if (Head::judges) args.gradients.verdicts.judge(loss_magnitude + tail_magnitude);
     const float gradient_magnitude = gradients.finish();
     if (Head::judges) args.gradients.verdicts.judge(gradient_magnitude);
+  }
+
+  // Tangents grow by 16 bits a layer at most. Those that a skip connection joins with the inputs'
+  // share their scale, which must leave them no larger than a layer's own.
+  DEVICE static int least_shift(int layer, int total_shift) {
+    if (!Shape::n_skips) return -16;
+    return greater(-16, (Shape::skips(layer + 1) ? -3 : -100) - total_shift);
   }
 
   // Sets the scales of the deltas of matrices `first` to `last`, from the magnitude_bits of this
@@ -243,10 +267,27 @@ struct MlpBackward {
     }
   }
 
+  // sums = `deltas` times the columns of matrix `layer` from `first_column` on.
+  // store(column) is called meanwhile for every 16th of as many columns.
+  template <int Columns, typename Store>
+  DEVICE static void backward_product(Sums<Columns>& sums, Operand<width>& deltas, Weights& weights,
+                                      int layer, int first_column, Store store) {
+    for_each_part<Columns, Weights::part_columns>([&](auto first, auto columns) {
+      constexpr int start = decltype(first)::value, n_columns = decltype(columns)::value;
+      auto& part = sums.template columns_from<n_columns>(start);
+      char* panel = weights.acquire(Shape::panel(layer, first_column + start, n_columns));
+      store_during<Gradients, width, n_columns>(
+          [&](int column) { store(start + column); },
+          [&](auto meanwhile) { multiply<T, true, false>(part, deltas, {panel}, {}, meanwhile); });
+      weights.release();
+    });
+  }
+
   // From the derivative by the last hidden layer to the deltas of layer `lowest`.
+  template <typename ToInputs>
   DEVICE static void through_hidden_layers(Operand<width>& deltas, Sums<width>& sums,
                                            Weights& weights, Gradients& gradients, Ranging& ranging,
-                                           const TangentShifts& shifts) {
+                                           const TangentShifts& shifts, ToInputs to_inputs) {
     auto gates = gradients.load_gates(n_layers - 1);
     const auto deactivate = [&](int layer) {
       const int shift = is_dual<Real> && has_narrow_range ? shifts[layer] : 0;
@@ -260,15 +301,11 @@ struct MlpBackward {
     for_each_later_layer<n_layers - lowest>([&](int step) {
       const int layer = n_layers - step;
       deactivate(layer);
+      if (Shape::skips(layer)) to_inputs(layer);
       constexpr bool gates_fit_beside = sizeof(gates) <= 128;
       if (gates_fit_beside) gates = gradients.load_gates(layer - 1);
-      Shape::for_each_part([&](auto first, auto columns) {
-        constexpr int n_columns = decltype(columns)::value;
-        auto& part = sums.template columns_from<n_columns>(first.value);
-        const auto& recorded = deltas.template columns_from<n_columns>(first.value);
-        char* panel = weights.acquire(Shape::hidden_panel(layer, first.value));
-        staggered<Weights>([&] { gradients.record_deltas(layer, first.value, recorded); },
-                           [&] { multiply<T, true, false>(part, deltas, {panel}); });
+      backward_product(sums, deltas, weights, layer, 0, [&](int column) {
+        gradients.record_deltas(layer, column, deltas.template columns_from<16>(column));
       });
       if (!gates_fit_beside) gates = gradients.load_gates(layer - 1);
     });
@@ -286,7 +323,7 @@ struct MlpBackward {
     const auto deltas_of = [&](char* panel, int first, auto columns, bool counts) {
       constexpr int n_columns = decltype(columns)::value;
       const auto loaded = [&] {
-        if constexpr (Shape::padded_outputs == early_columns) {
+        if constexpr (loads_early) {
           return early;
         } else {
           return head.template load<n_columns>(rows, first);
@@ -311,6 +348,7 @@ struct MlpBackward {
     if constexpr (several_chunks) {
       for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
         note_largest(deltas_of(weights.acquire(Shape::output_panel(first)), first, columns, false));
+        weights.release();
       });
       choose_first_scales(largest);
     }
@@ -329,6 +367,7 @@ struct MlpBackward {
       }
       gradients.record_deltas(n_layers, first, scaled);
       if constexpr (lowest < n_layers) multiply<T, true, several_chunks>(sums, scaled, {panel});
+      weights.release();
     });
     return sums;
   }

@@ -33,7 +33,7 @@ struct MlpForward {
     if constexpr (loads_ahead) first_chunk = encode(first_tile);
     Weights weights(args.weights);
     Recording recorder(args.records, nullptr);
-    for_each_tile<float, Weights::couples_groups>(first_tile, n, [&](int tile, int next_tile) {
+    const int left = for_each_tile<float>(first_tile, n, [&](int tile, int next_tile) {
       prefetch_inputs<Encoding, float>(args.batch, next_tile);
       const Rows<float> rows(tile, n);
       recorder.begin_tile(tile);
@@ -45,13 +45,14 @@ struct MlpForward {
         Sums<decltype(columns)::value> outputs;
         weights.template begin_layer<float>(outputs, Shape::n_layers * Shape::width + first, hidden,
                                             weights.acquire(Shape::output_panel(first)));
+        weights.release();
 #pragma unroll
         for (float& value : outputs.values) value = OutputActivation::at(value).value;
         store_rows<Shape::n_outputs>(args.outputs, rows, first, outputs);
       });
       return true;
     });
-    weights.finish();
+    weights.finish(has_fewer_tiles<float>(left, n));
   }
 };
 

@@ -1,8 +1,9 @@
 // Weight gradients from the stashes that mlp_backward spilled. Bound by memory.
 //
-// blockIdx.y is a piece of one matrix, with 64 columns for each of the block's groups. blockIdx.x
-// is a share of the tiles, which stream through shared memory. Each block writes a partial sum.
-// The first matrix's blocks also encode, so each of its pieces comes `FirstShares` times.
+// blockIdx.y is a piece of a matrix from `first_layer` on, with 64 columns for each of the block's
+// groups. blockIdx.x is a share of the tiles, which stream through shared memory. Each block writes
+// a partial sum. The first matrix's blocks also encode, so each of its pieces comes `FirstShares`
+// times.
 #include "fusefield/networks/forward.cuh"
 #include "fusefield/networks/weight_gradients.cuh"
 
@@ -13,6 +14,7 @@ template <typename Shape, typename Encoding, typename Spilled, int Groups, int S
 struct MlpWeightGradient {
   static constexpr int min_blocks = 1;
   static constexpr int width = Shape::width, piece_columns = 64 * Groups;
+  static constexpr int threads = Groups * group_threads;
   static constexpr int column_bytes = tile_rows * sizeof(typename Shape::T);
   static constexpr int stage_bytes = (width + piece_columns) * column_bytes;
   using Layout = typename Spilled::Layout;
@@ -27,6 +29,8 @@ struct MlpWeightGradient {
     float* later_partials;  // [share][parameter of the others]
     float* first_bias_partials;
     float* later_bias_partials;
+    int n_later_weights, n_later_biases;
+    int first_layer;
   };
 
   // Matrix `layer`'s gradient is the product of a `width`-wide operand and this part of another.
@@ -36,43 +40,53 @@ struct MlpWeightGradient {
     DEVICE bool is_last() const { return layer == Shape::n_layers; }
   };
 
-  DEVICE static Piece piece_number(int index) {
-    constexpr int n_first = n_first_pieces * FirstShares;
-    constexpr int per_hidden = ceil_div(width, piece_columns);
-    const auto piece = [](int layer, int index, int n_columns) {
-      const int first = index * piece_columns;
-      return Piece{layer, first, lesser(piece_columns, n_columns - first)};
-    };
-    if (index < n_first) return piece(0, index % n_first_pieces, Shape::n_inputs);
-    index -= n_first;
-    const int layer = lesser(1 + index / per_hidden, Shape::n_layers);
-    return piece(layer, index - (layer - 1) * per_hidden,
-                 layer < Shape::n_layers ? width : Shape::padded_outputs);
+  DEVICE static Piece piece_number(int index, int layer) {
+    for (;; ++layer) {
+      const int n_columns =
+          layer < Shape::n_layers ? Shape::matrix_columns(layer) : Shape::padded_outputs;
+      const int n_pieces =
+          layer ? ceil_div(n_columns, piece_columns) : n_first_pieces * FirstShares;
+      const int first = (layer ? index : index % n_first_pieces) * piece_columns;
+      if (index < n_pieces) return {layer, first, lesser(piece_columns, n_columns - first)};
+      index -= n_pieces;
+    }
   }
 
   DEVICE static void run(const Args& args) {
-    const Piece piece = piece_number(blockIdx.y);
+    const Piece piece = piece_number(blockIdx.y, args.first_layer);
     const int own_first = 64 * group_index();
     const int share = blockIdx.x + (piece.layer ? 0 : blockIdx.y / n_first_pieces * gridDim.x);
     const int step = gridDim.x * (piece.layer ? 1 : FirstShares);
     // The last tiles come first, while they are still in the cache.
-    const int start = ceil_div<int>(args.batch.n_samples, Rows<Real>::samples_per_tile) - 1 - share;
+    const int start = count_tiles<Real>(args.batch.n_samples) - 1 - share;
     const auto stage = [](int i) { return shared_memory<char>() + i % Stages * stage_bytes; };
+    // The `width`-wide operand, and the piece of the other.
+    const auto operand = [&](int tile, bool is_wide) -> const char* {
+      const char* deltas = Spilled::deltas_of(args.gradients, tile) +
+                           Layout::delta_column(piece.layer) * column_bytes;
+      const char* activations =
+          Spilled::activations_of(args.gradients, tile) +
+          Layout::activation_column(greater(piece.layer - 1, 0)) * column_bytes;
+      return (piece.is_last() == is_wide ? activations : deltas) +
+             (is_wide ? 0 : piece.first * column_bytes);
+    };
+    BlockCopy<threads, width * column_bytes> wide;
+    BlockCopy<threads, piece_columns * column_bytes> narrow(
+        piece.layer ? piece.n_columns * column_bytes : 0);
+    const auto fetch = [&](int tile) {
+      wide.fetch(operand(greater(tile, 0), true));
+      narrow.fetch(operand(greater(tile, 0), false));
+    };
+    fetch(start);
     const auto start_copy = [&](int i) {
       if (const int tile = start - i * step; tile >= 0) {
-        const char* deltas = Spilled::deltas_of(args.gradients, tile) +
-                             Layout::delta_column(piece.layer) * column_bytes;
-        const char* activations =
-            Spilled::activations_of(args.gradients, tile) +
-            Layout::activation_column(greater(piece.layer - 1, 0)) * column_bytes;
-        copy_columns(stage(i), piece.is_last() ? activations : deltas, width);
-        if (piece.layer > 0) {
-          const char* right = (piece.is_last() ? deltas : activations) + piece.first * column_bytes;
-          copy_columns(stage(i) + width * column_bytes, right, piece.n_columns);
-        } else {
+        wide.put(stage(i));
+        narrow.put(stage(i) + width * column_bytes);
+        if (piece.layer == 0) {
           prefetch_inputs<Encoding, Real>(args.batch, greater(tile - 2 * step, 0));
           encode(args.batch, tile, piece.first + own_first, stage(i), width + own_first);
         }
+        fetch(tile - step);
       }
       commit_copies();
     };
@@ -85,6 +99,8 @@ struct MlpWeightGradient {
     ColumnSums<typename Shape::T, Real, Shape::has_bias * 64> own_biases = {};
     ColumnSums<typename Shape::T, Real, Shape::has_bias * width> first_biases = {};
     const bool has_first_biases = piece.layer == 0 && piece.first + own_first == 0;
+    const int n_rows = piece.is_last() ? Shape::padded_outputs : width;
+    const int n_own_biases = piece.layer ? lesser(n_rows - piece.first - own_first, 64) : 0;
     const int own_deltas = (piece.is_last() ? width : piece.first) + own_first;
     const auto scale_sums = [&](float factor) {
       total.scale(factor), first_biases.scale(factor), own_biases.scale(factor);
@@ -93,10 +109,7 @@ struct MlpWeightGradient {
 #pragma unroll 1
     for (int i = 1 - Stages, tile = start - i * step; i < 0 || tile >= 0; ++i, tile -= step) {
       const int exponent = i < 0 ? 0 : Spilled::exponents_of(args.gradients, tile)[piece.layer];
-      wait_for_copies<Stages - 2>();
-      publish_operands();
-      __syncthreads();
-      start_copy(i + Stages - 1);
+      await_stage<Stages>([&] { start_copy(i + Stages - 1); });
       if (i < 0 || own_first >= piece.n_columns) continue;
 
       largest = greater(largest, exponent);
@@ -110,25 +123,23 @@ struct MlpWeightGradient {
           [&](auto visit) { visit(total); },
           [&] { total.add(operands, operands.from_column(width + own_first)); });
       if (has_first_biases) first_biases.add(operands);
-      if (piece.layer > 0) own_biases.add(operands.from_column(own_deltas));
+      if (n_own_biases > 0) own_biases.add(operands.from_column(own_deltas));
     }
     scale_sums(power_of_two(-delta_scale_exponent(current)));
 
-    constexpr i64 n_first = width * Shape::n_inputs, n_later = Shape::n_weights - n_first;
-    float* matrix = piece.layer == 0 ? args.first_partials + share * n_first
-                                     : args.later_partials + share * n_later +
-                                           (Shape::matrix_offset(piece.layer) - n_first);
-    float* biases = piece.layer == 0
-                        ? args.first_bias_partials + share * width
-                        : args.later_bias_partials + share * (Shape::n_biases - width) +
-                              (piece.layer - 1) * width + piece.first + own_first;
+    const int later = greater(args.first_layer, 1);
+    float* matrix = piece.layer == 0
+                        ? args.first_partials + i64(share) * width * Shape::n_inputs
+                        : args.later_partials + i64(share) * args.n_later_weights +
+                              (Shape::matrix_offset(piece.layer) - Shape::matrix_offset(later));
+    float* biases = piece.layer == 0 ? args.first_bias_partials + share * width
+                                     : args.later_bias_partials + share * args.n_later_biases +
+                                           (piece.layer - later) * width + piece.first + own_first;
     float magnitude = has_first_biases ? first_biases.store(biases) : 0.f;
-    if (piece.layer > 0) {
-      magnitude += own_biases.store(biases, lesser(piece.n_columns - own_first, 64));
-    }
+    magnitude += own_biases.store(biases, n_own_biases);
     total.for_each_pair([&](int row, int column, Pair pair) {
       if (own_first + column >= piece.n_columns) return;
-      magnitude += store_weight_pair(matrix, piece.layer ? width : Shape::n_inputs, piece.is_last(),
+      magnitude += store_weight_pair(matrix, Shape::matrix_columns(piece.layer), piece.is_last(),
                                      row, piece.first + own_first + column, pair);
     });
     args.gradients.verdicts.judge(magnitude);
@@ -142,13 +153,6 @@ struct MlpWeightGradient {
       const auto inputs = encode_chunk<Encoding, decltype(columns)::value>(batch, rows, first);
       Stash<true>{{stage}}.store_pairs(column, inputs);
     });
-  }
-
-  DEVICE static void copy_columns(char* shared, const char* global, int n_columns) {
-#pragma unroll 4
-    for (int i = 16 * threadIdx.x; i < n_columns * column_bytes; i += 16 * Groups * group_threads) {
-      start_copy_of_16_bytes(shared + i, global + i);
-    }
   }
 };
 

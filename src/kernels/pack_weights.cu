@@ -3,18 +3,17 @@
 
 namespace fusefield {
 
-template <typename Shape>
+template <typename Shape, typename Order>
 struct PackWeights {
   static constexpr int min_blocks = 1;
 
-  struct Args {
-    const float* params;
-    typename Shape::T* panels;
-  };
+  using Args = WeightArgs;
 
   DEVICE static void run(const Args& args) {
-    write_panels<Shape>(args.panels, args.params, global_thread_index() / 32,
+    auto& packed = *static_cast<PackedWeights<Shape, Order>*>(args.panels);
+    write_panels<Shape>(packed.panels, args.params, global_thread_index() / 32,
                         gridDim.x * blockDim.x / 32);
+    if (global_thread_index() == 0) Order::list(packed.order);
   }
 };
 

@@ -6,6 +6,7 @@ import torch
 import fusefield
 from fusefield.reference.encoding import encode
 from fusefield.reference.model import draw_seed, evaluate
+from fusefield.reference.network import split_layers
 
 NETWORK_TOLERANCE = 5e-3
 GRID_GRADIENT_TOLERANCE = 1e-3
@@ -92,9 +93,13 @@ def param_ranges(spec):
 def assert_params_close(spec, got, want, tolerance):
     # One sample whose ReLU falls the other way changes a few table entries outright.
     outliers = 0.01 if spec.network else 0.0
-    sizes = param_ranges(spec)
+    sizes, network = param_ranges(spec), spec.network
     for i, pair in enumerate(zip(got.split(sizes), want.split(sizes), strict=True)):
         assert_close(*pair, tolerance, f"gradient of matrix or level {i}", outliers)
+        if network and i in network.skip_connections:  # one side may be far smaller
+            sides = (m.view(network.matrices[i]).tensor_split([-network.n_inputs], 1) for m in pair)
+            for side in zip(*sides, strict=True):
+                assert_close(*side, tolerance, f"gradient of a side of matrix {i}", outliers)
 
 
 def is_far_from_kinks(module, x):
@@ -103,11 +108,14 @@ def is_far_from_kinks(module, x):
     A sum that rounds the other way sets off further differences of that size in later layers. In
     a deep network some then flip a ReLU, where the gradient jumps and has no one right value.
     """
-    spec, params = module._spec, module.params.detach().half().double()
-    values = encode(spec.encoding, x, params[spec.n_network_params :], torch.float16, 0)
+    spec, exact = module._spec, module.params.detach().double()
+    tables = exact[spec.n_network_params :].half().double()
+    values = encoded = encode(spec.encoding, x, tables, torch.float16, 0)
     is_far = torch.ones_like(x[:, :1], dtype=torch.bool)
-    for matrix, shape in zip(params.split(param_ranges(spec)), spec.matrices[:-1], strict=False):
-        sums = values @ matrix.view(shape).T
+    for matrix, bias in list(split_layers(spec.network, exact[: spec.n_network_params]))[:-1]:
+        if matrix.shape[1] > values.shape[1]:  # a skip connection
+            values = torch.cat((values, encoded), dim=1)
+        sums = torch.nn.functional.linear(values, matrix.half().double(), bias)
         is_far &= (sums.abs() > 2.0**-11 * sums.square().mean(1, keepdim=True).sqrt()).all(1, True)
         values = sums.relu().half().double()
     assert len(x) < 100 or is_far.sum() > len(x) / 2

@@ -31,17 +31,26 @@ struct Rows {
 // Tiles are dealt to all groups of all blocks, to different blocks first.
 DEVICE int first_tile_of_group() { return group_index() * gridDim.x + blockIdx.x; }
 
+template <typename Real>
+DEVICE int count_tiles(int n_samples) {
+  return ceil_div(n_samples, Rows<Real>::samples_per_tile);
+}
+
 // Calls body(tile, the next one) for this group's tiles from `tile` on, until that returns false,
-// and returns the first tile left. If `Together`, a block's groups all make the same number of
-// calls, some for the tile just past the batch's end.
-template <typename Real, bool Together, typename Body>
+// and returns the first tile left.
+template <typename Real, typename Body>
 DEVICE int for_each_tile(int tile, int n_samples, Body body) {
-  const int n_tiles = ceil_div(n_samples, Rows<Real>::samples_per_tile);
-  const int lead = group_index() * gridDim.x, step = gridDim.x * (blockDim.x / group_threads);
-  for (; tile - (Together ? lead : 0) < n_tiles; tile += step) {
-    if (!body(Together ? lesser(tile, n_tiles) : tile, tile + step)) return tile + step;
+  const int n_tiles = count_tiles<Real>(n_samples), step = gridDim.x * (blockDim.x / group_threads);
+  for (; tile < n_tiles; tile += step) {
+    if (!body(tile, tile + step)) return tile + step;
   }
   return tile;
+}
+
+// Whether the block's first group has one more tile than this one, which stopped at `tile_left`.
+template <typename Real>
+DEVICE bool has_fewer_tiles(int tile_left, int n_samples) {
+  return tile_left - group_index() * int(gridDim.x) < count_tiles<Real>(n_samples);
 }
 
 // Two tiles of all groups must fit in the cache, or they are fetched twice.
@@ -90,10 +99,14 @@ DEVICE void prefetch_inputs(const Batch& batch, int tile) {
   }
 }
 
+// Tangents are scaled down by a further `tangent_shift` bits.
 template <typename Encoding, int Columns, typename Real>
-DEVICE Operand<Columns> encode_chunk(const Batch& batch, Rows<Real> rows, int first_column) {
-  const float scale = power_of_two(-rows.tangent_exponent(batch));
-  const int residue = column_of_pair(0);
+DEVICE Operand<Columns> encode_chunk(const Batch& batch, Rows<Real> rows, int first_column,
+                                     int tangent_shift = 0) {
+  const float scale = power_of_two(-rows.tangent_exponent(batch) - tangent_shift);
+  // Turing has no registers to spare for what the compiler would compute once for all tiles.
+  const int residue =
+      FUSEFIELD_ARCH < 80 ? opaque(8 * rows.first + column_of_pair(0)) & 6 : column_of_pair(0);
   const Sample<typename Encoding::T, float> samples[2] = {Encoding::sample(batch, rows.sample(0)),
                                                           Encoding::sample(batch, rows.sample(1))};
   Operand<Columns> inputs;
@@ -110,14 +123,45 @@ DEVICE Operand<Columns> encode_chunk(const Batch& batch, Rows<Real> rows, int fi
   return inputs;
 }
 
-// Groups that share streamed weights move in step. If every other one does its stores after its
-// product, then one's stores hide behind the other's product.
-template <typename Weights, typename Stores, typename Product>
-DEVICE void staggered(Stores stores, Product product) {
-  const bool is_late = Weights::couples_groups && group_index() % 2;
-  if (!is_late) stores();
-  product();
-  if (is_late) stores();
+// Runs product(meanwhile) for a product over `K` columns, and store(column) for every 16th of
+// `Columns`. Stores are spread over the product, so that they wait for memory while tensor cores
+// work. Those to shared memory come before a wgmma, which reads that too.
+template <typename Recorder, int K, int Columns, typename Store, typename Product>
+DEVICE void store_during(Store store, Product product) {
+  constexpr int n_steps = K / 16, n_stores = Columns / 16;
+  if constexpr (has_wgmma && Recorder::is_in_shared) {
+    static_for<n_stores>([&](auto i) { store(16 * i.value); });
+    product(NothingMeanwhile{});
+  } else {
+    product([&](auto step) {
+      constexpr int k = decltype(step)::value;
+      static_for<ceil_div((k + 1) * n_stores, n_steps), ceil_div(k * n_stores, n_steps)>(
+          [&](auto i) { store(16 * i.value); });
+    });
+  }
+}
+
+// sums (+)= `operand` times the columns of matrix `layer` from `first_column` on. A layer `Begins`
+// with its biases. store(first, columns) sees the operand, 16 columns at a time.
+template <typename Shape, typename Real, typename Recorder, bool Begins, typename Weights,
+          int Columns, typename Store>
+DEVICE void forward_product(Sums<Shape::width>& sums, Operand<Columns>& operand, Weights& weights,
+                            int layer, int first_column, Store store) {
+  for_each_part<Columns, Weights::part_columns>([&](auto first, auto columns) {
+    constexpr int start = decltype(first)::value, n_columns = decltype(columns)::value;
+    auto& part = operand.template columns_from<n_columns>(start);
+    char* panel = weights.acquire(Shape::panel(layer, first_column + start, n_columns));
+    store_during<Recorder, n_columns, n_columns>(
+        [&](int column) { store(start + column, part.template columns_from<16>(column)); },
+        [&](auto meanwhile) {
+          if constexpr (Begins && decltype(first)::value == 0) {
+            weights.template begin_layer<Real>(sums, layer * Shape::width, part, panel, meanwhile);
+          } else {
+            multiply<typename Shape::T, false, true>(sums, part, {panel}, {}, meanwhile);
+          }
+        });
+    weights.release();
+  });
 }
 
 // Calls body(layer) for layers [1, End), unrolled unless there are many.
@@ -151,11 +195,13 @@ DEVICE float in_row(float x, int) { return x; }
 DEVICE float in_row(Dual x, int pair) { return pair % 2 ? x.tangent : x.value; }
 
 struct NoRecorder {
+  static constexpr bool is_in_shared = false;
+
   template <typename... Unused>
   DEVICE explicit NoRecorder(const Unused&...) {}
   DEVICE void begin_tile(int) const {}
   template <typename Inputs>
-  DEVICE void record_inputs(int, const Inputs&) const {}
+  DEVICE void record_inputs(int, int, const Inputs&) const {}
   template <typename Values>
   DEVICE void record_values(int, int, const Values&) const {}
   template <typename Layer>
@@ -163,23 +209,29 @@ struct NoRecorder {
 };
 
 // The caller encodes the first chunk, so that it can do so early. Returns the last hidden layer.
-// `recorder` sees what a backward pass will need, and prepare(sums, layer) may rescale tangents.
+// `recorder` sees what a backward pass will need, and prepare(sums, layer) may rescale tangents,
+// adding the bits by which it scales them down to `tangent_shift`.
 template <typename Shape, typename Encoding, typename Activation, typename Real, typename Weights,
           typename Recorder, int FirstColumns, typename Prepare>
 DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows<Real> rows,
                                                Operand<FirstColumns> first_chunk, Weights& weights,
-                                               Recorder& recorder, Prepare prepare) {
+                                               Recorder& recorder, Prepare prepare,
+                                               const int& tangent_shift = 0) {
   using T = typename Shape::T;
   constexpr int width = Shape::width;
   Sums<width> sums;
-  recorder.record_inputs(0, first_chunk);
-  weights.template begin_layer<Real>(sums, 0, first_chunk, weights.acquire(Shape::input_panel(0)));
-  for_each_chunk<Shape::n_inputs - FirstColumns>([&](int later, auto columns) {
-    const int first = FirstColumns + later;
-    auto inputs = encode_chunk<Encoding, decltype(columns)::value>(batch, rows, first);
-    recorder.record_inputs(first, inputs);
-    multiply<T, false, true>(sums, inputs, {weights.acquire(Shape::input_panel(first))});
-  });
+  const auto add_inputs = [&](int layer, int start, auto columns) {
+    auto inputs =
+        encode_chunk<Encoding, decltype(columns)::value>(batch, rows, start, tangent_shift);
+    forward_product<Shape, Real, Recorder, false>(
+        sums, inputs, weights, layer, (layer ? width : 0) + start,
+        [&](int first, const auto& part) { recorder.record_inputs(layer, start + first, part); });
+  };
+  forward_product<Shape, Real, Recorder, true>(
+      sums, first_chunk, weights, 0, 0,
+      [&](int first, const auto& part) { recorder.record_inputs(0, first, part); });
+  for_each_chunk<Shape::n_inputs - FirstColumns>(
+      [&](int later, auto columns) { add_inputs(0, FirstColumns + later, columns); });
 
   Operand<width> hidden;
   const auto activate = [&](int layer) {
@@ -201,18 +253,13 @@ DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows<Real> ro
   };
   activate(0);
   for_each_later_layer<Shape::n_layers>([&](int layer) {
-    Shape::for_each_part([&](auto first, auto columns) {
-      auto& part = hidden.template columns_from<decltype(columns)::value>(first.value);
-      char* panel = weights.acquire(Shape::hidden_panel(layer, first.value));
-      staggered<Weights>([&] { recorder.record_values(layer - 1, first.value, part); },
-                         [&] {
-                           if constexpr (decltype(first)::value == 0) {
-                             weights.template begin_layer<Real>(sums, layer * width, part, panel);
-                           } else {
-                             multiply<T, false, true>(sums, part, {panel});
-                           }
-                         });
-    });
+    forward_product<Shape, Real, Recorder, true>(
+        sums, hidden, weights, layer, 0,
+        [&](int first, const auto& part) { recorder.record_values(layer - 1, first, part); });
+    if (Shape::skips(layer)) {
+      for_each_chunk<Shape::n_skips ? Shape::n_inputs : 0>(
+          [&](int start, auto columns) { add_inputs(layer, start, columns); });
+    }
     activate(layer);
   });
   recorder.record_values(Shape::n_layers - 1, 0, hidden);

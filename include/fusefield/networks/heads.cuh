@@ -123,14 +123,23 @@ class LossHead : public Head<float, Outputs, float> {
     if (Loss::uses_luminance && first_column == 0) find_luminances(outputs);
     const float* pdf = static_cast<const float*>(this->args_.other_rows);
     Sums<Columns> deltas = {};
-    for_each_value<Columns, Outputs>(first_column, [&](int pair, int column, int v) {
-      const Taylor prediction = Activation::at(outputs.values[v]);
-      const float density = pdf ? row_of<Outputs>(pdf, rows.sample(pair))[column] : 1.f;
-      const LossTerm term =
-          Loss::evaluate(prediction.value, targets[v], density, luminances_[pair % 2]);
-      deltas.values[v] = rows.exists(pair) ? term.gradient * mean_factor_ * prediction.slope : 0.f;
-      loss_ += counts && rows.exists(pair) ? term.value : 0.f;
-    });
+    const auto add_terms = [&](auto density_at) {
+      for_each_value<Columns, Outputs>(first_column, [&](int pair, int column, int v) {
+        const Taylor prediction = Activation::at(outputs.values[v]);
+        const LossTerm term = Loss::evaluate(prediction.value, targets[v], density_at(pair, column),
+                                             luminances_[pair % 2]);
+        deltas.values[v] =
+            rows.exists(pair) ? term.gradient * mean_factor_ * prediction.slope : 0.f;
+        loss_ += counts && rows.exists(pair) ? term.value : 0.f;
+      });
+    };
+    // Divisions by 1 would lengthen the one stretch in which a group keeps no tensor core busy.
+    if (!pdf) {
+      add_terms([](int, int) { return 1.f; });
+    } else {
+      add_terms(
+          [&](int pair, int column) { return row_of<Outputs>(pdf, rows.sample(pair))[column]; });
+    }
     return deltas;
   }
 

@@ -11,28 +11,59 @@
 
 namespace fusefield {
 
+// Some of the first 32 layers, a bit for each.
+template <u32 Bits>
+struct Layers {
+  static constexpr int size = Bits % 2 + Layers<Bits / 2>::size;
+
+  DEVICE static constexpr bool has(int layer) { return layer < 32 && Bits >> layer & 1; }
+  DEVICE static int count_before(int layer) {
+    return layer < 32 ? __popc(Bits & ((1u << layer) - 1)) : size;
+  }
+};
+
+template <>
+struct Layers<0> {
+  static constexpr int size = 0;
+
+  DEVICE static constexpr bool has(int) { return false; }
+  DEVICE static int count_before(int) { return 0; }
+};
+
 // The two stashes for matrices `First` to `Last`. One has the inputs if wanted and the activations
 // that those matrices read, and the other the deltas of what they make. If `Last` is -1 there are
-// only gates. `Ones` columns follow each run of inputs or activations.
-template <typename Shape, typename Activation, int First, int Last, bool WithInputs, int Ones = 0>
+// only gates. A matrix with a skip connection has the inputs again after its activations. `Ones`
+// columns follow what each matrix reads. Some hidden layers may have `NoValues` or `NoDeltas`.
+template <typename Shape, typename Activation, int First, int Last, bool WithInputs, int Ones = 0,
+          u32 NoValues = 0, u32 NoDeltas = 0>
 struct StashLayout {
   static constexpr bool is_relu = is_same<Activation, ReLUActivation>;
   // Slopes wait in the place of the deltas that they will make.
   static constexpr bool has_slopes = !is_relu && !is_same<Activation, NoneActivation>;
+  using WithoutValues = Layers<NoValues>;
+  using WithoutDeltas = Layers<NoDeltas>;
+  using WithoutPlace = Layers<has_slopes ? 0 : NoDeltas>;
   static constexpr int first = First, last = Last, first_activation = greater(First - 1, 0);
   static constexpr int last_delta = has_slopes ? greater(Last, Shape::n_layers - 1) : Last;
   static constexpr int input_columns = WithInputs ? Shape::n_inputs + Ones : 0;
   static constexpr int column_bytes = tile_rows * sizeof(typename Shape::T);
   static constexpr int activation_bytes =
-      column_bytes * (input_columns + (Shape::width + Ones) * greater(Last - first_activation, 0));
+      column_bytes *
+      (input_columns +
+       (Shape::width + Ones) * (greater(Last - first_activation, 0) - WithoutValues::size) +
+       Shape::n_inputs * greater(Shape::skips_before(Last + 1) - Shape::skips_before(First), 0));
   static constexpr int delta_bytes =
-      column_bytes * (Shape::width * (last_delta - First) +
+      column_bytes * (Shape::width * (last_delta - First - WithoutPlace::size) +
                       (last_delta == Shape::n_layers ? Shape::padded_outputs : Shape::width));
 
   DEVICE static int activation_column(int layer) {
-    return input_columns + (Shape::width + Ones) * (layer - first_activation);
+    return input_columns +
+           (Shape::width + Ones) * (layer - first_activation - WithoutValues::count_before(layer)) +
+           Shape::n_inputs * (Shape::skips_before(layer + 1) - Shape::skips_before(First));
   }
-  DEVICE static int delta_column(int layer) { return Shape::width * (layer - First); }
+  DEVICE static int delta_column(int layer) {
+    return Shape::width * (layer - First - WithoutPlace::count_before(layer));
+  }
 };
 
 template <typename Shape, typename Activation, typename Number, typename StashColumns,
@@ -45,6 +76,7 @@ class Recorder {
  public:
   using Real = Number;
   using Layout = StashColumns;
+  static constexpr bool is_in_shared = InShared;
   // ReLU's gates follow from its values. Where those are not at hand, they are kept as bits.
   static constexpr bool keeps_signs =
       Layout::is_relu && !(InShared && Layout::first == 0 && Layout::last == Shape::n_layers);
@@ -53,15 +85,19 @@ class Recorder {
   DeltaScales<T> scales;
 
   template <int Columns>
-  DEVICE void record_inputs(int first, const Operand<Columns>& inputs) const {
-    if constexpr (Layout::input_columns > 0) activations_.store_pairs(first, inputs);
+  DEVICE void record_inputs(int matrix, int first, const Operand<Columns>& inputs) const {
+    if (matrix == 0) {
+      if constexpr (Layout::input_columns > 0) activations_.store_pairs(first, inputs);
+    } else {
+      activations_.from_column(Layout::activation_column(matrix - 1))
+          .store_pairs(Shape::width + first, inputs, has_values(matrix - 1));
+    }
   }
 
   template <int Columns>
   DEVICE void record_values(int layer, int first, const Operand<Columns>& values) const {
-    if (layer >= Layout::first_activation && layer < Layout::last) {
-      activations_.store(Layout::activation_column(layer) + first, values);
-    }
+    activations_.from_column(Layout::activation_column(layer))
+        .store(first, values, has_values(layer));
   }
 
   DEVICE void record_gates(int layer, const Layer& values, const Layer& slopes) const {
@@ -79,7 +115,7 @@ class Recorder {
 
   template <int Columns>
   DEVICE void record_deltas(int layer, int first, const Operand<Columns>& deltas) const {
-    if (layer > Layout::last) return;
+    const bool wanted = layer <= Layout::last && !Layout::WithoutDeltas::has(layer);
 #pragma unroll
     for (int column = 0; column < Columns; column += 16) {
       Operand<16> part;
@@ -87,7 +123,7 @@ class Recorder {
       for (int i = 0; i < 4; ++i) {
         part.pairs[i] = scales.to_tile_scale(deltas.pairs[column / 4 + i], i);
       }
-      deltas_.store(Layout::delta_column(layer) + first + column, part);
+      deltas_.from_column(Layout::delta_column(layer)).store(first + column, part, wanted);
     }
   }
 
@@ -115,8 +151,10 @@ class Recorder {
     const float low = sums.values[2 * pair], high = sums.values[2 * pair + 1];
     const int gate = is_dual<Real> ? pair & ~1 : pair;
     if constexpr (keeps_signs) {
+      // Any bit but the sign makes a positive number where it is.
+      const int shift = gate % 16 == 15;
       return keep_where_positive<T>(pack<T>(low, high),
-                                    gates[gate / 16] >> gate % 16 & lowest_bits);
+                                    gates[gate / 16] >> shift & lowest_bits << (gate % 16 - shift));
     } else if constexpr (Layout::is_relu) {
       return keep_where_positive<T>(pack<T>(low, high), gates.pairs[gate]);
     } else if constexpr (Layout::has_slopes) {
@@ -132,16 +170,21 @@ class Recorder {
   }
 
  protected:
-  static constexpr int forward_bytes = Layout::activation_bytes + sign_bytes;
-  Stash<InShared> activations_;  // the signs follow them
+  static constexpr int forward_bytes = sign_bytes + Layout::activation_bytes;
+  Stash<InShared> activations_;  // the signs precede them
   Stash<InShared> deltas_;
 
  private:
   static constexpr u32 lowest_bits = 0x00010001;  // the smallest positive number in each half
 
+  DEVICE static bool has_values(int layer) {
+    return layer >= Layout::first_activation && layer < Layout::last &&
+           !Layout::WithoutValues::has(layer);
+  }
+
   DEVICE Signs* signs_of(int layer) const {
-    return reinterpret_cast<Signs*>(activations_.bytes + Layout::activation_bytes) +
-           layer * group_threads + threadIdx.x % group_threads;
+    return reinterpret_cast<Signs*>(activations_.bytes - sign_bytes) + layer * group_threads +
+           threadIdx.x % group_threads;
   }
 };
 

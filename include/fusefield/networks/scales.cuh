@@ -72,15 +72,16 @@ class DeltaScales {
 };
 
 // Divides the tangents of a layer's sums, in the second row, by the power of two that leaves room
-// for their products with the activation's slope and curvature. Returns its exponent.
+// for their products with the activation's slope and curvature. Returns its exponent, which is
+// at least `least`.
 template <typename Activation, int Columns>
-DEVICE int normalise_tangents(Sums<Columns>& sums) {
+DEVICE int normalise_tangents(Sums<Columns>& sums, int least) {
   const Taylor steepest = Activation::at(0.f);
   const float gain = fmaxf(fmaxf(fabsf(steepest.curvature), steepest.slope * steepest.slope), 1.f);
   const u32 largest = row_max(magnitude_bits(largest_in_row(sums, 1)));
   // Tangents that all but cancel must not take the deltas, which share their scale, out of float32.
   const int wanted = exponent_of(largest) + exponent_of(magnitude_bits(gain)) - 2;
-  const int exponent = largest ? lesser(greater(wanted, -16), 100) : 0;
+  const int exponent = greater(largest ? lesser(wanted, 100) : 0, least);
   // Without a branch ptxas starts on all activations at once, and runs out of registers.
   if (warp_max(exponent)) scale_row(sums, 1, power_of_two(-exponent));
   return exponent;

@@ -25,10 +25,18 @@ DEVICE void for_each_chunk(Visit visit) {
   if constexpr (N % chunk_columns) visit(n_full * chunk_columns, Constant<N % chunk_columns>{});
 }
 
-// A *panel* is what one product reads: a chunk of the first matrix's columns, up to 128 columns of
-// a hidden matrix, or a chunk of the last matrix's rows. Panels are stored as Blocked matrices, in
-// the parameters' order.
-struct Panel {
+// Calls visit(Constant<first column>, Constant<width>) for parts of N columns.
+template <int N, int Part, typename Visit>
+DEVICE void for_each_part(Visit visit) {
+  static_for<ceil_div(N, Part)>([&](auto part) {
+    constexpr int first = decltype(part)::value * Part;
+    visit(Constant<first>{}, Constant<lesser(Part, N - first)>{});
+  });
+}
+
+// A *panel* is what one product reads: some of a matrix's columns, or a chunk of the last matrix's
+// rows. Panels are stored as Blocked matrices, in the parameters' order.
+struct alignas(8) Panel {
   int offset, size;  // in values
 };
 
@@ -38,56 +46,52 @@ struct Patch {
   u32 panel_rows, matrix_columns;
 };
 
-template <typename Storage, int Inputs, int Width, int HiddenLayers, int Outputs, bool HasBias>
+// The hidden matrices `Skips` have further columns, for the network's inputs.
+template <typename Storage, int Inputs, int Width, int HiddenLayers, int Outputs, bool HasBias,
+          int... Skips>
 struct Shape {
   using T = Storage;
   static constexpr int n_inputs = Inputs, width = Width, n_layers = HiddenLayers;
   static constexpr int n_outputs = Outputs, padded_outputs = ceil_div(Outputs, 16) * 16;
-  static constexpr int n_input_chunks = ceil_div(Inputs, chunk_columns);
   static constexpr int n_output_chunks = ceil_div(Outputs, chunk_columns);
-  static constexpr int part_columns = lesser(Width, 128), n_parts = ceil_div(Width, part_columns);
-  static constexpr int largest_panel =
-      Width * greater(n_layers > 1 ? part_columns : 0,
-                      lesser(chunk_columns, greater(Inputs, padded_outputs)));
+
+  static constexpr int n_skips = sizeof...(Skips);
+
+  DEVICE static constexpr bool skips(int layer) { return ((layer == Skips) || ...); }
+  DEVICE static constexpr int skips_before(int layer) { return ((Skips < layer) + ... + 0); }
 
   // Matrix `layer` makes hidden layer `layer`. Matrix `n_layers` makes the outputs.
-  __device__ static constexpr int matrix_offset(int layer) {
-    return layer ? Width * (Inputs + Width * (layer - 1)) : 0;
+  DEVICE static constexpr int matrix_columns(int layer) {
+    return layer ? Width + skips(layer) * Inputs : Inputs;
   }
-  static constexpr int last_offset = Width * (Inputs + Width * (n_layers - 1));
+  DEVICE static constexpr int matrix_offset(int layer) {
+    return layer ? Width * (Inputs * (1 + skips_before(layer)) + Width * (layer - 1)) : 0;
+  }
+  static constexpr int last_offset = Width * (Inputs * (1 + n_skips) + Width * (n_layers - 1));
   static constexpr int n_weights = last_offset + padded_outputs * Width;
   static constexpr bool has_bias = HasBias;
   static constexpr int n_biases = HasBias ? n_layers * Width + padded_outputs : 0;
 
-  DEVICE static Panel input_panel(int first) {
-    return {first * Width, lesser(chunk_columns, Inputs - first) * Width};
+  DEVICE static constexpr Panel panel(int layer, int first_column, int n_columns) {
+    return {matrix_offset(layer) + first_column * Width, n_columns * Width};
   }
-  DEVICE static Panel hidden_panel(int layer, int first) {
-    return {matrix_offset(layer) + first * Width, lesser(part_columns, Width - first) * Width};
-  }
-  DEVICE static Panel output_panel(int first) {
+  DEVICE static constexpr Panel output_panel(int first) {
     return {last_offset + first * Width, lesser(chunk_columns, padded_outputs - first) * Width};
-  }
-
-  // Calls visit(Constant<first column>, Constant<width>) for each panel of a hidden matrix.
-  template <typename Visit>
-  DEVICE static void for_each_part(Visit visit) {
-    static_for<n_parts>([&](auto part) {
-      constexpr int first = decltype(part)::value * part_columns;
-      visit(Constant<first>{}, Constant<lesser(part_columns, Width - first)>{});
-    });
   }
 
   // Patches go through the parameters in bands of 16 rows.
   static constexpr int n_patches = n_weights / 256;
 
   DEVICE static Patch patch(u32 index) {
-    constexpr u32 n_first = Width * Inputs, n_hidden_rows = Width * (n_layers - 1);
-    if (index < n_first / 256) {
-      const u32 row = index / (Inputs / 16) * 16, column = index % (Inputs / 16) * 16;
-      return {row * Inputs + column, column * Width + 8 * row, Width, Inputs};
+    if (index < Width * Inputs / 256) return patch_in<Inputs>(0, index);
+    const int at = 256 * index, n_ended = ((at >= matrix_offset(Skips + 1)) + ... + 0);
+    if (((at >= matrix_offset(Skips)) + ... + 0) > n_ended) {
+      const int layer = (((skips_before(Skips) == n_ended) * Skips) + ... + 0);
+      return patch_in<Width + Inputs>(matrix_offset(layer), index);
     }
-    // The later matrices are equally wide, so their rows are counted together.
+    // Without the columns for inputs all matrices are equally wide, so rows are counted together.
+    constexpr u32 n_hidden_rows = Width * (n_layers - 1);
+    const u32 n_first = Width * Inputs * (1 + n_ended);
     index -= n_first / 256;
     const u32 row = index / (Width / 16) * 16, column = index % (Width / 16) * 16;
     const bool is_hidden = row < n_hidden_rows;
@@ -96,6 +100,15 @@ struct Shape {
     const u32 n_rows = is_hidden ? Width : lesser<u32>(chunk_columns, rows_left);
     return {n_first + row * Width + column,
             n_first + (row - within) * Width + column * n_rows + 8 * within, n_rows, Width};
+  }
+
+ private:
+  // Within a matrix of `Width` rows that starts at `offset`.
+  template <u32 Columns>
+  DEVICE static Patch patch_in(u32 offset, u32 index) {
+    index -= offset / 256;
+    const u32 row = index / (Columns / 16) * 16, column = index % (Columns / 16) * 16;
+    return {offset + row * Columns + column, offset + column * Width + 8 * row, Width, Columns};
   }
 };
 

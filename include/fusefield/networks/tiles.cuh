@@ -85,9 +85,42 @@ DEVICE void for_each_wgmma_piece(Visit visit) {
 }
 #endif
 
+// Products run in the background on Hopper. They start between `begin_products` and `end_products`,
+// and `await_products` waits for all but the newest `Pending` such runs. Both name the arrays that
+// the thread has just written, or will use next.
+template <typename... Arrays>
+DEVICE void begin_products(Arrays&... arrays) {
+#if FUSEFIELD_ARCH == 90
+  (pin_all(arrays), ...);
+  wgmma_begin();
+#endif
+}
+
+DEVICE void end_products() {
+#if FUSEFIELD_ARCH == 90
+  wgmma_commit();
+#endif
+}
+
+template <int Pending, typename... Arrays>
+DEVICE void await_products(Arrays&... arrays) {
+#if FUSEFIELD_ARCH == 90
+  wgmma_wait<Pending>();
+  (pin_all(arrays), ...);
+#endif
+}
+
+struct NothingMeanwhile {
+  template <typename Step>
+  DEVICE void operator()(Step) const {}
+};
+
 // Part of a product: sums (+)= K columns of an operand times a matrix of blocks at these strides.
-template <typename T, bool Backward, bool Add, int KStride, int NStride, int N, int K>
-DEVICE void start_product(Sums<N>& sums, const Operand<K>& operand, const char* matrix) {
+// meanwhile(Constant<i>) is called for each 16 of those columns, once their share is under way.
+template <typename T, bool Backward, bool Add, int KStride, int NStride, int N, int K,
+          typename Meanwhile = NothingMeanwhile>
+DEVICE void start_product(Sums<N>& sums, const Operand<K>& operand, const char* matrix,
+                          Meanwhile meanwhile = {}) {
 #if FUSEFIELD_ARCH == 90
   const u64 descriptor = operand_descriptor(matrix, KStride, NStride);
   static_for<K / 16>([&](auto step) {
@@ -98,6 +131,7 @@ DEVICE void start_product(Sums<N>& sums, const Operand<K>& operand, const char* 
           sums.values + n / 2, operand.pairs + 4 * k,
           advance_descriptor(descriptor, 2 * k * KStride + n / 8 * NStride));
     });
+    meanwhile(step);
   });
 #else
   if constexpr (!Add) sums = {};
@@ -113,6 +147,7 @@ DEVICE void start_product(Sums<N>& sums, const Operand<K>& operand, const char* 
       mma<T>(sums.values + 8 * n + 4, operand.pairs + 4 * k, blocks + 2);
     }
   }
+  static_for<K / 16>(meanwhile);
 #endif
 }
 
@@ -123,9 +158,10 @@ struct BiasTerm {
 };
 
 // sums (+)= operand times the N x K matrix's transpose, or if `Backward` times the K x N matrix.
-template <typename T, bool Backward, bool Add, bool HasBias = false, int N, int K>
+template <typename T, bool Backward, bool Add, bool HasBias = false, int N, int K,
+          typename Meanwhile = NothingMeanwhile>
 DEVICE void multiply(Sums<N>& sums, Operand<K>& operand, Blocked<Backward ? K : N> matrix,
-                     BiasTerm bias = {}) {
+                     BiasTerm bias = {}, Meanwhile meanwhile = {}) {
   constexpr int n_stride = Backward ? matrix.column_stride : block_bytes;
   constexpr int k_stride = Backward ? block_bytes : matrix.column_stride;
 #if FUSEFIELD_ARCH == 90
@@ -135,7 +171,8 @@ DEVICE void multiply(Sums<N>& sums, Operand<K>& operand, Blocked<Backward ? K : 
   wgmma_begin();
 #endif
   if constexpr (HasBias) start_product<T, false, Add, 0, block_bytes>(sums, bias.ones, bias.matrix);
-  start_product<T, Backward, Add || HasBias, k_stride, n_stride>(sums, operand, matrix.bytes);
+  start_product<T, Backward, Add || HasBias, k_stride, n_stride>(sums, operand, matrix.bytes,
+                                                                 meanwhile);
 #if FUSEFIELD_ARCH == 90
   wgmma_commit();
   wgmma_wait<0>();
@@ -154,6 +191,7 @@ template <typename T, int M, int N, int Extra = 0>
 class OuterSums {
   static constexpr bool whole_rows = M % 64 == 0;
   static constexpr int n_all_patches = M / 16 * (N / 16), n_patches = ceil_div(n_all_patches, 4);
+  static constexpr int row_patches = N / 16;
 
  public:
   static_assert(Extra == 0 || (has_wgmma && whole_rows));
@@ -225,16 +263,19 @@ class OuterSums {
     const char* b_row = right.bytes + high * stride + low * block_bytes + lane % 8 * 16;
 #pragma unroll
     for (int k = 0; k < tile_rows / 8; k += 2) {
-      u32 a[4], b[4];
+      u32 a[4], b[row_patches][4];
 #pragma unroll
       for (int patch = 0; patch < n_patches; ++patch) {
         if (!exists(patch)) continue;
-        if (whole_rows ? patch % (N / 16) == 0 : patch == 0 || 64 % M != 0) {
+        if (whole_rows ? patch % row_patches == 0 : patch == 0 || 64 % M != 0) {
           load_four_blocks<true>(a, a_row + k * block_bytes + first_row(patch) / 8 * stride);
         }
-        load_four_blocks<true>(b, b_row + k * block_bytes + first_column(patch) / 8 * stride);
-        mma<T>(values + 8 * patch, a, b);
-        mma<T>(values + 8 * patch + 4, a, b + 2);
+        u32* own = b[patch % row_patches];
+        if (!whole_rows || patch < row_patches) {
+          load_four_blocks<true>(own, b_row + k * block_bytes + first_column(patch) / 8 * stride);
+        }
+        mma<T>(values + 8 * patch, a, own);
+        mma<T>(values + 8 * patch + 4, a, own + 2);
       }
     }
   }
@@ -244,12 +285,12 @@ class OuterSums {
   }
 
   DEVICE static int first_row(int patch) {
-    if (whole_rows) return 64 * (patch / (N / 16)) + 16 * warp_in_group();
+    if (whole_rows) return 64 * (patch / row_patches) + 16 * warp_in_group();
     return 16 * ((4 * patch + warp_in_group()) % (M / 16));
   }
 
   DEVICE static int first_column(int patch) {
-    return 16 * (whole_rows ? patch % (N / 16) : (4 * patch + warp_in_group()) / (M / 16));
+    return 16 * (whole_rows ? patch % row_patches : (4 * patch + warp_in_group()) / (M / 16));
   }
 };
 
@@ -274,26 +315,32 @@ DEVICE void add_outer_products(ForEachSums for_each_sums, AddAll add_all) {
 // A tile's activations and their gradients side by side, in shared or in global memory.
 template <bool InShared>
 struct Stash : Blocked<tile_rows> {
+  DEVICE Stash from_column(int column) const { return {Blocked::from_column(column)}; }
+
+  // Stores that are not `wanted` are left out one by one, since a branch would split a product.
   template <int Columns>
-  DEVICE void store(int first_column, const Operand<Columns>& operand) const {
+  DEVICE void store(int first_column, const Operand<Columns>& operand, bool wanted = true) const {
 #if FUSEFIELD_ARCH >= 90
     if constexpr (InShared) {
 #pragma unroll
       for (int i = 0; i < operand.n_pairs; i += 4) {
-        store_four_blocks(row_for_four_blocks(first_column, i), operand.pairs + i);
+        if (wanted) store_four_blocks(row_for_four_blocks(first_column, i), operand.pairs + i);
       }
     } else
 #endif
-      store_pairs(first_column, operand);
+      store_pairs(first_column, operand, wanted);
   }
 
   // For operands that may hold constants. If stmatrix and wgmma share such registers, ptxas 13.0
   // sets them only in time for the wgmma.
   template <int Columns>
-  DEVICE void store_pairs(int first_column, const Operand<Columns>& operand) const {
+  DEVICE void store_pairs(int first_column, const Operand<Columns>& operand,
+                          bool wanted = true) const {
     u32* first = first_pair(first_column);
 #pragma unroll
-    for (int i = 0; i < operand.n_pairs; ++i) first[pair_bytes(i) / 4] = operand.pairs[i];
+    for (int i = 0; i < operand.n_pairs; ++i) {
+      if (wanted) first[pair_bytes(i) / 4] = operand.pairs[i];
+    }
   }
 
   // Returns what this warp stored there.

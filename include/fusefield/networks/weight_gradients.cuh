@@ -44,9 +44,8 @@ struct MatrixSums {
 
 template <typename Shape, int Layer, int Last>
 struct MatrixSums<Shape, Layer, Last, false> {
-  static constexpr int n_columns = Layer == 0                ? Shape::n_inputs
-                                   : Layer < Shape::n_layers ? Shape::width
-                                                             : Shape::padded_outputs;
+  static constexpr int n_columns =
+      Layer < Shape::n_layers ? Shape::matrix_columns(Layer) : Shape::padded_outputs;
   using Own = OuterSums<typename Shape::T, Shape::width, n_columns,
                         (Layer < Shape::n_layers) * ones_columns<Shape>>;
   using Later = MatrixSums<Shape, Layer + 1, Last>;
@@ -64,7 +63,10 @@ struct MatrixSums<Shape, Layer, Last, false> {
 
 // Each group keeps the gradients of matrices `First` to `Last` in registers across its tiles, with
 // its stash in shared memory. A network that does not fit takes several such passes.
-template <typename Shape, typename Activation, typename Real, int First, int Last,
+//
+// `InPlace` halves the stash, at the cost of more barriers: each matrix is summed as soon as it has
+// its deltas, and those of the next then overwrite the activations that it read.
+template <typename Shape, typename Activation, typename Real, int First, int Last, bool InPlace,
           typename Columns = StashLayout<Shape, Activation, First, Last, First == 0 && Last >= 0,
                                          ones_columns<Shape>>>
 class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, true> {
@@ -75,17 +77,17 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
       Last == Shape::n_layers ? Shape::n_biases : Shape::has_bias * (Last + 1) * Shape::width;
   static constexpr int n_summed = greater(end_bias - first_summed * Shape::width, 0);
   using BiasSums = ColumnSums<typename Shape::T, Real, n_summed, n_summed == 16>;
+  using Base = Recorder<Shape, Activation, Real, Columns, true>;
+  static constexpr int overlap = InPlace * (Last - First) * Shape::width * Columns::column_bytes;
+  static_assert(!InPlace || !(Columns::has_slopes || Shape::n_skips || ones_columns<Shape>));
 
  public:
-  // At the end the same memory carries the group's sums to the first group.
-  static constexpr int bytes_per_group =
-      greater(GradientsInRegisters::forward_bytes + Columns::delta_bytes,
-              4 * (AllSums::n_values + BiasSums::n_values) * group_threads);
+  static constexpr int bytes_per_group = Base::forward_bytes + Columns::delta_bytes - overlap;
 
   DEVICE GradientsInRegisters(const WeightGradientArgs& args, char* shared)
       : args_(args), group_(group_index()) {
-    this->activations_.bytes = shared + group_ * bytes_per_group;
-    this->deltas_.bytes = this->activations_.bytes + this->forward_bytes;
+    this->activations_.bytes = shared + group_ * bytes_per_group + Base::sign_bytes;
+    this->deltas_.bytes = this->activations_.bytes + Columns::activation_bytes - overlap;
     for_each_value([](float& value, int) { value = 0.f; });
     sums_.for_each([&](auto&, int layer) { exponents_[layer - First] = exponent_of(0); });
     if constexpr (ones_columns<Shape> > 0) {
@@ -127,21 +129,22 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
     for (int& exponent : exponents_) exponent = exponents_[0];
   }
 
+  template <int N>
+  DEVICE void record_deltas(int layer, int first, const Operand<N>& deltas) {
+    if (InPlace && layer < Last && first == 0) sync_threads(1 + group_, group_threads);
+    Base::record_deltas(layer, first, deltas);
+    const int n_rows = layer < Shape::n_layers ? Shape::width : Shape::padded_outputs;
+    if (InPlace && First < layer && layer <= Last && first + N == n_rows) {
+      publish_operands();
+      add_matrices(layer, layer);
+    }
+  }
+
   DEVICE void end_records() const { publish_operands(); }
 
   DEVICE void end_tile() {
     if constexpr (Last < 0) return;
-    sync_threads(1 + group_, group_threads);
-    const auto add = [&](auto& sums, int layer) {
-      const auto deltas = this->deltas_.from_column(Columns::delta_column(layer));
-      const auto inputs =
-          this->activations_.from_column(layer ? Columns::activation_column(layer - 1) : 0);
-      layer < Shape::n_layers ? sums.add(deltas, inputs) : sums.add(inputs, deltas);
-    };
-    bias_sums_.add(this->deltas_.from_column(Columns::delta_column(first_summed)));
-    add_outer_products<Shape::width>(
-        [&](auto visit) { sums_.for_each([&](auto& sums, int) { visit(sums); }); },
-        [&] { sums_.for_each(add); });
+    add_matrices(First, InPlace ? First : Last);
     sync_threads(1 + group_, group_threads);
   }
 
@@ -151,17 +154,26 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
     sums_.for_each([&](auto& sums, int layer) {
       scale(sums, layer, power_of_two(-delta_scale_exponent(exponents_[layer - First])));
     });
-    float* own = reinterpret_cast<float*>(this->activations_.bytes) + threadIdx.x % group_threads;
-    for_each_value([&](float& value, int i) {
-      if (group_ > 0) own[i * group_threads] = value;
-    });
-    __syncthreads();
-    if (group_ > 0) return 0.f;
+    // The stashes carry all groups' sums to the first group, as many at a time as they hold.
+    constexpr int per_round = greater(bytes_per_group / (4 * group_threads), 1);
+    float* own = reinterpret_cast<float*>(this->activations_.bytes - Base::sign_bytes) +
+                 threadIdx.x % group_threads;
+#pragma unroll
+    for (int round = 0; round * per_round < AllSums::n_values + BiasSums::n_values; ++round) {
+      if (round > 0) __syncthreads();
+      for_each_value([&](float& value, int i) {
+        if (i / per_round == round && group_ > 0) own[i % per_round * group_threads] = value;
+      });
+      __syncthreads();
 #pragma unroll 1
-    for (int other = 1; other < blockDim.x / group_threads; ++other) {
-      const float* theirs = own + other * bytes_per_group / 4;
-      for_each_value([&](float& value, int i) { value += theirs[i * group_threads]; });
+      for (int other = 1; group_ == 0 && other < blockDim.x / group_threads; ++other) {
+        const float* theirs = own + other * bytes_per_group / 4;
+        for_each_value([&](float& value, int i) {
+          if (i / per_round == round) value += theirs[i % per_round * group_threads];
+        });
+      }
     }
+    if (group_ > 0) return 0.f;
 
     bias_sums_.join_warps(own, 1);
     float* biases = args_.bias_partials + blockIdx.x * Shape::n_biases;
@@ -173,15 +185,33 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
         magnitude += fabsf(sum);
       });
       sums.for_each_pair([&](int row, int column, Pair pair) {
-        magnitude += store_weight_pair(partial + Shape::matrix_offset(layer),
-                                       layer ? Shape::width : Shape::n_inputs,
-                                       layer == Shape::n_layers, row, column, pair);
+        magnitude +=
+            store_weight_pair(partial + Shape::matrix_offset(layer), Shape::matrix_columns(layer),
+                              layer == Shape::n_layers, row, column, pair);
       });
     });
     return magnitude;
   }
 
  private:
+  // The biases come with the run's first matrix, when all deltas are there.
+  DEVICE void add_matrices(int first, int last) {
+    sync_threads(1 + group_, group_threads);
+    const auto add = [&](auto& sums, int layer) {
+      if (layer < first || layer > last) return;
+      const auto deltas = this->deltas_.from_column(Columns::delta_column(layer));
+      const auto inputs =
+          this->activations_.from_column(layer ? Columns::activation_column(layer - 1) : 0);
+      layer < Shape::n_layers ? sums.add(deltas, inputs) : sums.add(inputs, deltas);
+    };
+    if (first == First) {
+      bias_sums_.add(this->deltas_.from_column(Columns::delta_column(first_summed)));
+    }
+    add_outer_products<Shape::width>(
+        [&](auto visit) { sums_.for_each([&](auto& sums, int) { visit(sums); }); },
+        [&] { sums_.for_each(add); });
+  }
+
   template <typename Matrix>
   DEVICE void scale(Matrix& sums, int layer, float factor) {
     sums.scale(factor);
@@ -208,17 +238,21 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
   BiasSums bias_sums_;
 };
 
-// Stashes go to global memory, where mlp_weight_gradient multiplies them. That kernel encodes the
-// inputs again, which is cheaper than a trip to memory.
-template <typename Shape, typename Activation, typename Real>
+// Stashes go to global memory, where later kernels multiply them. The inputs go along only for
+// mlp_neuron_gradient; mlp_weight_gradient encodes them again.
+template <typename Shape, typename Activation, typename Real, bool WithInputs, u32 NoValues,
+          u32 NoDeltas>
 class SpilledGradients
-    : public Recorder<Shape, Activation, Real,
-                      StashLayout<Shape, Activation, 0, Shape::n_layers, false>, false> {
+    : public Recorder<
+          Shape, Activation, Real,
+          StashLayout<Shape, Activation, 0, Shape::n_layers, WithInputs, 0, NoValues, NoDeltas>,
+          false> {
  public:
   static constexpr int bytes_per_group = 0;
 
   DEVICE static char* activations_of(const WeightGradientArgs& args, int tile) {
-    return args.activations + i64(tile) * SpilledGradients::forward_bytes;
+    return args.activations + i64(tile) * SpilledGradients::forward_bytes +
+           SpilledGradients::sign_bytes;
   }
 
   DEVICE static char* deltas_of(const WeightGradientArgs& args, int tile) {

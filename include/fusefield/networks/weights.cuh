@@ -1,6 +1,7 @@
 // A network's weights in shared memory: all at once if they fit, else a panel at a time.
 #pragma once
 
+#include "fusefield/block_copy.cuh"
 #include "fusefield/copy_ring.cuh"
 #include "fusefield/dual.cuh"
 #include "fusefield/networks/shape.cuh"
@@ -31,7 +32,7 @@ DEVICE void write_panels(typename Shape::T* panels, const float* params, int war
 
 struct WeightArgs {
   const float* params;
-  const void* panels;  // for StreamedWeights
+  void* panels;  // for StreamedWeights, after their order
 };
 
 // Biases lie `Offset` bytes into shared memory, each as three 16-bit numbers that add up to it.
@@ -55,22 +56,24 @@ class Biases {
   }
 
   // sums = the biases from `first_bias` on, if there are any, plus a product. Tangents get none.
-  template <typename Real, int N, int K>
-  DEVICE void begin_layer(Sums<N>& sums, int first_bias, Operand<K>& operand, char* panel) const {
+  template <typename Real, int N, int K, typename Meanwhile = NothingMeanwhile>
+  DEVICE void begin_layer(Sums<N>& sums, int first_bias, Operand<K>& operand, char* panel,
+                          Meanwhile meanwhile = {}) const {
     const u32 ones = pack<T>(1.f, 1.f);
     const BiasTerm bias = {{ones, is_dual<Real> ? 0 : ones},
                            shared_memory<char>() + Offset + 16 * first_bias};
-    multiply<T, false, false, Shape::has_bias>(sums, operand, {panel}, bias);
+    multiply<T, false, false, Shape::has_bias>(sums, operand, {panel}, bias, meanwhile);
   }
 };
 
-// They start `Offset` bytes into shared memory.
+// They start `Offset` bytes into shared memory. A product takes up to `part_columns` columns of a
+// matrix, between `acquire` and `release`.
 template <typename Shape, int Offset = 0>
 class ResidentWeights : public Biases<Shape, Offset + 2 * Shape::n_weights> {
   using T = typename Shape::T;
 
  public:
-  static constexpr bool couples_groups = false;
+  static constexpr int part_columns = 128;
 
   DEVICE explicit ResidentWeights(const WeightArgs& args) : ResidentWeights::Biases(args.params) {
     write_panels<Shape>(shared_memory<T>() + Offset / 2, args.params, threadIdx.x / 32,
@@ -83,62 +86,140 @@ class ResidentWeights : public Biases<Shape, Offset + 2 * Shape::n_weights> {
     return shared_memory<char>() + Offset + panel.offset * sizeof(T);
   }
 
-  DEVICE void finish() {}
+  DEVICE void release() {}
+  DEVICE void finish(bool) {}
 };
 
-// Copies panels that pack_weights wrote. With several slots, later ones arrive during a product.
-// All groups of the block must acquire the same panels, in the order of `scheduled`.
-template <typename Shape, int Slots, bool Forward, bool Backward, bool ToInputs,
-          typename Ring = CopyRing<Slots, 2 * Shape::largest_panel>>
-class StreamedWeights : public Biases<Shape, Ring::bytes> {
-  using T = typename Shape::T;
-  static constexpr int n_hidden = (Shape::n_layers - 1) * Shape::n_parts;
-  static constexpr int n_in = Shape::n_input_chunks;
-  static constexpr int n_out =
-      Shape::n_output_chunks * (Backward && Shape::n_output_chunks > 1 ? 2 : 1);
-  static constexpr int first_step = Forward ? 0 : n_in + n_hidden;
-  static constexpr int n_steps =
-      n_in + n_hidden + n_out + (Backward ? n_hidden : 0) + (ToInputs ? n_in : 0);
+// The panels in the order in which a tile needs them, if it goes `Forward` through the hidden
+// layers, `Backward` through them as far as layer `Lowest`, and on `ToInputs`.
+template <typename Shape, int PartColumns, bool Forward, bool Backward, int Lowest, bool ToInputs>
+struct PanelOrder {
+  static constexpr int part_columns = PartColumns;
 
- public:
-  static constexpr bool couples_groups = true;
-
-  DEVICE explicit StreamedWeights(const WeightArgs& args)
-      : StreamedWeights::Biases(args.params), panels_(static_cast<const T*>(args.panels)) {
-    for (int i = 0; i < Slots - 1; ++i) start_next_copy();
+  // Returns their number. `order` may be null.
+  DEVICE static constexpr int list(Panel* order) {
+    constexpr int input_part = lesser(PartColumns, chunk_columns), n_layers = Shape::n_layers;
+    constexpr int n_rounds = Backward && Shape::n_output_chunks > 1 ? 2 : 1;
+    List list = {order, 0};
+    if (Forward) list.add_columns(0, 0, Shape::n_inputs, input_part);
+    for (int layer = 1; Forward && layer < n_layers; ++layer) {
+      list.add_columns(layer, 0, Shape::width, PartColumns);
+      if (Shape::skips(layer)) list.add_columns(layer, Shape::width, Shape::n_inputs, input_part);
+    }
+    for (int i = 0; i < n_rounds * Shape::n_output_chunks; ++i) {
+      list.add(Shape::output_panel(i % Shape::n_output_chunks * chunk_columns));
+    }
+    for (int layer = n_layers - 1; Backward && layer > Lowest; --layer) {
+      if (ToInputs && Shape::skips(layer)) {
+        list.add_columns(layer, Shape::width, Shape::n_inputs, input_part);
+      }
+      list.add_columns(layer, 0, Shape::width, PartColumns);
+    }
+    if (ToInputs) list.add_columns(0, 0, Shape::n_inputs, input_part);
+    return list.size;
   }
-
-  DEVICE char* acquire(Panel) {
-    return ring_.acquire([&] { start_next_copy(); });
-  }
-
-  DEVICE void finish() { ring_.finish(); }
 
  private:
-  DEVICE static Panel scheduled(int step) {
-    if (step < n_in) return Shape::input_panel(step * chunk_columns);
-    if ((step -= n_in) < n_hidden) return hidden_panel(1 + step / Shape::n_parts, step);
-    if ((step -= n_hidden) < n_out) {
-      return Shape::output_panel(step % Shape::n_output_chunks * chunk_columns);
+  struct List {
+    Panel* panels;
+    int size;
+
+    DEVICE constexpr void add(Panel panel) {
+      if (panels) panels[size] = panel;
+      ++size;
     }
-    if ((step -= n_out) < n_hidden)
-      return hidden_panel(Shape::n_layers - 1 - step / Shape::n_parts, step);
-    return Shape::input_panel((step - n_hidden) * chunk_columns);
+
+    DEVICE constexpr void add_columns(int layer, int first, int n_columns, int part) {
+      for (int i = 0; i < n_columns; i += part) {
+        add(Shape::panel(layer, first + i, lesser(part, n_columns - i)));
+      }
+    }
+  };
+};
+
+// What pack_weights writes.
+template <typename Shape, typename Order>
+struct PackedWeights {
+  static constexpr int n_steps = Order::list(nullptr);
+  Panel order[ceil_div(n_steps, 16) * 16];  // whole cache lines
+  typename Shape::T panels[Shape::n_weights];
+};
+
+// Copies packed panels while earlier ones are in use. All groups of the block must acquire them in
+// their `Order`, and they meet after each.
+//
+// Every other group lags a panel behind, so that its products hide the others' activations.
+template <typename Shape, typename Order, int Groups, int Slots, int SlotBytes,
+          typename Ring = CopyRing<Slots, SlotBytes>>
+class StreamedWeights : public Biases<Shape, Ring::bytes> {
+  using Packed = PackedWeights<Shape, Order>;
+  static constexpr int lag = Slots > 2, n_ahead = Slots - 1 - lag;
+
+ public:
+  static constexpr int part_columns = Order::part_columns;
+
+  DEVICE explicit StreamedWeights(const WeightArgs& args)
+      : StreamedWeights::Biases(args.params),
+        packed_(*static_cast<const Packed*>(args.panels)),
+        next_(packed_.order[0]) {
+    if constexpr (!copies_in_background) copy_.fetch(take_next());
+    for (int i = !copies_in_background; i < n_ahead; ++i) start_next_copy();
+    meet();
+    if (lags()) meet();
   }
 
-  DEVICE static Panel hidden_panel(int layer, int step) {
-    return Shape::hidden_panel(layer, step % Shape::n_parts * Shape::part_columns);
+  DEVICE char* acquire(Panel) const { return shared_memory<char>() + slot_ * SlotBytes; }
+
+  DEVICE void release() {
+    meet();
+    slot_ = slot_ + 1 < Slots ? slot_ + 1 : 0;
   }
 
+  // A group that had a tile fewer than others must still copy its share of their panels.
+  DEVICE void finish(bool had_fewer_tiles) {
+#pragma unroll 1
+    for (int i = had_fewer_tiles * Packed::n_steps + lag - lags(); i > 0; --i) meet();
+    for (int i = 0; i < n_ahead; ++i) ring_.template wait_for_oldest<0>();
+  }
+
+ private:
+  DEVICE static bool lags() { return lag && group_index() % 2; }
+
+  // A copy through registers ends just before a barrier, and one in the background starts after it.
+  DEVICE void meet() {
+    if constexpr (!copies_in_background) start_next_copy();
+    ring_.template wait_for_oldest<n_ahead - 1>();
+    publish_operands();
+    sync_threads(15, Groups * group_threads);
+    if constexpr (copies_in_background) start_next_copy();
+  }
+
+  // Threads copy a whole slot faster than they could test for a panel's end.
   DEVICE void start_next_copy() {
-    const Panel panel = scheduled(step_);
-    ring_.start(reinterpret_cast<const char*>(panels_ + panel.offset), panel.size * sizeof(T));
-    step_ = step_ + 1 < n_steps ? step_ + 1 : first_step;
+    if constexpr (has_wgmma) {
+      const int n_bytes = 2 * next_.size;
+      ring_.start(take_next(), n_bytes);
+    } else {
+      if constexpr (copies_in_background) copy_.fetch(take_next());
+      copy_.put(ring_.next());
+      if constexpr (!copies_in_background) copy_.fetch(take_next());
+      commit_copies();
+      ring_.advance();
+    }
   }
 
-  const T* panels_;
+  DEVICE const char* take_next() {
+    const auto* panel = packed_.panels + next_.offset;
+    step_ = step_ + 1 < Packed::n_steps ? step_ + 1 : 0;
+    next_ = packed_.order[step_];
+    return reinterpret_cast<const char*>(panel);
+  }
+
+  const Packed& packed_;
+  Panel next_;
+  BlockCopy<Groups * group_threads, SlotBytes> copy_;
   Ring ring_;
-  int step_ = first_step;
+  int step_ = 0, slot_ = 0;
 };
 
 }  // namespace fusefield

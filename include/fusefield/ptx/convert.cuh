@@ -47,7 +47,11 @@ DEVICE u32 pack_relu(float low, float high) {
   }
   return packed;
 #else
-  return pack<T>(low < 0.f ? 0.f : low, high < 0.f ? 0.f : high);
+  u32 packed = pack<T>(low, high);
+  asm("{.reg .b32 mask; set.gtu.u32.f16x2 mask, %0, %1; and.b32 %0, %0, mask;}"
+      : "+r"(packed)
+      : "r"(0));
+  return packed;
 #endif
 }
 

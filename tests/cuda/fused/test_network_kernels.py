@@ -19,7 +19,8 @@ from comparing import (
 from fusefield.cuda.architectures import limits_of
 from fusefield.cuda.fused import kernels as fused_kernels
 from fusefield.cuda.fused.mlp_budget import runs_in_registers
-from fusefield.cuda.planning import schedule
+from fusefield.cuda.fused.mlp_spilling import rebuilt_layers
+from fusefield.cuda.planning import schedule, tuning
 from fusefield.specs.activations import ACTIVATIONS
 from fusefield.specs.network import parse_network
 
@@ -40,7 +41,13 @@ SHAPES = [
 
 
 STRATEGIES = {"one_run": mlp(64, 2), "several_runs": mlp(128, 2), "spilled": mlp(128, 5)}
-each_strategy = pytest.mark.parametrize("network", STRATEGIES.values(), ids=list(STRATEGIES))
+
+
+@pytest.fixture(params=[*STRATEGIES, "rebuilt"])
+def strategy(request, monkeypatch):
+    """A network. One that spills has its layers rebuilt at every batch size, or at none."""
+    monkeypatch.setattr(tuning, "MIN_REBUILT_BYTES", 0 if request.param == "rebuilt" else 2**40)
+    return STRATEGIES.get(request.param, STRATEGIES["spilled"])
 
 
 def test_the_strategies_are_what_their_names_say():
@@ -78,12 +85,63 @@ def test_biases(gpu, shape):
     check(gpu, module, random(gpu, n_samples(gpu), n_inputs, low=-1))
 
 
+# inputs, network, outputs, and the layers that are rebuilt on Hopper
+REBUILT = {
+    "every_other": (128, mlp(128, 5, "ReLU", "Sigmoid"), 3, (0, 2, 4)),
+    "first_matrix_alone": (20, mlp(128, 4, "SiLU", bias=True), 40, (1, 3)),
+    "both_ends": (60, mlp(256, 5, bias=True), 4, (0, 4)),
+    "partial_group": (7, mlp(80, 11, "None", bias=True), 3, (0, 2, 4, 6, 8, 10)),
+    "skip": (16, mlp(128, 6, "Tanh", skip_connections=[2, 4]), 3, (0, 2, 5)),
+}
+
+
+@pytest.mark.parametrize("name", REBUILT)
+def test_layers_that_are_rebuilt(gpu, name, monkeypatch):
+    monkeypatch.setattr(tuning, "MIN_REBUILT_BYTES", 0)
+    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or name == "first_matrix_alone")
+    n_inputs, network, n_outputs, layers = REBUILT[name]
+    module = build(gpu, n_inputs, IDENTITY, network, n_outputs)
+    spec, hopper = module._spec.network, limits_of(90, 132)
+    assert runs_in_registers(spec, hopper) is None
+    assert rebuilt_layers(spec, hopper) == layers
+    n = 600 if gpu.emulated else n_samples(gpu)
+    x = random(gpu, n, n_inputs, low=-1)
+    swelling = 10 ** torch.linspace(0, 9, n, device=gpu.device).sin()[:, None]
+    upstream = (random(gpu, n, n_outputs, seed=1, low=-0.8) * swelling).half()
+    check(gpu, module, x, upstream)
+
+    # Without a gradient of the inputs, the pass ends a layer earlier.
+    got = torch.autograd.grad(module(x), module.params, upstream)[0]
+    assert_params_close(module._spec, got, by_kernels(module, x, upstream)[2].double(), 1e-4)
+
+
+SKIPS = {
+    "one_run": (7, mlp(32, 3, skip_connections=[1, 2])),
+    "several_runs": (20, mlp(64, 5, "Tanh", bias=True, skip_connections=[2])),
+    "spilled": (70, mlp(128, 5, "SiLU", bias=True, skip_connections=[1, 3])),
+    "streamed": (39, mlp(256, 4, skip_connections=[2])),
+    "many_inputs": (330, mlp(48, 3, "Tanh", bias=True, skip_connections=[2])),
+}
+
+
+@pytest.mark.parametrize("name", SKIPS)
+def test_skip_connections(gpu, name):
+    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or name == "spilled")
+    n_inputs, network = SKIPS[name]
+    module = build(gpu, n_inputs, IDENTITY, network)
+    assert isinstance(module._evaluator_for(module.params).kernels, fused_kernels.FusedKernels)
+    check(gpu, module, random(gpu, n_samples(gpu), n_inputs, low=-1))
+
+
+def test_a_grid_gets_its_gradient_through_skip_connections(any_gpu):
+    check(any_gpu, build(any_gpu, 3, grid(), SKIPS["one_run"][1]), n_samples(any_gpu))
+
+
 @pytest.mark.parametrize("n", [0, 1, 127, 129, 100_003, 2**18])
-@each_strategy
-def test_batch_sizes(gpu, network, n):
+def test_batch_sizes(gpu, strategy, n):
     if n > 1000:
         skip_if_emulated(gpu)
-    check(gpu, build(gpu, 3, grid(log2_hashmap_size=16), network), n)
+    check(gpu, build(gpu, 3, grid(log2_hashmap_size=16), strategy), n)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +149,6 @@ def test_batch_sizes(gpu, network, n):
 )
 def test_wide_layers(gpu, network):
     emulate_only_if(gpu, network["activation"] == "ReLU")
-    if gpu.runtime.limits.arch == 75:
-        pytest.skip("its shared memory is too small to fuse these")
     check(gpu, keep_signal(build(gpu, 70, IDENTITY, network, 20)), n_samples(gpu))
 
 
@@ -113,6 +169,12 @@ def test_bfloat16(gpu, network):
     check(gpu, module, n_samples(gpu))
     module.params.data[module._spec.n_network_params :] *= 1e6
     assert all(result.isfinite().all() for result in by_kernels(module, *random(gpu, 2, 50, 3)))
+
+
+def test_streamed_weights_serve_several_tiles_per_group(gpu):
+    """The last round has tiles for some groups only."""
+    module = keep_signal(build(gpu, 7, IDENTITY, mlp(256, 3, "Tanh")))
+    check(gpu, module, 64 * 3 * gpu.runtime.limits.n_multiprocessors + 5)
 
 
 def test_several_tiles_per_group(gpu):
@@ -146,9 +208,8 @@ def test_activations_near_zero(any_gpu, activation):
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1e3])
-@each_strategy
-def test_any_gradient_scale(any_gpu, network, scale):
-    module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
+def test_any_gradient_scale(any_gpu, strategy, scale):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), strategy)
     n = n_samples(any_gpu)
     check(any_gpu, module, n, (scale * random(any_gpu, n, 3, low=-1)).half())
 
@@ -166,9 +227,8 @@ def test_small_gradients_beside_large_ones(any_gpu, network):
 
 
 @pytest.mark.parametrize("poison", [torch.inf, torch.nan])
-@each_strategy
-def test_non_finite_upstream_comes_through(any_gpu, network, poison):
-    module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
+def test_non_finite_upstream_comes_through(any_gpu, strategy, poison):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), strategy)
     x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, 3).half()
     upstream[77, 1] = poison
     _, dL_dx, dL_dparams = by_kernels(module, x, upstream)
@@ -178,8 +238,9 @@ def test_non_finite_upstream_comes_through(any_gpu, network, poison):
     assert not dL_dx[77].isfinite().any()
 
 
-def test_a_lone_non_finite_gradient_reaches_the_weights(any_gpu):
-    module = build(any_gpu, 3, grid(log2_hashmap_size=16), STRATEGIES["spilled"])
+@pytest.mark.parametrize("strategy", ["spilled", "rebuilt"], indirect=True)
+def test_a_lone_non_finite_gradient_reaches_the_weights(any_gpu, strategy):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), strategy)
     x, upstream = random(any_gpu, 200, 3), random(any_gpu, 200, 3).half()
     upstream[64:128] = 0
     upstream[77, 1] = torch.nan
@@ -234,9 +295,8 @@ def test_chunks_add_up(any_gpu, monkeypatch):
     check(any_gpu, build(any_gpu, 3, grid(log2_hashmap_size=16), mlp()), 300)
 
 
-@each_strategy
-def test_one_gradient_at_a_time(any_gpu, network):
-    module = build(any_gpu, 3, grid(log2_hashmap_size=16), network)
+def test_one_gradient_at_a_time(any_gpu, strategy):
+    module = build(any_gpu, 3, grid(log2_hashmap_size=16), strategy)
     x, upstream = random(any_gpu, 100, 3), random(any_gpu, 100, 3).half()
     _, dL_dx, dL_dparams = by_kernels(module, x, upstream)
     assert torch.equal(torch.autograd.grad(module(x), module.params, upstream)[0], dL_dparams)

@@ -168,6 +168,10 @@ NETWORKS = {
     "relu": (mlp(64, 2), 1),
     "relu_recorded": (mlp(128, 3, bias=True), 70),
     "siren": (mlp(64, 3, "Sine", bias=True, sine_frequency=30), 1),
+    "skips": (mlp(32, 3, "Softplus", bias=True, skip_connections=[1, 2]), 1),
+    "skip_after_fading": (mlp(32, 5, "Sigmoid", skip_connections=[4]), 1),
+    "skip_relu": (mlp(64, 3, skip_connections=[2]), 1),
+    "skip_streamed": (mlp(256, 4, "Softplus", bias=True, skip_connections=[2]), 1),
 }
 
 
@@ -175,7 +179,7 @@ NETWORKS = {
 @pytest.mark.parametrize("name", NETWORKS)
 def test_value_and_gradient(gpu, name):
     emulated = ("one_run", "streamed") if gpu.runtime.limits.arch == 90 else ("many_outputs",)
-    emulate_only_if(gpu, name in emulated)
+    emulate_only_if(gpu, name in emulated or (gpu.runtime.limits.arch == 90 and "skip" in name))
     module = build(gpu, 3, IDENTITY if name == "siren" else SMOOTH, *NETWORKS[name])
     check_value_and_gradient(gpu, module, inputs(gpu, 3), module.n_output_dims - 1)
     if not gpu.emulated:
@@ -183,8 +187,9 @@ def test_value_and_gradient(gpu, name):
 
 
 @on_kernels
-def test_a_siren_as_steep_as_a_trained_one(any_gpu):
-    module = build(any_gpu, 3, IDENTITY, *NETWORKS["siren"])
+@pytest.mark.parametrize("skips", [[], [2]], ids=["plain", "skip"])
+def test_a_siren_as_steep_as_a_trained_one(any_gpu, skips):
+    module = build(any_gpu, 3, IDENTITY, NETWORKS["siren"][0] | {"skip_connections": skips}, 1)
     module.layers[0].weight.data.mul_(100)
     module.layers[-1].weight.data.mul_(10)
     check_value_and_gradient(any_gpu, module, inputs(any_gpu, 3))

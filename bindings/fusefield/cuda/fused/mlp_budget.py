@@ -36,6 +36,7 @@ class Run:
     last: int
     n_groups: int
     group_bytes: int
+    in_place: bool = False  # deltas overwrite activations; see GradientsInRegisters
 
 
 def count_groups(registers_per_thread: int) -> int:
@@ -71,6 +72,7 @@ def record_bytes(network: NetworkSpec, first: int, last: int, in_shared: bool) -
     width, n_layers = network.n_neurons, network.n_hidden_layers
     last_delta = last if network.hidden.has_slope_in_value else max(last, n_layers - 1)
     columns = network.n_inputs if first == 0 <= last and in_shared else 0
+    columns += network.n_inputs * sum(first <= i <= last for i in network.skip_connections)
     columns += width * (max(last - max(first - 1, 0), 0) + last_delta - first)
     columns += network.n_padded_outputs if last_delta == n_layers else width
     sign_words = n_layers * ceil_div(width, 64) * keeps_signs(network, first, last, in_shared)
@@ -80,6 +82,25 @@ def record_bytes(network: NetworkSpec, first: int, last: int, in_shared: bool) -
 def spilled_delta_bytes(network: NetworkSpec) -> int:
     """The part of a spilled tile's record that its backward pass writes."""
     return (network.n_neurons * network.n_hidden_layers + network.n_padded_outputs) * COLUMN_BYTES
+
+
+def neuron_sides(network: NetworkSpec, layer: int) -> tuple[int, int]:
+    """How many weights lead to a neuron of a hidden layer, and how many from it."""
+    return network.matrices[layer][1], network.matrices[layer + 1][0]
+
+
+def can_rebuild(network: NetworkSpec, limits: Limits, layer: int) -> bool:
+    """Whether a hidden layer's stash is better computed again; see mlp_neuron_gradient.cu."""
+    n_weights = sum(neuron_sides(network, layer))
+    if limits.arch == 90:
+        registers = n_weights // 2 + 64 + 16 * (not network.hidden.has_slope_in_value)
+    else:
+        registers = 3 * n_weights // 4 + 24 + 8 * (not network.hidden.has_slope_in_value)
+    return (
+        network.n_neurons > TILE_ROWS  # or one of the kernel's two groups would have no neurons
+        and layer + 1 not in network.skip_connections
+        and registers + _SPARE_REGISTERS <= _MAX_REGISTERS_PER_THREAD
+    )
 
 
 def keeps_signs(network: NetworkSpec, first: int, last: int, in_shared: bool) -> bool:
@@ -126,20 +147,29 @@ def plan_run(network: NetworkSpec, limits: Limits, first: int, last: int) -> Run
     matrices = network.matrices[first : last + 1]
     gradients = sum(8 * ceil_div(rows * columns // 256, 4) for rows, columns in matrices)
     stash_bytes = record_bytes(network, first, last, True)
-    summed, n_extra = [rows * network.bias for rows, _ in matrices], 0
+    summed = [rows * network.bias for rows, _ in matrices]
     if network.bias and limits.arch == 90 and network.n_neurons % 64 == 0:  # see `ones_columns`
-        hidden, summed = (
-            summed[: network.n_hidden_layers - first],
-            summed[network.n_hidden_layers - first :],
-        )
-        n_extra = sum(hidden) // 16  # few enough for the spare registers
+        summed = summed[network.n_hidden_layers - first :]  # the others fit in spare registers
         stash_bytes += 8 * COLUMN_BYTES * len(matrices)
     gradients += 4 * ceil_div(sum(summed), 512)
     registers = gradients + backward_registers(network, keeps_signs(network, first, last, True))
-    group_bytes = max(stash_bytes, 4 * GROUP_THREADS * (gradients + n_extra))
     room = max(limits.shared_bytes - 2 * network.n_weights - bias_bytes(network), 0)
-    n_groups = min(count_groups(registers), room // (group_bytes + MAXIMA_BYTES))
-    return Run(first, last, n_groups if registers <= _MAX_REGISTERS_PER_THREAD else 0, group_bytes)
+    most_groups = count_groups(registers) if registers <= _MAX_REGISTERS_PER_THREAD else 0
+
+    def run(in_place: bool) -> Run:
+        overlap = in_place * max(last - first, 0) * network.n_neurons * COLUMN_BYTES
+        group_bytes = stash_bytes - overlap
+        n_groups = min(most_groups, room // (group_bytes + MAXIMA_BYTES))
+        return Run(first, last, n_groups, group_bytes, in_place)
+
+    apart, in_place = run(False), run(True)
+    pays = in_place.n_groups >= max(tuning.MIN_GAIN_IN_GROUPS * apart.n_groups, 1)
+    return in_place if pays and _may_overlap(network, limits) else apart
+
+
+def _may_overlap(network: NetworkSpec, limits: Limits) -> bool:
+    """Slopes need the deltas' own place, and Hopper's wgmma is best left in one run."""
+    return limits.arch != 90 and network.hidden.has_slope_in_value and not network.skip_connections
 
 
 def _output_chunk(network: NetworkSpec) -> int:

@@ -39,8 +39,16 @@ MIN_SAMPLES_TO_HALVE = 2**15
 # hide each other's latencies.
 SLOWDOWN_BY_GROUPS = {1: 1.8, 2: 1.12}
 
-# The same cases. The multiply-adds that take as long as a spilled byte, for each neuron of a
-# layer's width, up to the width that keeps the tensor cores busy.
+# `mlp_64` on older GPUs' code. Deltas in the place of activations cost barriers, which this many
+# times the groups make up for.
+MIN_GAIN_IN_GROUPS = 2
+
+# Batches of `oneblob_128`. Rebuilding layers takes more launches and partial sums, which pays once
+# it spares each multiprocessor this many bytes of stashes.
+MIN_REBUILT_BYTES = 2**19
+
+# Depths of `mlp_64` and `oneblob_128`. The multiply-adds that take as long as a spilled byte, for
+# each neuron of a layer's width, up to the width that keeps the tensor cores busy.
 SPILL_COST_WITH_WGMMA = 1.35
 SPILL_COST_WITH_MMA = 0.7
 BUSY_WIDTH = 96

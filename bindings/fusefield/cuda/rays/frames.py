@@ -50,6 +50,7 @@ def can_render(field: Field, limits: Limits) -> bool:
             each and mlp.can_fuse(each, torch.float16, limits) and each.n_neurons <= _MAX_WIDTH
             for each in networks
         )
+        and not any(each and each.skip_connections for each in networks)
         and len(grids) == 1
         and grids[0].has_tcnn_form
         and field.geometry.n_active_levels == len(grids[0].levels) <= _MAX_LEVELS
