@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import fusefield
 from capture_cases import FOCAL_LENGTH, pose_of
 from compiling import ARCHITECTURES, assert_compiles
+from fusefield.cuda.architectures import limits_of
 from fusefield.cuda.rays import frames
 from fusefield.radiance import Cameras, RadianceField
 from fusefield.radiance.clearance import cells_between
@@ -129,6 +130,17 @@ def test_changed_fields_do_not_go_through_the_frame_kernels(any_gpu, rendered):
         with torch.no_grad():
             assert not field(*(each.to(any_gpu.device) for each in fan(2, 2, 0.1)))[1].any()
     assert not rendered
+
+
+@pytest.mark.parametrize("name", ["network", "rgb_network"])
+def test_skip_connections_do_not_go_through_the_frame_kernels(name):
+    def can_render(**keys):
+        field, _ = lumpy_field(torch.device("cpu"), **{name: {"n_hidden_layers": 2, **keys}})
+        specs = [part._spec for part in (field.geometry, field.directions, field.colour)]
+        described = frames.Field(*specs, 128, 3, 1 / 512, 1 / 256, 0.05, False, 15, 1e-3)
+        return frames.can_render(described, limits_of(90, 132))
+
+    assert can_render() and not can_render(skip_connections=[1])
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

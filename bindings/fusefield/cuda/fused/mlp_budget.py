@@ -98,6 +98,7 @@ def can_rebuild(network: NetworkSpec, limits: Limits, layer: int) -> bool:
         registers = 3 * n_weights // 4 + 24 + 8 * (not network.hidden.has_slope_in_value)
     return (
         network.n_neurons > TILE_ROWS  # or one of the kernel's two groups would have no neurons
+        and limits.arch != 86  # RTX 30 cards sum in float32 at half speed, but have quick memory
         and layer + 1 not in network.skip_connections
         and registers + _SPARE_REGISTERS <= _MAX_REGISTERS_PER_THREAD
     )
