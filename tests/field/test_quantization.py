@@ -235,12 +235,15 @@ FUSED = {
     "narrow": (with_keys(16, 1, output="Sigmoid"), 70),
     "skips": (with_keys(100, 3, "Tanh", skips=[1, 3]), 40),
     "streamed": (with_keys(256, 5, skips=[2]), 3),
+    "skips_in_a_row": (with_keys(32, 4, skips=[1, 2, 3]), 3),
+    "skips_apart": (with_keys(64, 4, skips=[1, 3]), 3),
 }
 
 
 @both_types
 @pytest.mark.parametrize("name", FUSED)
 def test_narrow_networks_run_in_one_kernel(gpu, name, dtype):
+    emulate_only_if(gpu, "skips_" not in name)
     emulate_only_if(gpu, dtype is INT8 or (name, gpu.runtime.limits.arch) == ("skips", 90))
     model = field(*FUSED[name])
     assert quantized_mlp.can_fuse(quantized_layers(model._spec))
