@@ -63,7 +63,7 @@ def attention(
             raise ValueError(
                 f"{name} is {tensor.dtype} on {tensor.device}, but q is {q.dtype} on {q.device}"
             )
-    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    q, k, v = (each if each.dtype is dtype else each.to(dtype) for each in (q, k, v))
     if not factor > 0:  # so that the largest score has the largest weight
         k, factor = k * (-1 if factor else 0), abs(factor) or 1.0
     storage = torch.float8_e4m3fn if fp8 and dtype is not torch.float64 else dtype
@@ -110,6 +110,8 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 def _precision_of(tensor: Tensor) -> torch.dtype:
     """Under autocast, that of a matrix product."""
+    if tensor.is_cuda and not torch.is_autocast_enabled():  # which spares a small call the probe
+        return tensor.dtype
     nothing = tensor.new_zeros((0, 0), dtype=torch.float32)
     cast = (nothing @ nothing).dtype
     return tensor.dtype if cast is torch.float32 or tensor.dtype is torch.float64 else cast

@@ -52,7 +52,7 @@ class AttentionKernels:
     def forward(self) -> Tensor:
         """It also fills `normalisers` and `chosen`, except in FP8."""
         q, _, v = self._given
-        return self._launches().forward(q.dtype)[..., : v.shape[2]].contiguous()
+        return _unpadded(self._launches().forward(q.dtype), v)
 
     def backward(
         self, upstream: Tensor, results: Tensor, wanted: Sequence[bool]
@@ -76,11 +76,11 @@ class AttentionKernels:
         return Launches(self._gpu, self._operands, self._scale, *self._kept, self._is_float8)
 
     def _operand(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.detach().to(self._storage)
+        tensor = tensor if tensor.dtype is self._storage else tensor.to(self._storage)
         if n_missing := -tensor.shape[2] % (32 if self._is_float8 else 16):
             tensor = pad(tensor, (0, n_missing))
-        starts = tensor.data_ptr(), *(2 * stride for stride in tensor.stride()[:2])
-        if tensor.stride(2) == 1 and starts[0] and not any(each % ALIGNMENT for each in starts):
+        start, (of_sets, of_rows, of_columns) = tensor.data_ptr(), tensor.stride()
+        if of_columns == 1 and start and not (start | 2 * of_sets | 2 * of_rows) % ALIGNMENT:
             return tensor
         return tensor.new_empty(tensor.shape).copy_(tensor)
 
@@ -113,5 +113,10 @@ class AttentionKernels:
             if (gradient := found[i]) is not None:
                 for name, unit in self._units.items():
                     gradient = gradient if (name, i) == ("g", 3) else gradient * unit
-                found[i] = gradient[..., : like.shape[2]].to(like.dtype).contiguous()
+                found[i] = _unpadded(gradient, like).to(like.dtype)
         return found
+
+
+def _unpadded(tensor: Tensor, like: Tensor) -> Tensor:
+    size = like.shape[2]
+    return (tensor if tensor.shape[2] == size else tensor[..., :size]).contiguous()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusefield.base.tensors import address_of
 from fusefield.cuda.attention.float8 import float8_tiles
 from fusefield.cuda.attention.shapes import (
     GROUP_ROWS,
@@ -58,6 +59,7 @@ class Launches:
         self._n_sets, self._n_queries, key_size = operands["q"].shape
         _, self._n_keys, value_size = operands["v"].shape
         self._key_size, self._value_size = key_size >> is_float8, value_size >> is_float8
+        self._matrices = {name: _matrices(operands.get(name)) for name in "qkvgu"}
         self._key_tiles: dict[int, Tensor] = {}  # by their number of rows
         self._query_tiles: Tensor | None = None
         self._is_second = "u" in operands
@@ -192,8 +194,7 @@ class Launches:
         n_blocks = self._n_sets * n_splits
         if needs and needs.owns_keys:
             n_blocks *= ceil_div(self._n_keys, shape.n_groups * GROUP_ROWS)
-        operands = {name: _matrices(self._operands.get(name)) for name in "qkvgu"}
-        arguments["problem"] = operands | dict(
+        arguments["problem"] = self._matrices | dict(
             key_tiles=self._key_tiles.get(shape.n_rows),
             query_tiles=self._query_tiles,
             normalisers=self._normalisers,
@@ -228,4 +229,6 @@ def _named(outputs: list[Tensor]) -> dict[str, Tensor | None]:
 
 def _matrices(tensor: Tensor | None) -> dict[str, Any]:
     strides, n_rows = ((0, 0), 0) if tensor is None else (tensor.stride(), tensor.shape[1])
-    return dict(data=tensor, set_stride=strides[0], row_stride=strides[1], n_rows=n_rows)
+    return dict(
+        data=address_of(tensor), set_stride=strides[0], row_stride=strides[1], n_rows=n_rows
+    )

@@ -40,26 +40,30 @@ def launch_blocks(
 
 
 def _layout(arguments: dict[str, Any], values: list[int]) -> tuple[Any, ...]:
-    """Floats are constants of the plan. All else goes to `values`, and leaves None."""
-    layout = []
+    """The names, and the members that are floats or structs. All others go to `values`."""
+    constants: list[tuple[str, Any]] = []
     for name, argument in arguments.items():
-        if isinstance(argument, dict):
-            argument = _layout(argument, values)
-        elif not isinstance(argument, float):
+        if type(argument) is int:  # most are, and asking for a tensor takes long
+            values.append(argument)
+        elif isinstance(argument, dict):
+            constants.append((name, _layout(argument, values)))
+        elif isinstance(argument, float):
+            constants.append((name, argument))
+        else:
             is_pointer = argument is None or isinstance(argument, Tensor)
             values.append(address_of(argument) if is_pointer else int(argument))
-            argument = None
-        layout.append((name, argument))
-    return tuple(layout)
+    return tuple(arguments), *constants
 
 
 def _struct(layout: tuple[Any, ...], numbers: Iterator[int]) -> Struct:
+    names, constants = layout[0], dict(layout[1:])
+
     def member(each: Any) -> Any:
         if each is None:
             return Slot(next(numbers))
         return _struct(each, numbers) if isinstance(each, tuple) else each
 
-    return {name: member(each) for name, each in layout}
+    return {name: member(constants.get(name)) for name in names}
 
 
 @functools.lru_cache(maxsize=1024)
