@@ -101,7 +101,7 @@ def test_a_mesh_is_fitted_rendered_and_exported(capsys):
 
 
 def test_on_a_gpu(own_gpu):
-    assert fit_surface(device="cuda") == 0
+    assert fit_surface(device="cuda", steps=1000) == 0
     check_the_box()
     assert main(["render", "fit", "--size=40"]) == 0
     assert volume(*mesh_in("render.ply")) == pytest.approx(6, rel=0.03)

@@ -34,7 +34,7 @@ def weight_of(grid: Grid, level: Level, n_vertices: int) -> float:
 class Vertices(NamedTuple):
     """Of a model's largest level, and its grid with the most axes."""
 
-    count: int
+    n_vertices: int
     n_axes: int
 
     @classmethod
@@ -46,8 +46,8 @@ class Vertices(NamedTuple):
         self, n_samples: int, generator: torch.Generator | None, device: torch.device
     ) -> Tensor:
         """[samples, axes] of 32 bits, which choose a vertex of every level with more than that."""
-        if n_samples >= self.count:
-            return torch.zeros((self.count, self.n_axes), dtype=torch.int32, device=device)
+        if n_samples >= self.n_vertices:
+            return torch.zeros((self.n_vertices, self.n_axes), dtype=torch.int32, device=device)
         shape = n_samples, self.n_axes
         return torch.randint(
             -(2**31), 2**31, shape, generator=generator, dtype=torch.int32, device=device

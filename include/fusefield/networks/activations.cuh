@@ -113,7 +113,9 @@ struct GELUActivation {
     float fit = -0.207597286f;
 #pragma unroll
     for (int k = 0; k < 8; ++k) fit = fmaf(fit, t, terms[k]);
-    const float tail = t * fast_exp2(exponent + fit), mass = x < 0 ? tail : 1 - tail;
+    // Left to itself, the compiler would fuse these only in kernels that need no slope.
+    const float fall = fast_exp2(fmaf(-0.5f * log2_e * x, x, fit));
+    const float mass = x < 0 ? t * fall : fmaf(-t, fall, 1);
     const float density = 0.398942280f * fast_exp2(exponent);
     return {x * mass, mass + x * density, 2 * density - x * density * x};
   }

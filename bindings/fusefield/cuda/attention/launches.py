@@ -107,7 +107,8 @@ class Launches:
         found = []
         for terms, needs in self._in_launches(over_keys, owns_keys=False):
             found += (outputs := self._new_outputs(terms, (self._n_queries,), dtype))
-            types = 0 if self._is_second else n_rows, CUDA_TYPES[dtype], *_spelled(terms)
+            types: list[str | int] = [0 if self._is_second else n_rows, CUDA_TYPES[dtype]]
+            types += _spelled(terms)
             self._over_keys("over_keys", types, needs, outputs=_named(outputs), results=given)
         for terms, needs in later:
             found += self._over_queries(terms, needs._replace(rows=(n_rows,)))
@@ -122,7 +123,7 @@ class Launches:
             start_cost=4,
         )
         parts = self._new_outputs(terms, (n_splits, self._n_keys), torch.float32)
-        types = self._is_second, *_spelled(terms)
+        types: list[str | int] = [self._is_second, *_spelled(terms)]
         self._launch("over_queries", types, shape, needs, n_splits, outputs=_named(parts))
         return [part.sum(1) if n_splits > 1 else part[:, 0] for part in parts]
 

@@ -51,7 +51,8 @@ def with_even_faces(header: bytes, body: bytes) -> tuple[bytes, bytes]:
             return header, body
 
     found, end = _walk(body, start, n_rows, properties, order)
-    triangles = _fans(data, *found[:, lists.index(corners)].T, corners.item_bytes)
+    places, counts = found[:, lists.index(corners)].T
+    triangles = _fans(data, places, counts, corners.item_bytes)
     plain = b"element face %d\nproperty list uchar %s vertex_indices\n"
     return (
         header.replace(element[0], plain % (len(triangles), corners.item_type)),
@@ -94,4 +95,5 @@ def _fans(data: Array, places: Array, counts: Array, item_bytes: int) -> Array:
     corners = np.stack([np.zeros_like(numbers), numbers + 1, numbers + 2], 1)
     starts = places.repeat(n_triangles)[:, None] + item_bytes * corners
     items = np.lib.stride_tricks.sliding_window_view(data, item_bytes)[starts]
-    return np.insert(items.reshape(len(starts), 3 * item_bytes), 0, 3, axis=1)
+    rows: Array = np.insert(items.reshape(len(starts), 3 * item_bytes), 0, 3, axis=1)
+    return rows
