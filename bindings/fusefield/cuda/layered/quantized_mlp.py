@@ -86,7 +86,8 @@ def infer(work: Workspace, layers: list[QuantizedLayer], dtype: torch.dtype) -> 
 
 
 def _gather(work: Workspace, dtype: torch.dtype) -> list[Launch]:
-    launches, n_levels = [], 0
+    launches: list[Launch] = []
+    n_levels = 0
     for each in work.spec.grids:
         own = grid.gather(work, each, False) if each.has_tcnn_form else splines.gather(work, each)
         if reads_table_codes(work.spec):
