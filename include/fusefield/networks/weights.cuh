@@ -209,7 +209,9 @@ class StreamedWeights : public Biases<Shape, Ring::bytes> {
   }
 
   DEVICE const char* take_next() {
-    const auto* panel = packed_.panels + next_.offset;
+    // On these, the widest networks have no register left in which to hold `next_`.
+    constexpr bool reads_anew = FUSEFIELD_ARCH == 86 || FUSEFIELD_ARCH == 89;
+    const auto* panel = packed_.panels + (reads_anew ? packed_.order[step_] : next_).offset;
     step_ = step_ + 1 < Packed::n_steps ? step_ + 1 : 0;
     next_ = packed_.order[step_];
     return reinterpret_cast<const char*>(panel);
