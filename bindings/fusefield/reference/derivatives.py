@@ -41,10 +41,10 @@ def differentiate_gradients(
         for name, tensor, weight in zip(("x", "params"), aliases, weights[1:], strict=False):
             if weight is not None:
                 if name not in graph:
-                    (graph[name],) = _gradients([(outputs, aliases[2])], [tensor], True)
+                    (graph[name],) = weighted_gradients([(outputs, aliases[2])], [tensor], True)
                 terms.append((graph[name], weight))
         asked = [alias for alias, wants in zip(aliases, wanted, strict=True) if wants]
-        found = iter(_gradients(terms, asked, keeps_graph))
+        found = iter(weighted_gradients(terms, asked, keeps_graph))
     return tuple(next(found) if wants else None for wants in wanted)
 
 
@@ -66,7 +66,7 @@ def differentiate_jets(
     return tuple(next(found) if wants else None for wants in wanted)
 
 
-def _gradients(
+def weighted_gradients(
     terms: Sequence[tuple[Tensor, Tensor | None]], tensors: Sequence[Tensor], keeps_graph: bool
 ) -> Sequence[Tensor]:
     """Of a sum of results times their weights, with zeros for a tensor that has no effect."""

@@ -23,6 +23,7 @@ from fusefield.base import capture
 from fusefield.base.live_levels import STEPS, LiveLevels
 from fusefield.base.tensors import as_count, as_dense, as_leaf, check_params
 from fusefield.kernels import SecondOrder
+from fusefield.reference.derivatives import weighted_gradients
 from fusefield.reference.model import draw_seed
 from fusefield.reference.variation import PlainVariation
 from fusefield.specs.model import ModelSpec
@@ -291,14 +292,9 @@ def _by_autograd(
         leaves = [
             as_leaf(t).requires_grad_(wants) for t, wants in zip(tensors, wanted, strict=True)
         ]
-        pairs = zip(function(*leaves), weights, strict=True)
-        used = [(y, weight) for y, weight in pairs if weight is not None and y.requires_grad]
+        terms = list(zip(function(*leaves), weights, strict=True))
         asked = [leaf for leaf in leaves if leaf.requires_grad]
-        if used:
-            results, upstreams = zip(*used, strict=True)
-            found = iter(torch.autograd.grad(results, asked, upstreams, materialize_grads=True))
-        else:
-            found = map(torch.zeros_like, asked)
+        found = iter(weighted_gradients(terms, asked, keeps_graph=False))
         return tuple(next(found).detach() if wants else None for wants in wanted)
 
 
