@@ -17,6 +17,7 @@ using Handle = void*;
 
 enum DeviceAttribute : int {
   multiprocessor_count = 16,
+  l2_cache_size = 38,
   compute_capability_major = 75,
   compute_capability_minor = 76,
   max_shared_memory_per_block_optin = 97,

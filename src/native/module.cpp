@@ -63,6 +63,8 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("compute_capability", compute_capability)
       .def_property_readonly("n_multiprocessors",
                              [](const Gpu& gpu) { return gpu.attribute(multiprocessor_count); })
+      .def_property_readonly("cache_bytes",
+                             [](const Gpu& gpu) { return gpu.attribute(l2_cache_size); })
       .def_property_readonly("shared_bytes", [](const Gpu& gpu) {
         return gpu.attribute(max_shared_memory_per_block_optin);
       });

@@ -23,7 +23,6 @@ from fusefield.errors import KernelError
 __all__ = ["Device", "Plan", "device_for", "driver_release"]
 
 _DRIVER_LIBRARY = CUDA_FILES.driver
-_L2_CACHE_SIZE = 38  # a CUdevice_attribute
 
 
 class _OldGpuError(KernelError):
@@ -42,7 +41,7 @@ class Device:
                 f"cuda:{index} has compute capability {self._sm / 10}, and the kernels need "
                 f"{OLDEST / 10} or newer"
             )
-        self.limits = _limits(self._gpu, _cache_bytes(index), arch)
+        self.limits = _limits(self._gpu, arch)
         self._kernels: dict[str, Kernel] = {}
         self._loading = threading.Lock()
 
@@ -107,17 +106,8 @@ class Device:
                 self._kernels[source] = Kernel(self._gpu, cubin, entry_names[source])
 
 
-def _cache_bytes(index: int) -> int:
-    driver, device, n_bytes = ctypes.CDLL(_DRIVER_LIBRARY), ctypes.c_int(), ctypes.c_int()
-    if driver.cuDeviceGet(ctypes.byref(device), index) or driver.cuDeviceGetAttribute(
-        ctypes.byref(n_bytes), _L2_CACHE_SIZE, device
-    ):
-        raise KernelError(f"cannot query the cache of cuda:{index}")
-    return n_bytes.value
-
-
-def _limits(gpu: Gpu, cache_bytes: int, arch: int | None) -> Limits:
-    own = Limits(gpu.compute_capability, gpu.n_multiprocessors, gpu.shared_bytes, cache_bytes)
+def _limits(gpu: Gpu, arch: int | None) -> Limits:
+    own = Limits(gpu.compute_capability, gpu.n_multiprocessors, gpu.shared_bytes, gpu.cache_bytes)
     if arch is None or arch == own.arch:
         return own
     if arch not in PORTABLE or arch > own.arch:
