@@ -126,7 +126,7 @@ struct MlpBackward {
     Ranging ranging;
     float tail_magnitude = 0.f;
 
-    const auto run_tile = [&](int tile, int next_tile, auto may_rescale) {
+    const auto run_tile = [&](int tile, int next_tile, auto may_rescale) INLINED {
       if (!may_rescale.value) ranging.rescales = false;
       if (!Recorded) prefetch_inputs<Encoding, Real, true>(args.batch, next_tile);
       head.prefetch(next_tile, n);
@@ -191,14 +191,14 @@ struct MlpBackward {
       first_chunk = encode_first_chunk<Encoding>(args.batch, Rows<Real>(next_tile, n));
       gradients.end_tile();
     };
-    int left = for_each_tile<Real>(first_tile, n, [&](int tile, int next_tile) {
+    int left = for_each_tile<Real>(first_tile, n, [&](int tile, int next_tile) INLINED {
       run_tile(tile, next_tile, Constant<has_narrow_range>{});
       return ranging.rescales || !has_second_loop;
     });
     if constexpr (has_second_loop) {
       if (!ranging.rescales) {
         gradients.settle_exponent(0, n_layers, exponent_of(0));
-        left = for_each_tile<Real>(left, n, [&](int tile, int next_tile) {
+        left = for_each_tile<Real>(left, n, [&](int tile, int next_tile) INLINED {
           gradients.assume_one_exponent();
           run_tile(tile, next_tile, Constant<false>{});
           return true;

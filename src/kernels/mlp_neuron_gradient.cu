@@ -5,9 +5,9 @@
 // its products the rows are neurons and the columns samples, so each result is the left operand of
 // the next product, and never leaves the registers.
 //
-// blockIdx.y is some neurons of one of the layers `first_layer`, `first_layer` + 2, and so on.
-// blockIdx.x is a share of the tiles, which stream through shared memory. Each block writes a
-// partial sum.
+// A block has some neurons of one layer, and a share of the tiles, which stream through shared
+// memory. It writes a partial sum. One launch takes all layers, since a block's start and end cost
+// as much as a dozen tiles.
 #include "fusefield/networks/forward.cuh"
 #include "fusefield/networks/weight_gradients.cuh"
 
@@ -53,30 +53,36 @@ class NeuronWeights {
   Operand<Columns> own_;
 };
 
-// Each neuron has `Incoming` and `Outgoing` weights.
+// A layer's blocks. Its `kind` is one of MlpNeuronGradient's.
+struct NeuronJob {
+  float* partials;  // [share][parameter of the layer's two matrices]
+  float* bias_partials;
+  int first_block, n_shares;
+  int layer, kind;
+};
+
+// Each neuron has `Incoming` and `Outgoing` weights, of which the last `Skipping` incoming ones are
+// for the network's inputs. If the next matrix has `NextSkipping` columns for those, each group
+// sums the rows of them that have the numbers of its own neurons.
 template <typename Shape, typename Activation, typename Spilled, int Incoming, int Outgoing,
-          int Groups, int Stages, int SharedBytes>
-struct MlpNeuronGradient {
-  static constexpr int min_blocks = 1;
+          int Skipping, int NextSkipping, int SamplesAtOnce, int Groups, int Stages,
+          int SharedBytes>
+struct NeuronSums {
   using T = typename Shape::T;
   using Layout = typename Spilled::Layout;
   static constexpr int width = Shape::width, threads = Groups * group_threads;
   static constexpr int column_bytes = Layout::column_bytes;
-  static constexpr int stage_bytes = (Incoming + Outgoing) * column_bytes;
+  // A stage has the layer before, the inputs for skip connections, and the next layer's deltas.
+  static constexpr int n_previous = Incoming - Skipping, n_inputs = greater(Skipping, NextSkipping);
+  static constexpr int inputs_offset = n_previous * column_bytes;
+  static constexpr int deltas_offset = inputs_offset + n_inputs * column_bytes;
+  static constexpr int stage_bytes = deltas_offset + Outgoing * column_bytes;
+  static constexpr int next_columns = width + NextSkipping;
   static constexpr int weight_bytes = NeuronWeights<T, Incoming + Outgoing>::shared_bytes;
   static_assert(Stages * stage_bytes + Groups * weight_bytes == SharedBytes);
   static constexpr int blocks_per_layer = ceil_div(width, tile_rows* Groups);
-  // Beside weights, registers hold only part of a tile.
-  static constexpr int samples_at_once = has_wgmma ? tile_rows : tile_rows / 2;
-  using Neurons = Sums<samples_at_once>;
-  using Packed = Operand<samples_at_once>;
-
-  struct Args {
-    SampleCount n_samples;
-    const float* params;
-    WeightGradientArgs gradients;  // with partial sums for these layers' matrices alone
-    int first_layer;
-  };
+  using Neurons = Sums<SamplesAtOnce>;
+  using Packed = Operand<SamplesAtOnce>;
 
   // The sums of a warp's neurons. Those of the next layer's biases belong to the whole group.
   struct Totals {
@@ -84,6 +90,7 @@ struct MlpNeuronGradient {
     Sums<8> biases;
     Sums<Outgoing> outgoing;
     ColumnSums<T, float, Shape::has_bias * Outgoing> next_biases;
+    OuterSums<T, tile_rows, greater(NextSkipping, 16)> next_skipping;
     int incoming_exponent = exponent_of(0), outgoing_exponent = exponent_of(0);
 
     DEVICE void scale_incoming(float factor) {
@@ -93,36 +100,56 @@ struct MlpNeuronGradient {
 
     DEVICE void scale_outgoing(float factor) {
       for (int row = 0; row < 2; ++row) scale_row(outgoing, row, factor);
-      next_biases.scale(factor);
+      next_biases.scale(factor), next_skipping.scale(factor);
     }
   };
 
+  // What a block has of its job.
+  struct Place {
+    const NeuronJob& job;
+    int share, first_neuron;
+  };
+
+  template <typename Args>
+  DEVICE static Place place_of(const Args& args, u32 block) {
+    const NeuronJob& job = job_of_block(args.jobs, block);
+    const u32 own = block - job.first_block;
+    return {job, int(own / blocks_per_layer),
+            tile_rows * int(own % blocks_per_layer * Groups + group_index())};
+  }
+
+  template <typename Args>
   DEVICE static void run(const Args& args) {
-    const int layer = args.first_layer + 2 * (blockIdx.y / blocks_per_layer);
-    const int first_neuron = tile_rows * (blockIdx.y % blocks_per_layer * Groups + group_index());
+    const Place place = place_of(args, blockIdx.x);
+    const int layer = place.job.layer, first_neuron = place.first_neuron;
     // The last tiles come first, while they are still in the cache.
-    const int start = count_tiles<float>(args.n_samples) - 1 - blockIdx.x, step = gridDim.x;
+    const int start = count_tiles<float>(args.n_samples) - 1 - place.share,
+              step = place.job.n_shares;
     const auto stage = [](int i) { return shared_memory<char>() + i % Stages * stage_bytes; };
     const int activation_column = layer ? Layout::activation_column(layer - 1) : 0;
+    const auto inputs = [&](int tile) { return Spilled::activations_of(args.gradients, tile); };
     const auto activations = [&](int tile) {
-      return Spilled::activations_of(args.gradients, tile) + activation_column * column_bytes;
+      return inputs(tile) + activation_column * column_bytes;
     };
     const auto deltas = [&](int tile) {
       return Spilled::deltas_of(args.gradients, tile) +
              Layout::delta_column(layer + 1) * column_bytes;
     };
-    const auto start_copy = [&](int i) {
-      if (const int tile = start - i * step; tile >= 0) {
+    const auto start_copy = [&](int i, int tile) {
+      if (tile >= 0) {
         const int next = greater(tile - step, 0);
-        BlockCopy<threads, Incoming * column_bytes>().start(stage(i), activations(tile),
-                                                            activations(next));
-        BlockCopy<threads, Outgoing * column_bytes>().start(stage(i) + Incoming * column_bytes,
-                                                            deltas(tile), deltas(next));
+        BlockCopy<threads, inputs_offset>().start(stage(i), activations(tile), activations(next));
+        if constexpr (n_inputs > 0) {
+          BlockCopy<threads, n_inputs * column_bytes>().start(stage(i) + inputs_offset,
+                                                              inputs(tile), inputs(next));
+        }
+        BlockCopy<threads, Outgoing * column_bytes>().start(stage(i) + deltas_offset, deltas(tile),
+                                                            deltas(next));
       }
       commit_copies();
     };
 #pragma unroll 1
-    for (int i = 0; i < Stages - 1; ++i) start_copy(i);
+    for (int i = 0; i < Stages - 1; ++i) start_copy(i, start - i * step);
 
     // Rows past the layer's end repeat its last neuron, and are not stored.
     const auto neuron = [&](int row) { return lesser(first_neuron + row, width - 1); };
@@ -131,8 +158,9 @@ struct MlpNeuronGradient {
     const NeuronWeights<T, Incoming> incoming(
         own, [&](int row, int column) { return matrices[neuron(row) * Incoming + column]; });
     const NeuronWeights<T, Outgoing> outgoing(
-        own + incoming.shared_bytes,
-        [&](int row, int column) { return matrices[(Incoming + column) * width + neuron(row)]; });
+        own + incoming.shared_bytes, [&](int row, int column) {
+          return matrices[Incoming * width + column * next_columns + neuron(row)];
+        });
     float biases[2] = {};
     for (int row = 0; Shape::has_bias && row < 2; ++row) {
       biases[row] = args.params[Shape::n_weights + layer * width + neuron(row_of_pair(row))];
@@ -147,7 +175,7 @@ struct MlpNeuronGradient {
     for (int i = 0, tile = start; tile >= 0; ++i, tile -= step) {
       const int exponent = next_exponent;
       next_exponent = exponent_at(tile - step);
-      await_stage<Stages>([&] { start_copy(i + Stages - 1); });
+      await_stage<Stages>([&] { start_copy(i + Stages - 1, tile - (Stages - 1) * step); });
 
       // As in mlp_weight_gradient, the outgoing sums follow each tile's scale.
       largest = greater(largest, exponent);
@@ -156,13 +184,27 @@ struct MlpNeuronGradient {
         totals.scale_outgoing(power_of_two(totals.outgoing_exponent - exponent));
         totals.outgoing_exponent = exponent;
       }
-      if (first_neuron == 0) totals.next_biases.add({stage(i) + Incoming * column_bytes});
+      const Blocked<tile_rows> next_deltas = {stage(i) + deltas_offset};
+      if (first_neuron == 0) totals.next_biases.add(next_deltas);
+      if constexpr (NextSkipping > 0) {
+        const auto own_deltas = next_deltas.from_column(first_whole(first_neuron));
+        add_outer_products<tile_rows>(
+            [&](auto visit) { visit(totals.next_skipping); },
+            [&] { totals.next_skipping.add(own_deltas, {stage(i) + inputs_offset}); });
+      }
 #pragma unroll 1
-      for (int first = 0; first < tile_rows; first += samples_at_once) {
+      for (int first = 0; first < tile_rows; first += SamplesAtOnce) {
         add_samples(totals, stage(i) + first / 8 * block_bytes, incoming, outgoing, biases);
       }
     }
-    args.gradients.verdicts.judge(store(args, totals, layer, first_neuron));
+    // The shuffle has the compiler find the place again, rather than hold it in registers.
+    const Place again = place_of(args, __shfl_sync(all_lanes, blockIdx.x, 0));
+    args.gradients.verdicts.judge(store(again.job, totals, again.share, again.first_neuron));
+  }
+
+  // A group with fewer neurons starts earlier, so that it has as many as the others.
+  DEVICE static int first_whole(int first_neuron) {
+    return lesser(first_neuron, width - tile_rows);
   }
 
   // `rows` are where the samples start in a stage.
@@ -171,7 +213,7 @@ struct MlpNeuronGradient {
                                  const NeuronWeights<T, Outgoing>& outgoing,
                                  const float (&biases)[2]) {
     constexpr int stride = Blocked<tile_rows>::column_stride;
-    const char* next_deltas = rows + Incoming * column_bytes;
+    const char* next_deltas = rows + deltas_offset;
     Neurons sums;
     Packed values, slopes, deltas;
     begin_products();
@@ -230,15 +272,19 @@ struct MlpNeuronGradient {
   }
 
   // Returns the sum of this thread's magnitudes.
-  DEVICE static float store(const Args& args, Totals& totals, int layer, int first_neuron) {
+  DEVICE static float store(const NeuronJob& job, Totals& totals, i64 share, int first_neuron) {
     totals.scale_incoming(power_of_two(-delta_scale_exponent(totals.incoming_exponent)));
     totals.scale_outgoing(power_of_two(-delta_scale_exponent(totals.outgoing_exponent)));
-    const int n_layers = gridDim.y / blocks_per_layer;
-    const i64 place = blockIdx.x * n_layers + blockIdx.y / blocks_per_layer;
-    float* matrices = args.gradients.partials + place * width * (Incoming + Outgoing);
-    float* biases = args.gradients.bias_partials + place * (width + Outgoing);
+    float* matrices = job.partials + share * (width * Incoming + Outgoing * next_columns);
+    float* next_matrix = matrices + width * Incoming;
+    float* biases = job.bias_partials + share * (width + Outgoing);
 
     float magnitude = first_neuron == 0 ? totals.next_biases.store(biases + width) : 0.f;
+    totals.next_skipping.for_each_pair([&](int row, int column, Pair pair) {
+      row += first_whole(first_neuron);
+      if (!NextSkipping || row < first_neuron) return;
+      magnitude += store_weight_pair(next_matrix, next_columns, false, row, width + column, pair);
+    });
     if (first_neuron + row_of_pair(0) >= width) return magnitude;
     const auto store_all = [&](const auto& sums, float* matrix, int n_columns, bool transposed) {
 #pragma unroll
@@ -249,12 +295,31 @@ struct MlpNeuronGradient {
       }
     };
     store_all(totals.incoming, matrices, Incoming, false);
-    store_all(totals.outgoing, matrices + width * Incoming, width, true);
+    store_all(totals.outgoing, next_matrix, next_columns, true);
     for (int row = 0; Shape::has_bias && row < 2 && column_of_pair(0) == 0; ++row) {
       biases[first_neuron + row_of_pair(row)] = totals.biases.values[2 * row];
       magnitude += fabsf(totals.biases.values[2 * row]);
     }
     return magnitude;
+  }
+};
+
+// `Kinds` are the layers' different NeuronSums.
+template <int Jobs, typename... Kinds>
+struct MlpNeuronGradient {
+  static constexpr int min_blocks = 1;
+
+  struct Args {
+    SampleCount n_samples;
+    const float* params;
+    WeightGradientArgs gradients;
+    NeuronJob jobs[Jobs];
+  };
+
+  DEVICE static void run(const Args& args) {
+    const int own_kind = job_of_block(args.jobs).kind;
+    int kind = 0;
+    ((own_kind == kind++ ? Kinds::run(args) : void()), ...);
   }
 };
 

@@ -34,21 +34,29 @@ struct MlpWeightGradient {
   };
 
   // Matrix `layer`'s gradient is the product of a `width`-wide operand and this part of another.
+  // The columns of a skip connection start a new piece.
   struct Piece {
     int layer, first, n_columns;
 
     DEVICE bool is_last() const { return layer == Shape::n_layers; }
+    DEVICE bool skips() const { return Shape::skips(layer) && first >= width; }
   };
 
   DEVICE static Piece piece_number(int index, int layer) {
     for (;; ++layer) {
-      const int n_columns =
-          layer < Shape::n_layers ? Shape::matrix_columns(layer) : Shape::padded_outputs;
+      const int n_columns = layer == 0                ? Shape::n_inputs
+                            : layer < Shape::n_layers ? width
+                                                      : Shape::padded_outputs;
       const int n_pieces =
           layer ? ceil_div(n_columns, piece_columns) : n_first_pieces * FirstShares;
       const int first = (layer ? index : index % n_first_pieces) * piece_columns;
       if (index < n_pieces) return {layer, first, lesser(piece_columns, n_columns - first)};
       index -= n_pieces;
+      if (!Shape::skips(layer)) continue;
+      if (const int own = index * piece_columns; own < Shape::n_inputs) {
+        return {layer, width + own, lesser(piece_columns, Shape::n_inputs - own)};
+      }
+      index -= n_first_pieces;
     }
   }
 
@@ -61,12 +69,14 @@ struct MlpWeightGradient {
     const int start = count_tiles<Real>(args.batch.n_samples) - 1 - share;
     const auto stage = [](int i) { return shared_memory<char>() + i % Stages * stage_bytes; };
     // The `width`-wide operand, and the piece of the other.
+    const int activation_column = piece.skips()
+                                      ? Layout::input_column(piece.layer) - width
+                                      : Layout::activation_column(greater(piece.layer - 1, 0));
     const auto operand = [&](int tile, bool is_wide) -> const char* {
       const char* deltas = Spilled::deltas_of(args.gradients, tile) +
                            Layout::delta_column(piece.layer) * column_bytes;
       const char* activations =
-          Spilled::activations_of(args.gradients, tile) +
-          Layout::activation_column(greater(piece.layer - 1, 0)) * column_bytes;
+          Spilled::activations_of(args.gradients, tile) + activation_column * column_bytes;
       return (piece.is_last() == is_wide ? activations : deltas) +
              (is_wide ? 0 : piece.first * column_bytes);
     };

@@ -17,6 +17,11 @@ struct Rows {
   DEVICE Rows(int tile, int n)
       : first(tile * samples_per_tile + samples_per_tile / 4 * warp_in_group() + lane_index() / 4),
         n_samples(n) {}
+  DEVICE Rows tiles_later(int n_tiles) const {
+    Rows later = *this;
+    later.first += n_tiles * samples_per_tile;
+    return later;
+  }
   DEVICE bool exists(int pair) const { return first + pair % 2 * distance < n_samples; }
   DEVICE int sample(int pair) const {
     return lesser(first + pair % 2 * distance, last_of(n_samples));
@@ -35,6 +40,9 @@ template <typename Real>
 DEVICE int count_tiles(int n_samples) {
   return ceil_div(n_samples, Rows<Real>::samples_per_tile);
 }
+
+// For a tile's lambdas. The compiler calls the longest ones, and keeps all that they use in memory.
+#define INLINED __attribute__((always_inline))
 
 // Calls body(tile, the next one) for this group's tiles from `tile` on, until that returns false,
 // and returns the first tile left.
@@ -123,6 +131,19 @@ DEVICE Operand<Columns> encode_chunk(const Batch& batch, Rows<Real> rows, int fi
   return inputs;
 }
 
+// The same for `rows` and the tiles that follow them.
+template <typename Encoding, int Columns, int Tiles, typename Real>
+DEVICE Operand<Columns, Tiles> encode_tiles(const Batch& batch, Rows<Real> rows, int first_column,
+                                            int tangent_shift = 0) {
+  Operand<Columns, Tiles> inputs;
+#pragma unroll
+  for (int tile = 0; tile < Tiles; ++tile) {
+    inputs.set_tile(tile, encode_chunk<Encoding, Columns>(batch, rows.tiles_later(tile),
+                                                          first_column, tangent_shift));
+  }
+  return inputs;
+}
+
 // Runs product(meanwhile) for a product over `K` columns, and store(column) for every 16th of
 // `Columns`. Stores are spread over the product, so that they wait for memory while tensor cores
 // work. Those to shared memory come before a wgmma, which reads that too.
@@ -144,9 +165,9 @@ DEVICE void store_during(Store store, Product product) {
 // sums (+)= `operand` times the columns of matrix `layer` from `first_column` on. A layer `Begins`
 // with its biases. store(first, columns) sees the operand, 16 columns at a time.
 template <typename Shape, typename Real, typename Recorder, bool Begins, typename Weights,
-          int Columns, typename Store>
-DEVICE void forward_product(Sums<Shape::width>& sums, Operand<Columns>& operand, Weights& weights,
-                            int layer, int first_column, Store store) {
+          int Columns, int Tiles, typename Store>
+DEVICE void forward_product(Sums<Shape::width, Tiles>& sums, Operand<Columns, Tiles>& operand,
+                            Weights& weights, int layer, int first_column, Store store) {
   for_each_part<Columns, Weights::part_columns>([&](auto first, auto columns) {
     constexpr int start = decltype(first)::value, n_columns = decltype(columns)::value;
     auto& part = operand.template columns_from<n_columns>(start);
@@ -164,10 +185,12 @@ DEVICE void forward_product(Sums<Shape::width>& sums, Operand<Columns>& operand,
   });
 }
 
+constexpr int max_unrolled_layers = 4;
+
 // Calls body(layer) for layers [1, End), unrolled unless there are many.
 template <int End, typename Body>
 DEVICE void for_each_later_layer(Body body) {
-  if constexpr (End <= 4) {
+  if constexpr (End <= max_unrolled_layers) {
     static_for<End, 1>([&](auto layer) { body(layer.value); });
   } else {
 #pragma unroll 1
@@ -175,14 +198,14 @@ DEVICE void for_each_later_layer(Body body) {
   }
 }
 
-template <typename Encoding, typename Real>
+template <typename Encoding, int Tiles = 1, typename Real>
 DEVICE auto encode_first_chunk(const Batch& batch, Rows<Real> rows) {
-  return encode_chunk<Encoding, lesser(Encoding::width, chunk_columns)>(batch, rows, 0);
+  return encode_tiles<Encoding, lesser(Encoding::width, chunk_columns), Tiles>(batch, rows, 0);
 }
 
 // Value number v of a thread's sums, which is in its first row if that is paired with a tangent.
-template <typename Real, int Columns>
-DEVICE Real number_at(const Sums<Columns>& sums, int v) {
+template <typename Real, int Columns, int Tiles>
+DEVICE Real number_at(const Sums<Columns, Tiles>& sums, int v) {
   if constexpr (is_dual<Real>) {
     return {sums.values[v & ~2], sums.values[v | 2]};
   } else {
@@ -195,7 +218,7 @@ DEVICE float in_row(float x, int) { return x; }
 DEVICE float in_row(Dual x, int pair) { return pair % 2 ? x.tangent : x.value; }
 
 struct NoRecorder {
-  static constexpr bool is_in_shared = false;
+  static constexpr bool is_in_shared = false, lends_inputs = false;
 
   template <typename... Unused>
   DEVICE explicit NoRecorder(const Unused&...) {}
@@ -212,31 +235,52 @@ struct NoRecorder {
 // `recorder` sees what a backward pass will need, and prepare(sums, layer) may rescale tangents,
 // adding the bits by which it scales them down to `tangent_shift`.
 template <typename Shape, typename Encoding, typename Activation, typename Real, typename Weights,
-          typename Recorder, int FirstColumns, typename Prepare>
-DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows<Real> rows,
-                                               Operand<FirstColumns> first_chunk, Weights& weights,
-                                               Recorder& recorder, Prepare prepare,
-                                               const int& tangent_shift = 0) {
+          typename Recorder, int FirstColumns, int Tiles, typename Prepare>
+DEVICE Operand<Shape::width, Tiles> run_hidden_layers(const Batch& batch, Rows<Real> rows,
+                                                      Operand<FirstColumns, Tiles> first_chunk,
+                                                      Weights& weights, Recorder& recorder,
+                                                      Prepare prepare,
+                                                      const int& tangent_shift = 0) {
   using T = typename Shape::T;
   constexpr int width = Shape::width;
-  Sums<width> sums;
-  const auto add_inputs = [&](int layer, int start, auto columns) {
-    auto inputs =
-        encode_chunk<Encoding, decltype(columns)::value>(batch, rows, start, tangent_shift);
+  Sums<width, Tiles> sums;
+  const auto add_inputs = [&](int layer, int start, auto inputs) {
     forward_product<Shape, Real, Recorder, false>(
         sums, inputs, weights, layer, (layer ? width : 0) + start,
         [&](int first, const auto& part) { recorder.record_inputs(layer, start + first, part); });
+  };
+  const auto encode_and_add = [&](int layer, int start, auto columns) {
+    add_inputs(
+        layer, start,
+        encode_tiles<Encoding, decltype(columns)::value, Tiles>(batch, rows, start, tangent_shift));
   };
   forward_product<Shape, Real, Recorder, true>(
       sums, first_chunk, weights, 0, 0,
       [&](int first, const auto& part) { recorder.record_inputs(0, first, part); });
   for_each_chunk<Shape::n_inputs - FirstColumns>(
-      [&](int later, auto columns) { add_inputs(0, FirstColumns + later, columns); });
+      [&](int later, auto columns) { encode_and_add(0, FirstColumns + later, columns); });
 
-  Operand<width> hidden;
+  // Loading or holding the inputs is quicker than encoding them again. A loop must not hold them:
+  // ptxas 13.0 reuses the registers of a wgmma's operand that does not change there.
+  constexpr bool holds_inputs =
+      !is_dual<Real> && Shape::n_inputs <= 32 && Shape::n_layers <= max_unrolled_layers;
+  const auto skip_to = [&](int layer) {
+    if constexpr (Recorder::lends_inputs) {
+      for_each_chunk<Shape::n_inputs>([&](int start, auto columns) {
+        add_inputs(layer, start, recorder.template load_inputs<decltype(columns)::value>(start));
+      });
+    } else if constexpr (holds_inputs) {
+      add_inputs(layer, 0, first_chunk);
+    } else if constexpr (Shape::n_skips > 0) {
+      for_each_chunk<Shape::n_inputs>(
+          [&](int start, auto columns) { encode_and_add(layer, start, columns); });
+    }
+  };
+
+  Operand<width, Tiles> hidden;
   const auto activate = [&](int layer) {
     prepare(sums, layer);
-    Operand<width> slopes;
+    Operand<width, Tiles> slopes;
 #pragma unroll
     for (int i = 0; i < hidden.n_pairs; ++i) {
       if constexpr (is_same<Activation, ReLUActivation> && !is_dual<Real>) {
@@ -256,10 +300,7 @@ DEVICE Operand<Shape::width> run_hidden_layers(const Batch& batch, Rows<Real> ro
     forward_product<Shape, Real, Recorder, true>(
         sums, hidden, weights, layer, 0,
         [&](int first, const auto& part) { recorder.record_values(layer - 1, first, part); });
-    if (Shape::skips(layer)) {
-      for_each_chunk<Shape::n_skips ? Shape::n_inputs : 0>(
-          [&](int start, auto columns) { add_inputs(layer, start, columns); });
-    }
+    if (Shape::skips(layer)) skip_to(layer);
     activate(layer);
   });
   recorder.record_values(Shape::n_layers - 1, 0, hidden);

@@ -32,10 +32,13 @@ struct Layers<0> {
 
 // The two stashes for matrices `First` to `Last`. One has the inputs if wanted and the activations
 // that those matrices read, and the other the deltas of what they make. If `Last` is -1 there are
-// only gates. A matrix with a skip connection has the inputs again after its activations. `Ones`
-// columns follow what each matrix reads. Some hidden layers may have `NoValues` or `NoDeltas`.
-template <typename Shape, typename Activation, int First, int Last, bool WithInputs, int Ones = 0,
-          u32 NoValues = 0, u32 NoDeltas = 0>
+// only gates. `Ones` columns follow the inputs and each layer of activations. Some hidden layers
+// may have `NoValues` or `NoDeltas`.
+//
+// Skip connections share the first matrix's inputs, except in dual numbers. There each gives the
+// tangents another scale, so their `Repeats` of the inputs come first.
+template <typename Shape, typename Activation, int First, int Last, bool WithInputs, int Repeats,
+          int Ones = 0, u32 NoValues = 0, u32 NoDeltas = 0>
 struct StashLayout {
   static constexpr bool is_relu = is_same<Activation, ReLUActivation>;
   // Slopes wait in the place of the deltas that they will make.
@@ -45,21 +48,24 @@ struct StashLayout {
   using WithoutPlace = Layers<has_slopes ? 0 : NoDeltas>;
   static constexpr int first = First, last = Last, first_activation = greater(First - 1, 0);
   static constexpr int last_delta = has_slopes ? greater(Last, Shape::n_layers - 1) : Last;
-  static constexpr int input_columns = WithInputs ? Shape::n_inputs + Ones : 0;
+  static constexpr bool has_inputs = WithInputs, repeats_inputs = Repeats > 0;
+  static constexpr int input_columns = (Repeats + WithInputs) * (Shape::n_inputs + Ones);
   static constexpr int column_bytes = tile_rows * sizeof(typename Shape::T);
   static constexpr int activation_bytes =
-      column_bytes *
-      (input_columns +
-       (Shape::width + Ones) * (greater(Last - first_activation, 0) - WithoutValues::size) +
-       Shape::n_inputs * greater(Shape::skips_before(Last + 1) - Shape::skips_before(First), 0));
+      column_bytes * (input_columns + (Shape::width + Ones) * (greater(Last - first_activation, 0) -
+                                                               WithoutValues::size));
   static constexpr int delta_bytes =
       column_bytes * (Shape::width * (last_delta - First - WithoutPlace::size) +
                       (last_delta == Shape::n_layers ? Shape::padded_outputs : Shape::width));
 
+  DEVICE static int input_column(int matrix) {
+    const int n_before =
+        matrix ? Shape::skips_before(matrix) - Shape::skips_before(First) : Repeats;
+    return Repeats ? n_before * (Shape::n_inputs + Ones) : 0;
+  }
   DEVICE static int activation_column(int layer) {
     return input_columns +
-           (Shape::width + Ones) * (layer - first_activation - WithoutValues::count_before(layer)) +
-           Shape::n_inputs * (Shape::skips_before(layer + 1) - Shape::skips_before(First));
+           (Shape::width + Ones) * (layer - first_activation - WithoutValues::count_before(layer));
   }
   DEVICE static int delta_column(int layer) {
     return Shape::width * (layer - First - WithoutPlace::count_before(layer));
@@ -77,6 +83,7 @@ class Recorder {
   using Real = Number;
   using Layout = StashColumns;
   static constexpr bool is_in_shared = InShared;
+  static constexpr bool lends_inputs = Layout::has_inputs && !is_dual<Real>;
   // ReLU's gates follow from its values. Where those are not at hand, they are kept as bits.
   static constexpr bool keeps_signs =
       Layout::is_relu && !(InShared && Layout::first == 0 && Layout::last == Shape::n_layers);
@@ -86,12 +93,16 @@ class Recorder {
 
   template <int Columns>
   DEVICE void record_inputs(int matrix, int first, const Operand<Columns>& inputs) const {
-    if (matrix == 0) {
-      if constexpr (Layout::input_columns > 0) activations_.store_pairs(first, inputs);
-    } else {
-      activations_.from_column(Layout::activation_column(matrix - 1))
-          .store_pairs(Shape::width + first, inputs, has_values(matrix - 1));
+    if (matrix ? Layout::repeats_inputs : Layout::has_inputs) {
+      activations_.from_column(Layout::input_column(matrix))
+          .store_pairs(first, inputs,
+                       !matrix || (Layout::first <= matrix && matrix <= Layout::last));
     }
+  }
+
+  template <int Columns>
+  DEVICE Operand<Columns> load_inputs(int first) const {
+    return activations_.template load<Columns>(first);
   }
 
   template <int Columns>

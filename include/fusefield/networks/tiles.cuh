@@ -25,27 +25,41 @@ DEVICE int warp_in_group() { return threadIdx.x % group_threads / 32; }
 DEVICE int row_of_pair(int i) { return 16 * warp_in_group() + lane_index() / 4 + i % 2 * 8; }
 DEVICE int column_of_pair(int i) { return i / 2 * 8 + 2 * int(threadIdx.x % 4); }
 
-// A thread's part of a tile in 16 bits: the left operand of a product.
-template <int Columns>
+// A thread's part of a tile in 16 bits: the left operand of a product. Several `Tiles`, which then
+// share each load of the weights, take turns every 16 columns.
+template <int Columns, int Tiles = 1>
 struct Operand {
-  static constexpr int n_pairs = Columns / 4;
+  static constexpr int n_pairs = Tiles * Columns / 4;
   u32 pairs[n_pairs];
 
   template <int Part>
-  DEVICE Operand<Part>& columns_from(int first) {
-    return *reinterpret_cast<Operand<Part>*>(pairs + first / 4);
+  DEVICE Operand<Part, Tiles>& columns_from(int first) {
+    return *reinterpret_cast<Operand<Part, Tiles>*>(pairs + Tiles * first / 4);
+  }
+
+  DEVICE void set_tile(int tile, const Operand<Columns>& own) {
+#pragma unroll
+    for (int i = 0; i < own.n_pairs; ++i) pairs[(i / 4 * Tiles + tile) * 4 + i % 4] = own.pairs[i];
   }
 };
 
 // The same in float32: the result of a product. Pair i is values 2i and 2i + 1.
-template <int Columns>
+template <int Columns, int Tiles = 1>
 struct Sums {
-  static constexpr int n_pairs = Columns / 4, n_values = Columns / 2;
+  static constexpr int n_pairs = Tiles * Columns / 4, n_values = 2 * n_pairs;
   float values[n_values];
 
   template <int Part>
-  DEVICE Sums<Part>& columns_from(int first) {
-    return *reinterpret_cast<Sums<Part>*>(values + first / 2);
+  DEVICE Sums<Part, Tiles>& columns_from(int first) {
+    return *reinterpret_cast<Sums<Part, Tiles>*>(values + Tiles * first / 2);
+  }
+
+  DEVICE Sums<Columns> of_tile(int tile) const {
+    Sums<Columns> own;
+#pragma unroll
+    for (int v = 0; v < own.n_values; ++v)
+      own.values[v] = values[(v / 8 * Tiles + tile) * 8 + v % 8];
+    return own;
   }
 };
 
@@ -117,11 +131,12 @@ struct NothingMeanwhile {
 
 // Part of a product: sums (+)= K columns of an operand times a matrix of blocks at these strides.
 // meanwhile(Constant<i>) is called for each 16 of those columns, once their share is under way.
-template <typename T, bool Backward, bool Add, int KStride, int NStride, int N, int K,
+template <typename T, bool Backward, bool Add, int KStride, int NStride, int N, int K, int Tiles,
           typename Meanwhile = NothingMeanwhile>
-DEVICE void start_product(Sums<N>& sums, const Operand<K>& operand, const char* matrix,
-                          Meanwhile meanwhile = {}) {
+DEVICE void start_product(Sums<N, Tiles>& sums, const Operand<K, Tiles>& operand,
+                          const char* matrix, Meanwhile meanwhile = {}) {
 #if FUSEFIELD_ARCH == 90
+  static_assert(Tiles == 1);
   const u64 descriptor = operand_descriptor(matrix, KStride, NStride);
   static_for<K / 16>([&](auto step) {
     constexpr int k = decltype(step)::value;
@@ -143,8 +158,12 @@ DEVICE void start_product(Sums<N>& sums, const Operand<K>& operand, const char* 
     for (int n = 0; n < N / 16; ++n) {
       u32 blocks[4];
       load_four_blocks<Backward>(blocks, row, 2 * k * KStride + 2 * n * NStride);
-      mma<T>(sums.values + 8 * n, operand.pairs + 4 * k, blocks);
-      mma<T>(sums.values + 8 * n + 4, operand.pairs + 4 * k, blocks + 2);
+#pragma unroll
+      for (int tile = 0; tile < Tiles; ++tile) {
+        float* own = sums.values + 8 * (Tiles * n + tile);
+        mma<T>(own, operand.pairs + 4 * (Tiles * k + tile), blocks);
+        mma<T>(own + 4, operand.pairs + 4 * (Tiles * k + tile), blocks + 2);
+      }
     }
   }
   static_for<K / 16>(meanwhile);
@@ -152,16 +171,18 @@ DEVICE void start_product(Sums<N>& sums, const Operand<K>& operand, const char* 
 }
 
 // What a product may start from: `ones` times an N x 8 matrix whose rows add up to the biases.
+template <int Tiles>
 struct BiasTerm {
-  Operand<16> ones;  // in its first 8 columns
+  Operand<16, Tiles> ones;  // in its first 8 columns
   const char* matrix;
 };
 
 // sums (+)= operand times the N x K matrix's transpose, or if `Backward` times the K x N matrix.
-template <typename T, bool Backward, bool Add, bool HasBias = false, int N, int K,
+template <typename T, bool Backward, bool Add, bool HasBias = false, int N, int K, int Tiles,
           typename Meanwhile = NothingMeanwhile>
-DEVICE void multiply(Sums<N>& sums, Operand<K>& operand, Blocked<Backward ? K : N> matrix,
-                     BiasTerm bias = {}, Meanwhile meanwhile = {}) {
+DEVICE void multiply(Sums<N, Tiles>& sums, Operand<K, Tiles>& operand,
+                     Blocked<Backward ? K : N> matrix, BiasTerm<Tiles> bias = {},
+                     Meanwhile meanwhile = {}) {
   constexpr int n_stride = Backward ? matrix.column_stride : block_bytes;
   constexpr int k_stride = Backward ? block_bytes : matrix.column_stride;
 #if FUSEFIELD_ARCH == 90
@@ -186,8 +207,9 @@ DEVICE void multiply(Sums<N>& sums, Operand<K>& operand, Blocked<Backward ? K : 
 //
 // Its 16x16 patches are dealt to the group's warps. Where M is a multiple of 64, a warp's patches
 // form whole rows, as wgmma needs. That can also take in 8 `Extra` columns of the right operand at
-// almost no cost: if they are ones, they sum the left operand's columns.
-template <typename T, int M, int N, int Extra = 0>
+// almost no cost: if they are ones, they sum the left operand's columns. That operand's columns
+// from `Split` on may lie elsewhere.
+template <typename T, int M, int N, int Extra = 0, int Split = N>
 class OuterSums {
   static constexpr bool whole_rows = M % 64 == 0;
   static constexpr int n_all_patches = M / 16 * (N / 16), n_patches = ceil_div(n_all_patches, 4);
@@ -199,11 +221,11 @@ class OuterSums {
   float values[n_values];
 
   // Adds the transpose of `left` (64 x M) times `right` (64 x N). See add_outer_products.
-  DEVICE void add(Blocked<tile_rows> left, Blocked<tile_rows> right) {
+  DEVICE void add(Blocked<tile_rows> left, Blocked<tile_rows> right, Blocked<tile_rows> rest = {}) {
     if constexpr (has_wgmma && whole_rows) {
-      add_by_group(left, right);
+      add_by_group(left, right, rest);
     } else {
-      add_by_warp(left, right);
+      add_by_warp(left, right, rest);
     }
   }
 
@@ -237,30 +259,37 @@ class OuterSums {
  private:
   static constexpr int stride = Blocked<tile_rows>::column_stride;
 
-  DEVICE void add_by_group(Blocked<tile_rows> left, Blocked<tile_rows> right) {
+  DEVICE void add_by_group(Blocked<tile_rows> left, Blocked<tile_rows> right,
+                           Blocked<tile_rows> rest) {
 #if FUSEFIELD_ARCH == 90
     const u64 a = operand_descriptor(left.bytes, block_bytes, stride);
     const u64 b = operand_descriptor(right.bytes, block_bytes, stride);
+    const u64 c = Split < N ? operand_descriptor(rest.bytes, block_bytes, stride) : b;
 #pragma unroll
     for (int k = 0; k < tile_rows / 8; k += 2) {
 #pragma unroll
       for (int m = 0; m < M / 64; ++m) {
-        for_each_wgmma_piece<N>([&](auto first, auto width) {
+        const auto add_piece = [&](auto first, auto width) {
           constexpr int n = decltype(first)::value, own = decltype(width)::value;
           wgmma_outer<T, own + (n + own == N ? Extra : 0)>(
               values + (m * (N + Extra) + n) / 2,
               advance_descriptor(a, k * block_bytes + m * 8 * stride),
-              advance_descriptor(b, k * block_bytes + n / 8 * stride));
-        });
+              advance_descriptor(n < Split ? b : c,
+                                 k * block_bytes + (n < Split ? n : n - Split) / 8 * stride));
+        };
+        for_each_wgmma_piece<Split>(add_piece);
+        for_each_wgmma_piece<N, Split>(add_piece);
       }
     }
 #endif
   }
 
-  DEVICE void add_by_warp(Blocked<tile_rows> left, Blocked<tile_rows> right) {
+  DEVICE void add_by_warp(Blocked<tile_rows> left, Blocked<tile_rows> right,
+                          Blocked<tile_rows> rest) {
     const int lane = lane_index(), low = lane / 8 % 2, high = lane / 16;
     const char* a_row = left.bytes + low * stride + high * block_bytes + lane % 8 * 16;
     const char* b_row = right.bytes + high * stride + low * block_bytes + lane % 8 * 16;
+    const int gap = Split < N ? rest.bytes - right.from_column(Split).bytes : 0;
 #pragma unroll
     for (int k = 0; k < tile_rows / 8; k += 2) {
       u32 a[4], b[row_patches][4];
@@ -272,7 +301,9 @@ class OuterSums {
         }
         u32* own = b[patch % row_patches];
         if (!whole_rows || patch < row_patches) {
-          load_four_blocks<true>(own, b_row + k * block_bytes + first_column(patch) / 8 * stride);
+          const int column = first_column(patch);
+          load_four_blocks<true>(
+              own, b_row + k * block_bytes + column / 8 * stride + (column < Split ? 0 : gap));
         }
         mma<T>(values + 8 * patch, a, own);
         mma<T>(values + 8 * patch + 4, a, own + 2);

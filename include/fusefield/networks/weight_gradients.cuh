@@ -47,7 +47,8 @@ struct MatrixSums<Shape, Layer, Last, false> {
   static constexpr int n_columns =
       Layer < Shape::n_layers ? Shape::matrix_columns(Layer) : Shape::padded_outputs;
   using Own = OuterSums<typename Shape::T, Shape::width, n_columns,
-                        (Layer < Shape::n_layers) * ones_columns<Shape>>;
+                        (Layer < Shape::n_layers) * ones_columns<Shape>,
+                        Shape::skips(Layer) ? Shape::width : n_columns>;
   using Later = MatrixSums<Shape, Layer + 1, Last>;
   static constexpr int n_values = Own::n_values + Later::n_values;
   Own own;
@@ -67,8 +68,9 @@ struct MatrixSums<Shape, Layer, Last, false> {
 // `InPlace` halves the stash, at the cost of more barriers: each matrix is summed as soon as it has
 // its deltas, and those of the next then overwrite the activations that it read.
 template <typename Shape, typename Activation, typename Real, int First, int Last, bool InPlace,
-          typename Columns = StashLayout<Shape, Activation, First, Last, First == 0 && Last >= 0,
-                                         ones_columns<Shape>>>
+          bool WithInputs, int Repeats,
+          typename Columns =
+              StashLayout<Shape, Activation, First, Last, WithInputs, Repeats, ones_columns<Shape>>>
 class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, true> {
   using AllSums = MatrixSums<Shape, First, Last>;
   // These are the layers whose biases need sums of their own.
@@ -79,7 +81,7 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
   using BiasSums = ColumnSums<typename Shape::T, Real, n_summed, n_summed == 16>;
   using Base = Recorder<Shape, Activation, Real, Columns, true>;
   static constexpr int overlap = InPlace * (Last - First) * Shape::width * Columns::column_bytes;
-  static_assert(!InPlace || !(Columns::has_slopes || Shape::n_skips || ones_columns<Shape>));
+  static_assert(!InPlace || !(Columns::has_slopes || ones_columns<Shape>));
 
  public:
   static constexpr int bytes_per_group = Base::forward_bytes + Columns::delta_bytes - overlap;
@@ -94,7 +96,11 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
       const u32 ones = pack<typename Shape::T>(1.f, 1.f);
       const Operand<8> columns = {ones, is_dual<Real> ? 0 : ones};  // biases have no tangent
       for (int layer = First; layer <= Last; ++layer) {
-        this->activations_.store_pairs(Columns::activation_column(layer) - 8, columns);
+        const bool ends_in_inputs = layer == 0 || Shape::skips(layer);
+        this->activations_.store_pairs(ends_in_inputs
+                                           ? Columns::input_column(layer) + Shape::n_inputs
+                                           : Columns::activation_column(layer) - 8,
+                                       columns);
       }
       sync_threads(1 + group_, group_threads);  // a group without tiles goes straight to `finish`
     }
@@ -200,9 +206,10 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
     const auto add = [&](auto& sums, int layer) {
       if (layer < first || layer > last) return;
       const auto deltas = this->deltas_.from_column(Columns::delta_column(layer));
-      const auto inputs =
-          this->activations_.from_column(layer ? Columns::activation_column(layer - 1) : 0);
-      layer < Shape::n_layers ? sums.add(deltas, inputs) : sums.add(inputs, deltas);
+      const auto inputs = this->activations_.from_column(Columns::input_column(layer));
+      const auto values =
+          layer ? this->activations_.from_column(Columns::activation_column(layer - 1)) : inputs;
+      layer < Shape::n_layers ? sums.add(deltas, values, inputs) : sums.add(values, deltas);
     };
     if (first == First) {
       bias_sums_.add(this->deltas_.from_column(Columns::delta_column(first_summed)));
@@ -239,14 +246,13 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
 };
 
 // Stashes go to global memory, where later kernels multiply them. The inputs go along only for
-// mlp_neuron_gradient; mlp_weight_gradient encodes them again.
-template <typename Shape, typename Activation, typename Real, bool WithInputs, u32 NoValues,
-          u32 NoDeltas>
-class SpilledGradients
-    : public Recorder<
-          Shape, Activation, Real,
-          StashLayout<Shape, Activation, 0, Shape::n_layers, WithInputs, 0, NoValues, NoDeltas>,
-          false> {
+// skip connections and mlp_neuron_gradient; mlp_weight_gradient encodes the first matrix's again.
+template <typename Shape, typename Activation, typename Real, bool WithInputs, int Repeats,
+          u32 NoValues, u32 NoDeltas>
+class SpilledGradients : public Recorder<Shape, Activation, Real,
+                                         StashLayout<Shape, Activation, 0, Shape::n_layers,
+                                                     WithInputs, Repeats, 0, NoValues, NoDeltas>,
+                                         false> {
  public:
   static constexpr int bytes_per_group = 0;
 

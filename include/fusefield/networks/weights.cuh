@@ -56,12 +56,14 @@ class Biases {
   }
 
   // sums = the biases from `first_bias` on, if there are any, plus a product. Tangents get none.
-  template <typename Real, int N, int K, typename Meanwhile = NothingMeanwhile>
-  DEVICE void begin_layer(Sums<N>& sums, int first_bias, Operand<K>& operand, char* panel,
-                          Meanwhile meanwhile = {}) const {
+  template <typename Real, int N, int K, int Tiles, typename Meanwhile = NothingMeanwhile>
+  DEVICE void begin_layer(Sums<N, Tiles>& sums, int first_bias, Operand<K, Tiles>& operand,
+                          char* panel, Meanwhile meanwhile = {}) const {
     const u32 ones = pack<T>(1.f, 1.f);
-    const BiasTerm bias = {{ones, is_dual<Real> ? 0 : ones},
-                           shared_memory<char>() + Offset + 16 * first_bias};
+    BiasTerm<Tiles> bias = {{}, shared_memory<char>() + Offset + 16 * first_bias};
+    for (int tile = 0; tile < Tiles; ++tile) {
+      bias.ones.set_tile(tile, {ones, is_dual<Real> ? 0 : ones});
+    }
     multiply<T, false, false, Shape::has_bias>(sums, operand, {panel}, bias, meanwhile);
   }
 };
@@ -162,13 +164,15 @@ class StreamedWeights : public Biases<Shape, Ring::bytes> {
       : StreamedWeights::Biases(args.params),
         packed_(*static_cast<const Packed*>(args.panels)),
         next_(packed_.order[0]) {
-    if constexpr (!copies_in_background) copy_.fetch(take_next());
-    for (int i = !copies_in_background; i < n_ahead; ++i) start_next_copy();
-    meet();
-    if (lags()) meet();
+    for (int i = !copies_in_background; i < n_ahead; ++i) fetch(), start_next_copy();
+    pass();
+    if (lags()) pass();
   }
 
-  DEVICE char* acquire(Panel) const { return shared_memory<char>() + slot_ * SlotBytes; }
+  DEVICE char* acquire(Panel) {
+    fetch();
+    return shared_memory<char>() + slot_ * SlotBytes;
+  }
 
   DEVICE void release() {
     meet();
@@ -178,14 +182,22 @@ class StreamedWeights : public Biases<Shape, Ring::bytes> {
   // A group that had a tile fewer than others must still copy its share of their panels.
   DEVICE void finish(bool had_fewer_tiles) {
 #pragma unroll 1
-    for (int i = had_fewer_tiles * Packed::n_steps + lag - lags(); i > 0; --i) meet();
+    for (int i = had_fewer_tiles * Packed::n_steps + lag - lags(); i > 0; --i) pass();
     for (int i = 0; i < n_ahead; ++i) ring_.template wait_for_oldest<0>();
   }
 
  private:
   DEVICE static bool lags() { return lag && group_index() % 2; }
 
-  // A copy through registers ends just before a barrier, and one in the background starts after it.
+  // A copy through registers holds them during a product only. It ends just before a barrier, and
+  // one in the background starts after it.
+  DEVICE void fetch() {
+    if constexpr (!copies_in_background) copy_.fetch(take_next());
+  }
+
+  // A turn without a product.
+  DEVICE void pass() { fetch(), meet(); }
+
   DEVICE void meet() {
     if constexpr (!copies_in_background) start_next_copy();
     ring_.template wait_for_oldest<n_ahead - 1>();
@@ -202,7 +214,6 @@ class StreamedWeights : public Biases<Shape, Ring::bytes> {
     } else {
       if constexpr (copies_in_background) copy_.fetch(take_next());
       copy_.put(ring_.next());
-      if constexpr (!copies_in_background) copy_.fetch(take_next());
       commit_copies();
       ring_.advance();
     }

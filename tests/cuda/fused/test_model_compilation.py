@@ -79,6 +79,8 @@ def test_every_fused_shape_gets_a_plan_that_fits(arch):
         for n_layers in (1, 2, 3, 5, 8, 40):
             for n_inputs, n_outputs in ((3, 1), (64, 64), (200, 3), (30, 512)):
                 network = mlp(width, n_layers, bias=n_layers in (2, 5))
+                if n_layers in (3, 5) and width % 32:
+                    network["skip_connections"] = [1, 2]
                 spec = parse_network_model(n_inputs, n_outputs, {"otype": "Identity"}, network)
                 if width > 128 and not can_fuse(spec.network, torch.float16, limits):
                     continue
@@ -96,6 +98,15 @@ def test_a_wide_network_stays_in_amperes_registers():
     work = Workspace(spec, torch.float16, limits_of(86, 82), 2**18)
     launch = next(each for each in passes.forward(work, torch.float16) if "mlp" in each.file)
     assert " 0 bytes spill stores" in nvrtc.ptxas_report(launch.source, 86, 86)
+
+
+def test_the_longest_pass_is_one_function():
+    """A call would keep all its state in memory, and take twice as long."""
+    spec = parse_network_model(3, 4, {"otype": "Frequency"}, mlp(256, 8, bias=True))
+    work = Workspace(spec, torch.float16, limits_of(75, 40), 2**18)
+    launches = passes.train(work, parse_loss({}), None)
+    launch = next(each for each in launches if each.file == "mlp_backward")
+    assert nvrtc.ptxas_report(launch.source, 75, 75).count("Function properties") == 1
 
 
 def test_grids_share_the_memory_of_their_records():

@@ -18,9 +18,11 @@ from comparing import (
 )
 from fusefield.cuda.architectures import limits_of
 from fusefield.cuda.fused import kernels as fused_kernels
+from fusefield.cuda.fused import passes
 from fusefield.cuda.fused.mlp_budget import runs_in_registers
-from fusefield.cuda.fused.mlp_spilling import rebuilt_layers
+from fusefield.cuda.fused.mlp_rebuilding import rebuilt_layers
 from fusefield.cuda.planning import schedule, tuning
+from fusefield.cuda.planning.workspace import Workspace
 from fusefield.specs.activations import ACTIVATIONS
 from fusefield.specs.network import parse_network
 
@@ -91,14 +93,23 @@ REBUILT = {
     "first_matrix_alone": (20, mlp(128, 4, "SiLU", bias=True), 40, (1, 3)),
     "both_ends": (60, mlp(256, 5, bias=True), 4, (0, 4)),
     "partial_group": (7, mlp(80, 11, "None", bias=True), 3, (0, 2, 4, 6, 8, 10)),
-    "skip": (16, mlp(128, 6, "Tanh", skip_connections=[2, 4]), 3, (0, 2, 5)),
+    "skip": (16, mlp(128, 6, "Tanh", skip_connections=[2, 4]), 3, (1, 3, 5)),
+    "skip_into_them": (128, mlp(128, 5, skip_connections=[2]), 3, (0, 2, 4)),
+    "skips_on_both_sides": (
+        20,
+        mlp(96, 9, bias=True, skip_connections=[1, 4, 5]),
+        3,
+        (0, 2, 4, 6, 8),
+    ),
 }
 
 
 @pytest.mark.parametrize("name", REBUILT)
 def test_layers_that_are_rebuilt(gpu, name, monkeypatch):
     monkeypatch.setattr(tuning, "MIN_REBUILT_BYTES", 0)
-    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or name == "first_matrix_alone")
+    emulate_only_if(
+        gpu, gpu.runtime.limits.arch == 90 or name in ("first_matrix_alone", "skips_on_both_sides")
+    )
     n_inputs, network, n_outputs, layers = REBUILT[name]
     module = build(gpu, n_inputs, IDENTITY, network, n_outputs)
     spec, hopper = module._spec.network, limits_of(90, 132)
@@ -121,16 +132,57 @@ SKIPS = {
     "spilled": (70, mlp(128, 5, "SiLU", bias=True, skip_connections=[1, 3])),
     "streamed": (39, mlp(256, 4, skip_connections=[2])),
     "many_inputs": (330, mlp(48, 3, "Tanh", bias=True, skip_connections=[2])),
+    "three_groups": (32, mlp(64, 2, skip_connections=[1])),
+    "in_place": (12, mlp(64, 2, bias=True, skip_connections=[1])),
+    "in_a_loop": (20, mlp(32, 6, skip_connections=[3])),
+    "pieces": (150, mlp(144, 4, bias=True, skip_connections=[2])),
 }
 
 
 @pytest.mark.parametrize("name", SKIPS)
 def test_skip_connections(gpu, name):
-    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or name == "spilled")
+    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or name in ("spilled", "in_place"))
     n_inputs, network = SKIPS[name]
     module = build(gpu, n_inputs, IDENTITY, network)
     assert isinstance(module._evaluator_for(module.params).kernels, fused_kernels.FusedKernels)
-    check(gpu, module, random(gpu, n_samples(gpu), n_inputs, low=-1))
+    x = random(gpu, n_samples(gpu), n_inputs, low=-1)
+    upstream = random(gpu, len(x), 3, seed=1, low=-0.8).half()
+    check(gpu, module, x, upstream)
+
+    got = torch.autograd.grad(module(x), module.params, upstream)[0]  # by a kernel without a tail
+    assert_params_close(module._spec, got, by_kernels(module, x, upstream)[2].double(), 1e-4)
+
+
+def test_turing_overwrites_activations_beside_a_skip_connection():
+    spec = parse_network(SKIPS["in_place"][1], 16, 3)
+    assert [run.in_place for run in runs_in_registers(spec, limits_of(75, 3))] == [True]
+
+
+# inputs, encoding, network, outputs
+PAIRED = {
+    "resident": (7, IDENTITY, mlp(48, 2, "ReLU", "Sigmoid", bias=True), 70),
+    "streamed": (2, {"otype": "OneBlob", "n_bins": 64}, mlp(128, 5, skip_connections=[2]), 3),
+    "grid": (3, grid(), mlp(64, 3, "None", bias=True, skip_connections=[1]), 3),
+}
+
+
+@pytest.mark.parametrize("name", PAIRED)
+def test_two_tiles_at_once_equal_one(gpu, name, monkeypatch):
+    """The last pair has only part of its first tile."""
+    if gpu.runtime.limits.arch == 90:
+        pytest.skip("wgmma takes one tile")
+    n_inputs, *model = PAIRED[name]
+    x = random(gpu, 128 * 3 * gpu.runtime.limits.n_multiprocessors + 5, n_inputs)
+    monkeypatch.setattr(tuning, "MIN_WEIGHTS_TO_PAIR", 0)
+    results, kernels = [], []
+    for least in (0, 2**30):
+        monkeypatch.setattr(tuning, "MIN_TILES_TO_PAIR", least)
+        module = build(gpu, n_inputs, *model).requires_grad_(False)
+        results.append(module(x))
+        work = Workspace(module._spec, torch.float16, gpu.runtime.limits, 4096)
+        kernels.append(passes.infer(work, torch.float16)[-1].source)
+    assert kernels[0] != kernels[1]
+    assert torch.equal(*results)
 
 
 def test_a_grid_gets_its_gradient_through_skip_connections(any_gpu):

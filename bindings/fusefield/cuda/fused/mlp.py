@@ -16,7 +16,8 @@ from fusefield.cuda.fused.mlp_layout import (
     recorder_types,
     shape_type,
 )
-from fusefield.cuda.fused.mlp_spilling import Spill, plan_spill, rebuilt_layers, second_pass
+from fusefield.cuda.fused.mlp_rebuilding import rebuilt_layers
+from fusefield.cuda.fused.mlp_spilling import Spill, plan_spill, second_pass
 from fusefield.cuda.launch import (
     CUDA_TYPES,
     NULL,
@@ -29,6 +30,7 @@ from fusefield.cuda.launch import (
     ceil_div,
     template,
 )
+from fusefield.cuda.planning import tuning
 from fusefield.cuda.planning.activation import activation_type
 from fusefield.cuda.planning.slots import SLOTS
 from fusefield.cuda.planning.workspace import (
@@ -133,13 +135,18 @@ def recorded_bytes(network: NetworkSpec, limits: Limits) -> int:
     """
     if budget.runs_in_registers(network, limits) or not network.hidden.has_slope_in_value:
         return 0
-    choices = (), rebuilt_layers(network, limits)
-    spills = (Spill(network, each, each[:-1], each) for each in choices)  # the last may be kept
+    spills = []
+    for rebuilt in ((), rebuilt_layers(network, limits)):
+        inputs = budget.stashed_inputs(network, 0, network.n_hidden_layers, 0 in rebuilt, False)
+        spills.append(
+            Spill(network, inputs, rebuilt, rebuilt[:-1], rebuilt)
+        )  # the last may be kept
     return max(spill.activation_bytes for spill in spills) // TILE_ROWS
 
 
 def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) -> list[Launch]:
-    n_groups = budget.count_groups(budget.forward_registers(network))
+    n_tiles = _tiles_at_once(work, network)
+    n_groups = budget.count_groups(budget.forward_registers(network, n_tiles))
     legs = True, False, 0, False
     weights = _plan_weights(work, network, n_groups, work.limits.shared_bytes, legs)
     recorder = "NoRecorder"
@@ -157,6 +164,7 @@ def forward(work: Workspace, network: NetworkSpec, output_dtype: torch.dtype) ->
         weights.type,
         recorder,
         CUDA_TYPES[output_dtype],
+        n_tiles,
         weights.shared_bytes,
     )
     launch = Launch(
@@ -176,13 +184,18 @@ def backward(
 ) -> Backward:
     types = recorder_types(work, network)
     n_blocks = _count_blocks(work)
-    runs = budget.runs_in_registers(network, work.limits)
+    runs = budget.runs_in_registers(network, work.limits, work.is_dual)
     later: list[Launch] = []
     lowest = 0
     if runs:
-        runs = runs if wants_weights else (budget.plan_run(network, work.limits, 0, -1),)
+        ranges = [(run.first, run.last) for run in runs] if wants_weights else [(0, -1)]
+        runs = tuple(
+            budget.plan_run(network, work.limits, work.is_dual, *each, has_tail=bool(tail))
+            for each in ranges
+        )
         strategies = [
-            template("GradientsInRegisters", *types, r.first, r.last, r.in_place) for r in runs
+            template("GradientsInRegisters", *types, r.first, r.last, r.in_place, *r.inputs)
+            for r in runs
         ]
         partials = allocate_partials(work, network, (0, network.n_hidden_layers + 1), n_blocks)
         gradients = gradient_arguments(
@@ -237,6 +250,19 @@ def backward(
         launches += [*weights.launches, launch]
     partials = [each for each in partials if each.n_params]
     return Backward(launches + later, partials, (losses, n_blocks * threads // 32))
+
+
+def _tiles_at_once(work: Workspace, network: NetworkSpec) -> int:
+    """Of a group in the forward pass."""
+    pays = (
+        work.limits.arch != 90
+        and not work.keeps_activations
+        and network.hidden.has_slope_in_value  # other activations need more registers
+        and network.n_weights >= tuning.MIN_WEIGHTS_TO_PAIR
+        and count_tiles(work) >= tuning.MIN_TILES_TO_PAIR * work.limits.n_multiprocessors
+    )
+    fits = budget.forward_registers(network, 2) <= budget.MAX_REGISTERS_PER_THREAD
+    return 2 if pays and fits else 1
 
 
 def _count_blocks(work: Workspace) -> int:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusefield.cuda.launch import Limits, ceil_div
 from fusefield.cuda.planning import tuning
@@ -21,11 +22,21 @@ CHUNK_COLUMNS = 64
 COLUMN_BYTES = 2 * TILE_ROWS
 MAXIMA_BYTES = 32  # per group, for MlpBackward::group_max
 _REGISTERS = 2**16
-_MAX_REGISTERS_PER_THREAD = 256
-_SPARE_REGISTERS = 32  # for addresses and counters
+MAX_REGISTERS_PER_THREAD = 256
+SPARE_REGISTERS = 32  # for addresses and counters
 MAX_GROUPS = 6
 _MAX_RUNS = 4  # each is a kernel to compile
 _MAX_MATRICES = 32
+
+
+class StashedInputs(NamedTuple):
+    """A stash's copies of the network's inputs; see StashLayout."""
+
+    has_first: bool
+    n_repeats: int
+
+
+NO_INPUTS = StashedInputs(False, 0)
 
 
 @dataclass(frozen=True)
@@ -37,20 +48,21 @@ class Run:
     n_groups: int
     group_bytes: int
     in_place: bool = False  # deltas overwrite activations; see GradientsInRegisters
+    inputs: StashedInputs = NO_INPUTS
 
 
 def count_groups(registers_per_thread: int) -> int:
     # With nothing to spare ptxas serialises wgmma, which costs more than a group gains.
-    allotted = min(8 * ceil_div(registers_per_thread, 8) + 8, _MAX_REGISTERS_PER_THREAD)
+    allotted = min(8 * ceil_div(registers_per_thread, 8) + 8, MAX_REGISTERS_PER_THREAD)
     return min(_REGISTERS // (GROUP_THREADS * allotted), MAX_GROUPS)
 
 
-def forward_registers(network: NetworkSpec) -> int:
+def forward_registers(network: NetworkSpec, n_tiles: int = 1) -> int:
     """A thread's need: a layer in both precisions, or in one of them beside a chunk."""
     width = network.n_neurons
     inputs, outputs = min(network.n_inputs, CHUNK_COLUMNS), _output_chunk(network)
     needed = max(3 * width // 4, width // 2 + inputs // 2, width // 4 + outputs // 2)
-    return needed + _SPARE_REGISTERS
+    return n_tiles * needed + SPARE_REGISTERS
 
 
 def backward_registers(network: NetworkSpec, keeps_signs: bool) -> int:
@@ -59,7 +71,7 @@ def backward_registers(network: NetworkSpec, keeps_signs: bool) -> int:
     gates = 0 if keeps_signs else width // 4
     outputs = width // 4 + 3 * _output_chunk(network) // 2
     outputs += width // 2 if network.n_padded_outputs > CHUNK_COLUMNS else 0
-    return max(forward_registers(network), max(3 * width // 4 + gates, outputs) + _SPARE_REGISTERS)
+    return max(forward_registers(network), max(3 * width // 4 + gates, outputs) + SPARE_REGISTERS)
 
 
 def bias_bytes(network: NetworkSpec) -> int:
@@ -67,12 +79,20 @@ def bias_bytes(network: NetworkSpec) -> int:
     return 16 * (network.n_biases + 128) * network.bias
 
 
-def record_bytes(network: NetworkSpec, first: int, last: int, in_shared: bool) -> int:
+def stashed_inputs(
+    network: NetworkSpec, first: int, last: int, for_first_matrix: bool, is_dual: bool
+) -> StashedInputs:
+    n_skips = sum(first <= i <= last for i in network.skip_connections)
+    return StashedInputs(for_first_matrix or (n_skips > 0 and not is_dual), n_skips * is_dual)
+
+
+def record_bytes(
+    network: NetworkSpec, first: int, last: int, inputs: StashedInputs, in_shared: bool
+) -> int:
     """A tile's stash and signs; see recorder.cuh."""
     width, n_layers = network.n_neurons, network.n_hidden_layers
     last_delta = last if network.hidden.has_slope_in_value else max(last, n_layers - 1)
-    columns = network.n_inputs if first == 0 <= last and in_shared else 0
-    columns += network.n_inputs * sum(first <= i <= last for i in network.skip_connections)
+    columns = network.n_inputs * sum(inputs)
     columns += width * (max(last - max(first - 1, 0), 0) + last_delta - first)
     columns += network.n_padded_outputs if last_delta == n_layers else width
     sign_words = n_layers * ceil_div(width, 64) * keeps_signs(network, first, last, in_shared)
@@ -84,39 +104,21 @@ def spilled_delta_bytes(network: NetworkSpec) -> int:
     return (network.n_neurons * network.n_hidden_layers + network.n_padded_outputs) * COLUMN_BYTES
 
 
-def neuron_sides(network: NetworkSpec, layer: int) -> tuple[int, int]:
-    """How many weights lead to a neuron of a hidden layer, and how many from it."""
-    return network.matrices[layer][1], network.matrices[layer + 1][0]
-
-
-def can_rebuild(network: NetworkSpec, limits: Limits, layer: int) -> bool:
-    """Whether a hidden layer's stash is better computed again; see mlp_neuron_gradient.cu."""
-    n_weights = sum(neuron_sides(network, layer))
-    if limits.arch == 90:
-        registers = n_weights // 2 + 64 + 16 * (not network.hidden.has_slope_in_value)
-    else:
-        registers = 3 * n_weights // 4 + 24 + 8 * (not network.hidden.has_slope_in_value)
-    return (
-        network.n_neurons > TILE_ROWS  # or one of the kernel's two groups would have no neurons
-        and limits.arch != 86  # RTX 30 cards sum in float32 at half speed, but have quick memory
-        and layer + 1 not in network.skip_connections
-        and registers + _SPARE_REGISTERS <= _MAX_REGISTERS_PER_THREAD
-    )
-
-
 def keeps_signs(network: NetworkSpec, first: int, last: int, in_shared: bool) -> bool:
     whole = in_shared and first == 0 and last == network.n_hidden_layers
     return network.hidden.has_slope_in_value and network.hidden.slope_bits == 1 and not whole
 
 
 @functools.lru_cache(maxsize=256)
-def runs_in_registers(network: NetworkSpec, limits: Limits) -> tuple[Run, ...] | None:
+def runs_in_registers(
+    network: NetworkSpec, limits: Limits, is_dual: bool = False
+) -> tuple[Run, ...] | None:
     """The cheapest way to keep weight gradients in registers, or None if spilling is cheaper."""
     n_matrices = network.n_hidden_layers + 1
     if n_matrices > _MAX_MATRICES:
         return None
     sizes = [rows * columns for rows, columns in network.matrices]
-    run_for = functools.cache(functools.partial(plan_run, network, limits))
+    run_for = functools.cache(functools.partial(plan_run, network, limits, is_dual))
 
     def cost(run: Run) -> float:
         """In multiply-adds per sample: forward, backward, and the gradients themselves."""
@@ -137,31 +139,46 @@ def runs_in_registers(network: NetworkSpec, limits: Limits) -> tuple[Run, ...] |
 
 def _spill_cost(network: NetworkSpec, limits: Limits) -> float:
     """The multiply-adds that take as long as writing and reading a sample's stash."""
-    n_bytes = 2 * record_bytes(network, 0, network.n_hidden_layers, False) / TILE_ROWS
+    inputs = StashedInputs(False, len(network.skip_connections))
+    n_bytes = 2 * record_bytes(network, 0, network.n_hidden_layers, inputs, False) / TILE_ROWS
     per_neuron = tuning.SPILL_COST_WITH_WGMMA if limits.arch == 90 else tuning.SPILL_COST_WITH_MMA
     per_byte = min(network.n_neurons, tuning.BUSY_WIDTH) * per_neuron
     return max(n_bytes * per_byte, 4 * network.n_weights) + 128 * network.n_neurons
 
 
-def plan_run(network: NetworkSpec, limits: Limits, first: int, last: int) -> Run:
+def plan_run(
+    network: NetworkSpec,
+    limits: Limits,
+    is_dual: bool,
+    first: int,
+    last: int,
+    has_tail: bool = True,
+) -> Run:
     """It has no groups if not even one fits."""
     matrices = network.matrices[first : last + 1]
     gradients = sum(8 * ceil_div(rows * columns // 256, 4) for rows, columns in matrices)
-    stash_bytes = record_bytes(network, first, last, True)
+    inputs = stashed_inputs(network, first, last, first == 0 <= last, is_dual)
+    stash_bytes = record_bytes(network, first, last, inputs, True)
     summed = [rows * network.bias for rows, _ in matrices]
     if network.bias and limits.arch == 90 and network.n_neurons % 64 == 0:  # see `ones_columns`
         summed = summed[network.n_hidden_layers - first :]  # the others fit in spare registers
-        stash_bytes += 8 * COLUMN_BYTES * len(matrices)
+        stash_bytes += 8 * COLUMN_BYTES * (sum(inputs) + len(matrices) - (first == 0 <= last))
     gradients += 4 * ceil_div(sum(summed), 512)
     registers = gradients + backward_registers(network, keeps_signs(network, first, last, True))
     room = max(limits.shared_bytes - 2 * network.n_weights - bias_bytes(network), 0)
-    most_groups = count_groups(registers) if registers <= _MAX_REGISTERS_PER_THREAD else 0
+    most_groups = count_groups(registers) if registers <= MAX_REGISTERS_PER_THREAD else 0
+    if (
+        limits.arch == 90
+        and not (is_dual or has_tail)
+        and 3 * GROUP_THREADS * registers <= _REGISTERS
+    ):
+        most_groups = max(most_groups, 3)  # so lean a kernel needs no spare registers
 
     def run(in_place: bool) -> Run:
         overlap = in_place * max(last - first, 0) * network.n_neurons * COLUMN_BYTES
         group_bytes = stash_bytes - overlap
         n_groups = min(most_groups, room // (group_bytes + MAXIMA_BYTES))
-        return Run(first, last, n_groups, group_bytes, in_place)
+        return Run(first, last, n_groups, group_bytes, in_place, inputs)
 
     apart, in_place = run(False), run(True)
     pays = in_place.n_groups >= max(tuning.MIN_GAIN_IN_GROUPS * apart.n_groups, 1)
@@ -170,7 +187,7 @@ def plan_run(network: NetworkSpec, limits: Limits, first: int, last: int) -> Run
 
 def _may_overlap(network: NetworkSpec, limits: Limits) -> bool:
     """Slopes need the deltas' own place, and Hopper's wgmma is best left in one run."""
-    return limits.arch != 90 and network.hidden.has_slope_in_value and not network.skip_connections
+    return limits.arch != 90 and network.hidden.has_slope_in_value
 
 
 def _output_chunk(network: NetworkSpec) -> int:

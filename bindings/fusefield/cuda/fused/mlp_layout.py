@@ -9,6 +9,10 @@ from fusefield.cuda.planning.workspace import Workspace
 from fusefield.cuda.updates.reduction import Partials
 from fusefield.specs.network import NetworkSpec
 
+MASK_BITS = 32  # layers from this one on are always stashed
+MAX_STAGES = 4  # the tiles that a block holds while it sums spilled ones
+_MIN_TILES_PER_BLOCK = 4
+
 
 def shape_type(storage: str, network: NetworkSpec) -> str:
     sizes = network.n_inputs, network.n_neurons, network.n_hidden_layers, network.n_outputs
@@ -31,6 +35,11 @@ def gradient_arguments(verdicts: Argument = NULL, **given: Argument) -> Struct:
 
 def count_tiles(work: Workspace) -> int:
     return work.capacity // (TILE_ROWS // 2 if work.is_dual else TILE_ROWS)
+
+
+def most_shares(work: Workspace) -> int:
+    """Among how many blocks the spilled tiles are worth dividing."""
+    return max(count_tiles(work) // _MIN_TILES_PER_BLOCK, 1)
 
 
 def allocate_partials(

@@ -47,6 +47,19 @@ MIN_GAIN_IN_GROUPS = 2
 # it spares each multiprocessor this many bytes of stashes.
 MIN_REBUILT_BYTES = 2**19
 
+# By arithmetic, not by timing. RTX 30 cards sum in float32 at half speed, but have quick memory. So
+# there only a layer with up to this many weights for each neuron is worth rebuilding.
+MAX_WEIGHTS_TO_REBUILD_SLOWLY = 192
+
+# `oneblob_128` with and without a skip connection. With wgmma, each round of a rebuilt layer's
+# products waits as long as this many more weights for each neuron would take.
+WAIT_IN_WEIGHTS = 80
+
+# Depths of `mlp_64` and batches of `oneblob_128` on older GPUs' code. A forward pass takes two
+# tiles at once from this many weights on, if each multiprocessor gets this many tiles.
+MIN_WEIGHTS_TO_PAIR = 12_000
+MIN_TILES_TO_PAIR = 12
+
 # Depths of `mlp_64` and `oneblob_128`. The multiply-adds that take as long as a spilled byte, for
 # each neuron of a layer's width, up to the width that keeps the tensor cores busy.
 SPILL_COST_WITH_WGMMA = 1.35
