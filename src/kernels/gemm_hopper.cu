@@ -3,6 +3,9 @@
 // One thread of the first warpgroup keeps a ring of stages filled through the TMA, which reads
 // zeros beyond a matrix's edges. The other two warpgroups multiply 64 rows each with wgmma. While
 // they finish a tile, the ring already fills for the next.
+//
+// wgmma reads transposed operands only in 16 bits. In TF32 the first warpgroup's other three warps
+// therefore turn each stage, in place, before it is multiplied.
 #include <cute/arch/mma_sm90_desc.hpp>
 
 #include <cutlass/arch/barrier.h>
@@ -45,7 +48,10 @@ struct HopperGemm {
   static constexpr int stage_bytes = a_bytes + Width * row_bytes;
   static constexpr int box_bytes = 16 * row_bytes;
   static constexpr int square_bytes = depth * row_bytes;  // what a transposed operand is made of
-  static_assert(!Transposed || sizeof(T) == 2, "wgmma transposes no other types");
+  static constexpr bool turns = Transposed && sizeof(T) == 4;
+  static constexpr bool reads_transposed = Transposed && !turns;
+  static constexpr int n_turners = 3;
+  static_assert(!Transposed || sizeof(T) > 1);
 
   struct Args {
     cute::TmaDescriptor a, b, c_boxes;
@@ -58,7 +64,7 @@ struct HopperGemm {
     char stages[Stages][stage_bytes];
     char boxes[n_consumers / 32][Boxes][box_bytes];
     Full full[Stages];
-    Empty empty[Stages];
+    Empty empty[Stages], turned[Stages];
   };
 
   struct Cursor {
@@ -78,16 +84,20 @@ struct HopperGemm {
     if (threadIdx.x < Stages) {
       shared.full[threadIdx.x].init(1);
       shared.empty[threadIdx.x].init(n_consumers / 32);
+      shared.turned[threadIdx.x].init(n_turners);
       publish_to_wgmma();
     }
     __syncthreads();
     // The shuffle shows the compiler that this is uniform, as wgmma's descriptors should be.
     const int warpgroup = __shfl_sync(all_lanes, threadIdx.x / 128, 0);
     if (warpgroup == 0) {
-      cutlass::arch::warpgroup_reg_dealloc<40>();
+      cutlass::arch::warpgroup_reg_dealloc<turns ? 72 : 40>();
       if (threadIdx.x == 0) produce(args, shared);
+      if constexpr (turns) {
+        if (threadIdx.x >= 32) turn_stages(args, shared);
+      }
     } else {
-      cutlass::arch::warpgroup_reg_alloc<232>();
+      cutlass::arch::warpgroup_reg_alloc<turns ? 216 : 232>();
       consume(args, shared, warpgroup - 1);
     }
   }
@@ -124,6 +134,41 @@ struct HopperGemm {
     }
   }
 
+  DEVICE static void turn_stages(const Args& args, Shared& shared) {
+    Cursor cursor;
+    const Problem problem = args.problem.template read<Transposed>();
+    for (int index = blockIdx.x; index < problem.n_tiles(Width); index += gridDim.x) {
+      for (int left = problem.tile(index, Width, depth).n_steps; left; --left, cursor.advance()) {
+        shared.full[cursor.stage].wait(cursor.phase);
+#pragma unroll 1
+        for (int i = threadIdx.x / 32 - 1; i < stage_bytes / square_bytes; i += n_turners) {
+          turn_square(shared.stages[cursor.stage] + i * square_bytes);
+        }
+        publish_to_wgmma();
+        __syncwarp();
+        if (lane_index() == 0) shared.turned[cursor.stage].arrive();
+      }
+    }
+  }
+
+  // A warp transposes 32 x 32 values. The summed axis comes out shuffled, in both operands alike,
+  // so that a lane stores 16 bytes at once and no banks conflict.
+  DEVICE static void turn_square(char* square) {
+    const int lane = lane_index();
+    const int from = Swizzle::apply(lane * row_bytes);
+    const int to = Swizzle::apply(lane % 4 * row_bytes + lane / 4 % 2 * 64 + lane / 8 * 16);
+    Vector<u32, 4> columns[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      load_four_blocks<false>(columns[i].values, square + (from ^ 16 * i));
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      char* const row = square + (to ^ i % 2 * 64) + 4 * i * row_bytes;
+      store_vector(reinterpret_cast<u32*>(row), columns[i]);
+    }
+  }
+
   DEVICE static void consume(const Args& args, Shared& shared, int half_of_tile) {
     Cursor cursor;
     u32 n_boxes_stored = 0;
@@ -150,13 +195,13 @@ struct HopperGemm {
   DEVICE static void multiply(Sum (&sums)[n_sums], Shared& shared, Cursor& cursor, int half_of_tile,
                               int n_steps) {
     // One wgmma takes a quarter of a step.
-    constexpr int quarter_bytes = Transposed ? square_bytes / 4 : row_bytes / 4;
+    constexpr int quarter_bytes = reads_transposed ? square_bytes / 4 : row_bytes / 4;
     int previous = 0;
     for (Sum& sum : sums) cute::warpgroup_fence_operand(sum);
     for (int step = 0; step < n_steps; ++step, cursor.advance()) {
       const char* const stage = shared.stages[cursor.stage];
       const u64 a = descriptor(stage + half_of_tile * a_bytes / 2), b = descriptor(stage + a_bytes);
-      shared.full[cursor.stage].wait(cursor.phase);
+      (turns ? shared.turned[cursor.stage] : shared.full[cursor.stage]).wait(cursor.phase);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int offset = 0; offset < 4 * quarter_bytes; offset += quarter_bytes) {
@@ -175,7 +220,8 @@ struct HopperGemm {
 
   DEVICE static u64 descriptor(const char* operand) {
     constexpr u64 swizzled = u64(gmma::LayoutType::B128) << 62;
-    return swizzled | operand_descriptor(operand, Transposed ? square_bytes : 16, swizzle_bytes);
+    return swizzled |
+           operand_descriptor(operand, reads_transposed ? square_bytes : 16, swizzle_bytes);
   }
 
   template <typename Sum, size_t... I>

@@ -117,10 +117,12 @@ def test_second_derivatives_compile(arch):
     assert_compiles(launches, arch)
 
 
-@pytest.mark.parametrize("epilogue", ["Activate", "Differentiate"])
-def test_hoppers_wgmma_runs_unserialised_and_without_spills(epilogue):
-    launches = both_passes(limits_of(90, 132), PRECISIONS["float16"], mlp(512, 2, bias=True))
-    launch = next(each for each in launches if epilogue in each.kernel)
+@pytest.mark.parametrize(
+    ("name", "part"), [("float16", "Activate"), ("float16", "Differentiate"), ("tf32", "256, true")]
+)
+def test_hoppers_wgmma_runs_unserialised_and_without_spills(name, part):
+    launches = both_passes(limits_of(90, 132), PRECISIONS[name], mlp(512, 2, bias=True))
+    launch = next(each for each in launches if part in each.kernel)
     report = nvrtc.ptxas_report(launch.source, 90, 90)
     assert " 0 bytes spill stores" in report
     assert "serialized" not in report

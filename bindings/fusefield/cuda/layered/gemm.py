@@ -106,12 +106,12 @@ class Gemm:
 
     @property
     def transposes_weights(self) -> bool:
-        return self._unit(transposed=False) == "fma"
+        return self._unit == "fma"
 
     @property
     def column_sums_per_tile(self) -> int:
         """The number of rows that an epilogue of `by_weights` sums a tile's rows into."""
-        return _ROW_GROUPS[self._unit(transposed=False)]
+        return _ROW_GROUPS[self._unit]
 
     def by_weights(
         self,
@@ -141,7 +141,7 @@ class Gemm:
 
     def n_splits(self, m: int, n: int) -> int:
         """As many as keep the GPU busy in one wave."""
-        unit = self._unit(transposed=True)
+        unit = self._unit
         width = _tile_width(unit, n)
         n_blocks = self.limits.n_multiprocessors
         if unit != "wgmma" and width <= _MAX_WIDTH_OF_TWO_BLOCKS:
@@ -151,22 +151,21 @@ class Gemm:
 
     def n_tile_elements(self, n: int) -> int:
         """The number of sums in all tiles of `by_weights`, those beyond the edges included."""
-        width = _tile_width(self._unit(transposed=False), n)
+        width = _tile_width(self._unit, n)
         return ceil_div(self.capacity, TILE_HEIGHT) * TILE_HEIGHT * ceil_div(n, width) * width
 
     @property
     def _is_true_float32(self) -> bool:
         return self.dtype is torch.float32 and not (self.tf32 and self.limits.arch >= 80)
 
-    def _unit(self, transposed: bool) -> Unit:
+    @property
+    def _unit(self) -> Unit:
         if self._is_true_float32:
             return "mma" if self.limits.arch in _SPLITS_FLOAT32 else "fma"
-        if self.limits.arch == 90 and (self.dtype.itemsize == 2 or not transposed):
-            return "wgmma"
-        return "mma"
+        return "wgmma" if self.limits.arch == 90 else "mma"
 
     def _launch(self, problem: _Problem) -> Launch:
-        unit = self._unit(problem.transposed)
+        unit = self._unit
         width = _tile_width(unit, problem.n)
         n_tiles = ceil_div(problem.max_m, TILE_HEIGHT) * ceil_div(problem.n, width)
         n_tiles *= problem.n_splits
@@ -205,7 +204,7 @@ class Gemm:
                 tensor_map(address, epilogue.dtype, problem.n_samples, problem.n, 16, stride)
             )
 
-        stage_bytes = (TILE_HEIGHT + width) * ROW_BYTES + 16
+        stage_bytes = (TILE_HEIGHT + width) * ROW_BYTES + 24
         other_bytes = 1024 + _BOXES * TILE_HEIGHT * ROW_BYTES
         stages = min((self.limits.shared_bytes - other_bytes) // stage_bytes, _MAX_STAGES)
         layout = width, problem.transposed, stages, f"Store::{store}", _BOXES
