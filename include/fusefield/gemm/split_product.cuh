@@ -7,6 +7,7 @@
 #pragma once
 
 #include "fusefield/gemm/warp_product.cuh"
+#include "fusefield/ptx/saturate.cuh"
 
 namespace fusefield {
 
@@ -62,9 +63,11 @@ struct SplitProduct : WarpProduct<float, void, Width, Transposed, Run> {
       Pair rest = {__uint_as_float(low[i]), __uint_as_float(high[i])};
 #pragma unroll
       for (int p = 0; p < 3; ++p) {
-        // The first is cut, since rounding would overflow near the largest float. The last is
-        // exact.
-        parts.pairs[p][i] = p == 1 ? pack<bfloat16>(rest.x, rest.y) : upper_halves(rest);
+        // Inf goes to the last part, which meets only the other operand's first. Later ones may be
+        // zero, or have the other sign, which would make NaN. The last part is exact.
+        parts.pairs[p][i] = p == 0   ? pack_finite_bfloat16<true>(rest.x, rest.y)
+                            : p == 1 ? pack_finite_bfloat16<false>(rest.x, rest.y)
+                                     : upper_halves(rest);
         const Pair taken = unpack<bfloat16>(parts.pairs[p][i]);
         rest = {rest.x - taken.x, rest.y - taken.y};
       }

@@ -115,6 +115,22 @@ def test_float32_keeps_every_bit_of_both_operands(gpu):
     assert torch.equal(by_weights(gpu, precision, identity, values), values.T)
 
 
+def test_float32_keeps_inf_and_nan_apart(gpu):
+    precision = PRECISIONS["float32"]
+    finite, extreme = (random(gpu, 64, 64, seed=seed, low=-3, high=3) for seed in (0, 1))
+    finite[0], finite[1] = 1, 0
+    extreme[0, 5], extreme[1, 40], extreme[2, 7] = torch.inf, -torch.inf, torch.nan
+    extreme[3, 5], extreme[3, 60] = torch.inf, -torch.inf
+    for left, right in ((finite, extreme), (extreme, finite), (extreme, extreme)):
+        want = (left.double()[:, None] * right.double()).sum(2)
+        transposes = left.T.contiguous(), right.T.contiguous()
+        for got in (
+            by_weights(gpu, precision, left, right).double(),
+            over_samples(gpu, precision, *transposes),
+        ):
+            torch.testing.assert_close(got, want, rtol=1e-5, atol=1e-4, equal_nan=True)
+
+
 @pytest.mark.parametrize("low", [-1, 0], ids=["signed", "positive"])
 def test_long_sums_in_float32_lose_no_more_than_plain_additions(real_gpu, low):
     rows, weights = (random(real_gpu, 256, 1024, seed=seed, low=low) for seed in (0, 1))
