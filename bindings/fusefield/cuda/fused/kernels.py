@@ -5,7 +5,6 @@ Large batches go through in chunks, which bounds the scratch memory.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
 
@@ -17,7 +16,7 @@ from fusefield.cuda.device import Device
 from fusefield.cuda.encodings.splines import with_products
 from fusefield.cuda.encodings.tree import grid_columns
 from fusefield.cuda.fused import mlp, passes
-from fusefield.cuda.fused.counted import clear_rows, counting
+from fusefield.cuda.fused.counted import CountingKernels, counting
 from fusefield.cuda.fused.step import FusedStep
 from fusefield.cuda.jets import JetKernels
 from fusefield.cuda.launch import CUDA_TYPES, Limits
@@ -25,7 +24,7 @@ from fusefield.cuda.planning.schedule import Schedule, Schedules, largest_chunk
 from fusefield.cuda.planning.seeds import seed_on_device
 from fusefield.cuda.planning.slots import Values
 from fusefield.errors import KernelError
-from fusefield.kernels import AdamStep, Kernels, SecondOrder, TrainingStep
+from fusefield.kernels import AdamStep, SecondOrder, TrainingStep
 from fusefield.reference.grid import Seed
 from fusefield.specs.loss import LossSpec
 from fusefield.specs.model import ModelSpec
@@ -46,9 +45,7 @@ def missing_kernel(spec: ModelSpec, dtype: torch.dtype, limits: Limits) -> str |
     return None if spec.encoding.width else "an encoding without outputs"
 
 
-class FusedKernels(Kernels):
-    backend = "cuda"
-
+class FusedKernels(CountingKernels):
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device) -> None:
         self.spec, self.dtype, self._gpu = spec, dtype, gpu
         self._planned = with_products(spec), dtype, gpu
@@ -59,11 +56,6 @@ class FusedKernels(Kernels):
         self._needs_features = bool(spec.grids) and (
             spec.network is not None or grid_columns(self._planned[0].encoding) is None
         )
-
-    def within(self, count: Tensor) -> Kernels:
-        counted = copy.copy(self._counting)
-        counted.count = count
-        return counted
 
     def infer(self, x: Tensor, params: Tensor, output_dtype: torch.dtype) -> Tensor:
         n, schedule = x.shape[0], self._inference[passes.infer, output_dtype]
@@ -177,7 +169,6 @@ class FusedKernels(Kernels):
 
     @cached_property
     def _counting(self) -> FusedKernels:
-        """A twin whose plans read `count`."""
         twin = FusedKernels(self.spec, self.dtype, self._gpu)
         twin._inference = Schedules(*self._planned, adapt=counting)
         twin._schedules = Schedules(*self._planned, self._schedules.chunk, counting)
@@ -185,12 +176,6 @@ class FusedKernels(Kernels):
 
     def _place(self, first: int) -> dict[str, int]:
         return dict(first_sample=first, count=address_of(self.count))
-
-    def _clear_beyond_count(self, *results: Tensor | None) -> None:
-        if self.count is not None:
-            for matrix in results:
-                if matrix is not None:
-                    clear_rows(self._gpu, matrix, self.count)
 
     @cached_property
     def _max_recorded_samples(self) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusefield.base.tensors import address_of, as_dense, in_chunks
 from fusefield.cuda.device import Device
-from fusefield.cuda.fused.counted import clear_rows, counting
+from fusefield.cuda.fused.counted import CountingKernels, counting
 from fusefield.cuda.fused.kernels import FusedKernels
 from fusefield.cuda.jets import JetKernels
 from fusefield.cuda.launch import Launch, ceil_div
@@ -37,9 +37,7 @@ _MAX_CHUNK = 2**18
 _MIN_CHUNK = 128
 
 
-class LayeredKernels(Kernels):
-    backend = "cuda"
-
+class LayeredKernels(CountingKernels):
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device, tf32: bool) -> None:
         self.spec, self.dtype, self._gpu, self._tf32 = spec, dtype, gpu, tf32
         self._encoding = FusedKernels(ModelSpec(spec.n_inputs, spec.encoding, None), dtype, gpu)
@@ -48,11 +46,6 @@ class LayeredKernels(Kernels):
         self.chunk = self._largest_batch(MAX_CHUNK_BYTES)
         self._schedules = Schedules(spec, dtype, gpu, self.chunk)
         self._without_records = Schedules(spec, dtype, gpu)  # free to choose their own chunks
-
-    def within(self, count: Tensor) -> Kernels:
-        counted = copy.copy(self._counting)
-        counted.count = count
-        return counted
 
     def training_step(self, loss: LossSpec, adam: AdamSpec | None) -> TrainingStep:
         # The other half is left to the encoding's backward pass.
@@ -263,7 +256,6 @@ class LayeredKernels(Kernels):
 
     @cached_property
     def _counting(self) -> LayeredKernels:
-        """A twin whose plans read `count`."""
         twin, model = copy.copy(self), (self.spec, self.dtype, self._gpu)
         twin._schedules = Schedules(*model, self.chunk, counting)
         twin._without_records = Schedules(*model, adapt=counting)
@@ -277,10 +269,6 @@ class LayeredKernels(Kernels):
 
     def _encode(self, x: Tensor, params: Tensor, for_inputs: bool) -> tuple[Tensor, list[Tensor]]:
         return self._encoding_from(0).forward(x, self._tables(params), self.dtype, for_inputs)
-
-    def _clear_beyond_count(self, results: Tensor | None) -> None:
-        if self.count is not None and results is not None:
-            clear_rows(self._gpu, results, self.count)
 
     def _tables(self, params: Tensor) -> Tensor:
         return as_dense(params.detach()[self.spec.n_network_params :])
