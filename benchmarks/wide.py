@@ -1,7 +1,8 @@
 """Wide networks against the same in PyTorch on cuBLAS, and our float32 product against SGEMM.
 
 Prints microseconds for 4 hidden layers and a batch of 2^18. Rows that say "against" compare with
-our own plain network instead of PyTorch's.
+our own plain network instead of PyTorch's. A last table has the inference of quantised networks and
+workloads beside that of their float16 originals.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from fusefield.cuda.device import device_for
 from fusefield.cuda.launch import Launch, Slot
 from fusefield.cuda.layered.gemm import Gemm
 from fusefield.cuda.layered.layers import plain_activation, unscale
-from timing import N_BATCHES, Call, microseconds, module_calls
+from timing import N_BATCHES, Call, build, load_workloads, make_batches, microseconds, module_calls
 
 BATCH = 2**18
 N_INPUTS, N_OUTPUTS, N_HIDDEN_LAYERS = 32, 16, 4
@@ -32,6 +33,7 @@ PRECISIONS = {
     "tf32": torch.float32,
     "float32": torch.float32,
 }
+QUANTIZED_WIDTHS = 16, 32, 64, 128, 192, 256, 512
 
 
 class PlainNetwork(torch.nn.Module):
@@ -104,18 +106,24 @@ def compare_eikonal_steps(width: int, precision: str) -> None:
     report(width, precision, "eikonal_step", microseconds(ours), microseconds(theirs))
 
 
-def compare_eight_bits(width: int) -> None:
-    """Here the second column is our own float16."""
-    x = torch.rand(N_BATCHES, BATCH, N_INPUTS, device="cuda")
-    network = our_network(width, torch.float16)
-
-    def inference(model: torch.nn.Module) -> float:
+def compare_eight_bits(name: str, model: Any, x: Tensor) -> None:
+    def inference(module: torch.nn.Module) -> float:
         with torch.no_grad():
-            return microseconds(lambda i: model(x[i]))
+            return microseconds(lambda i: module(x[i]))
 
-    for name, dtype in (("int8", torch.int8), ("float8", torch.float8_e4m3fn)):
-        quantized = fusefield.quantize(network, x[0, :4096], dtype, max_error=None)
-        report(width, name, "against_our_float16", inference(quantized), inference(network))
+    typical = x[0, :: x.shape[1] // 4096]
+    dtypes = torch.int8, torch.float8_e4m3fn
+    copies = [fusefield.quantize(model, typical, dtype, max_error=None) for dtype in dtypes]
+    print(f"{name:17}", *(f"{inference(each):9.1f}" for each in (model, *copies)))
+
+
+def compare_quantized_models() -> None:
+    print(f"{'inference':17} {'float16':>9} {'int8':>9} {'FP8':>9}")
+    x = torch.rand(N_BATCHES, BATCH, N_INPUTS, device="cuda")
+    for width in QUANTIZED_WIDTHS:
+        compare_eight_bits(f"width {width}", our_network(width, torch.float16), x)
+    for name, workload in load_workloads().items():
+        compare_eight_bits(name, build(fusefield, workload), make_batches(workload, 1)[0])
 
 
 def compare_float32_products(width: int) -> None:
@@ -147,7 +155,7 @@ def report(width: int, precision: str, name: str, ours: float, theirs: float) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--widths", type=int, nargs="+", default=[192, 512, 1024])
+    parser.add_argument("--widths", type=int, nargs="*", default=[192, 512, 1024])
     parser.add_argument("--precisions", choices=PRECISIONS, nargs="+", default=list(PRECISIONS))
     arguments = parser.parse_args()
     print(torch.cuda.get_device_name())
@@ -156,10 +164,10 @@ def main() -> None:
         for precision in arguments.precisions:
             compare_networks(width, precision)
             compare_eikonal_steps(width, precision)
-        if "float16" in arguments.precisions:
-            compare_eight_bits(width)
         if "float32" in arguments.precisions:
             compare_float32_products(width)
+    if "float16" in arguments.precisions:
+        compare_quantized_models()
 
 
 if __name__ == "__main__":
