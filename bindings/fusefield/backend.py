@@ -84,7 +84,7 @@ def choose_quantized_kernels(
     if gpu and has_kernels(spec, dtype, gpu.limits):
         obstacle = compiler_obstacle(spec, dtype, gpu.limits)
         if obstacle is None:
-            return QuantizedKernels(spec, dtype, gpu, device)
+            return QuantizedKernels(spec, dtype, gpu)
         _refuse_if_forced("cuda", obstacle)
         warnings.warn(f"plain PyTorch runs {obstacle}", stacklevel=1)
     if forced_backend() == "cuda":

@@ -1,39 +1,32 @@
-// From 8-bit tables to the float32 that the grids' kernels read. A row of blocks takes a level.
+// From 8-bit tables to floating-point ones. A row of blocks takes a level.
+#include "fusefield/grids/grid.cuh"
 #include "fusefield/quantized/codes.cuh"
 
 namespace fusefield {
 
-template <typename Codes>
+// All levels are made of runs of `Run` codes, and a thread takes one.
+template <typename Codes, typename T, int Run>
 struct ExpandTables {
   static constexpr int min_blocks = 1;
 
+  struct Job {
+    u32 first_run, n_runs;
+  };
+
   struct Args {
     const signed char* codes;
-    const float* level_scales;
-    const i64* level_starts;  // and the end of the last
-    float* tables;
+    const float* scales;  // of the launch's levels
+    T* tables;
+    Job levels[max_levels_per_launch];
   };
 
   DEVICE static void run(const Args& args) {
-    const float scale = args.level_scales[blockIdx.y];
-    const i64 start = args.level_starts[blockIdx.y], end = args.level_starts[blockIdx.y + 1];
-    const i64 own = global_thread_index(), n_threads = i64(gridDim.x) * blockDim.x;
-    // Four at a time, if the level is made of such.
-    if ((start | end) % 4 == 0) {
-      for_each_loaded<4>(
-          own, (end - start) / 4, n_threads,
-          [&](i64 i) { return load_vector<4>(args.codes + start + 4 * i); },
-          [&](i64 i, const auto& codes) {
-            Vector<float, 4> values;
-#pragma unroll
-            for (int k = 0; k < 4; ++k) values[k] = scale * Codes::decode(codes[k]);
-            store_vector(args.tables + start + 4 * i, values);
-          });
-    } else {
-      for (i64 i = start + own; i < end; i += n_threads) {
-        args.tables[i] = scale * Codes::decode(args.codes[i]);
-      }
-    }
+    const Job level = args.levels[blockIdx.y];
+    if (global_thread_index() >= level.n_runs) return;
+    const i64 first = Run * (level.first_run + global_thread_index());
+    const auto codes = load_vector<Run>(args.codes + first);
+    store_vector(args.tables + first,
+                 narrow<T>(decode_times<Codes>(codes, args.scales[blockIdx.y])));
   }
 };
 

@@ -1,28 +1,60 @@
 // The forward pass of a grid and a small network in one, for tables that all fit in the cache.
 //
 // A thread looks all levels up for one sample, the first `NStaged` in copies in shared memory. A
-// warp's 32 samples then become its rows of two tiles. From there on it is mlp_forward, whose
-// results it equals.
+// warp's 32 samples then become its rows of two tiles. From there on it is mlp_forward or
+// quantized_mlp, whose results it equals.
 #include "fusefield/grids/grid.cuh"
 #include "fusefield/networks/forward.cuh"
 
 namespace fusefield {
 
-template <typename Grid, int NLevels, int NStaged, typename Shape, typename Encoding,
-          typename Activation, typename OutputActivation, typename Output>
+template <typename Shape, typename Encoding, typename Activation, typename OutputActivation,
+          typename OutputType>
+class FloatNetwork {
+ public:
+  using Args = WeightArgs;
+  using Output = OutputType;
+  static_assert(Encoding::width <= chunk_columns && Shape::n_output_chunks == 1);
+
+  DEVICE explicit FloatNetwork(const Args& args) : weights_(args) {}
+
+  DEVICE void run(const Batch& batch, Rows<float> rows, Operand<Encoding::width> inputs,
+                  Output* outputs) {
+    NoRecorder recorder;
+    auto hidden = run_hidden_layers<Shape, Encoding, Activation>(batch, rows, inputs, weights_,
+                                                                 recorder, [](auto&, int) {});
+    Sums<Shape::padded_outputs> sums;
+    weights_.template begin_layer<float>(sums, Shape::n_layers * Shape::width, hidden,
+                                         weights_.acquire(Shape::output_panel(0)));
+#pragma unroll
+    for (float& value : sums.values) value = OutputActivation::at(value).value;
+    store_rows<Shape::n_outputs>(outputs, rows, 0, sums);
+  }
+
+  // Floats carry Inf and NaN by themselves.
+  DEVICE static float probe(const Batch&, int) { return 0; }
+  DEVICE static void mark(const Batch&, int, float, Output*) {}
+
+ private:
+  ResidentWeights<Shape> weights_;
+};
+
+// `Network` is a FloatNetwork or a QuantizedNetwork, and has the first `NetworkBytes` of shared
+// memory.
+template <typename Grid, int NLevels, int NStaged, typename Encoding, typename Network,
+          int NetworkBytes>
 struct GridNetwork {
   static constexpr int min_blocks = 1;
-  using T = typename Shape::T;
-  using Weights = ResidentWeights<Shape>;
+  using T = typename Encoding::T;
   static constexpr int F = Grid::n_features, width = Encoding::width;
   static constexpr int tile_bytes = tile_rows * width * sizeof(T);
-  static_assert(width <= chunk_columns && Shape::n_output_chunks == 1);
 
   struct Args {
     Batch batch;
-    const float* params;
+    typename Grid::Tables params;
+    typename Network::Args network;
     T* features;  // null, or the planes in which to keep them
-    Output* outputs;
+    typename Network::Output* outputs;
     int n_staged_params;
     ActiveLevels active;
     Level levels[NLevels];
@@ -31,20 +63,27 @@ struct GridNetwork {
   DEVICE static void run(const Args& args) {
     const int n = args.batch.n_samples, n_active = args.active.count();
     const int own = threadIdx.x % group_threads, step = gridDim.x * blockDim.x;
-    const auto position_from = [&](int first) {
-      return Grid::position(args.batch.x.values, lesser(first + own, last_of(n)));
+    typename Grid::Position position;
+    float next_probed;
+    const auto load = [&](int first) {
+      const int sample = lesser(first + own, last_of(n));
+      position = Grid::position(args.batch.x.values, sample);
+      next_probed = Network::probe(args.batch, sample);
     };
     int first = first_tile_of_group() * group_threads;
-    auto position = position_from(first);
-    char* tiles = shared_memory<char>() + Weights::bytes + 2 * group_index() * tile_bytes;
-    T* staged = reinterpret_cast<T*>(shared_memory<char>() + Weights::bytes) + blockDim.x * width;
+    load(first);
+    char* tiles = shared_memory<char>() + NetworkBytes + 2 * group_index() * tile_bytes;
+    T* staged = reinterpret_cast<T*>(shared_memory<char>() + NetworkBytes) + blockDim.x * width;
     if (NStaged)
       Grid::stage(staged, args.params + args.levels[0].first_param, args.n_staged_params);
-    Weights weights({args.params, nullptr});  // ends with a barrier
+    Network network(args.network);
+    wait_for_copies<0>();
+    __syncthreads();
 
     for (; first < n; first += step) {
       const Vector<T, width> features = look_up(args, staged, position, n_active);
-      position = position_from(first + step);
+      const float probed = next_probed;
+      load(first + step);
       if (args.features && first + own < n) {
 #pragma unroll
         for (int f = 0; f < NLevels * F; f += 2) {
@@ -58,8 +97,9 @@ struct GridNetwork {
         Rows<float> rows(0, n);
         rows.first = first + 32 * warp_in_group() + 16 * tile + lane_index() / 4;
         const Stash<true> inputs = {tiles + tile * tile_bytes};
-        through_network(args, rows, inputs.template load<width>(0), weights);
+        network.run(args.batch, rows, inputs.template load<width>(0), args.outputs);
       }
+      Network::mark(args.batch, first + own, probed, args.outputs);
     }
   }
 
@@ -73,7 +113,8 @@ struct GridNetwork {
       const T* table = staged + (level.first_param - args.levels[0].first_param);
       const auto sums = Grid::interpolate(level, position, [&](u32 entry) {
         if (i < NStaged) return widen(load_vector<F>(table + entry * F));
-        return widen(narrow<T>(Grid::load_entry(args.params, level, entry)));
+        const auto found = Grid::load_entry(args.params, level, entry);
+        return is_same<typename Grid::Tables, const T*> ? found : widen(narrow<T>(found));
       });
 #pragma unroll
       for (int f = 0; f < F; ++f) features[i * F + f] = sums[f];
@@ -93,19 +134,6 @@ struct GridNetwork {
       char* blocks = Blocked<tile_rows>{tile}.from_column(column).bytes;
       store_vector(reinterpret_cast<u32*>(blocks) + 4 * row, pairs);
     }
-  }
-
-  DEVICE static void through_network(const Args& args, Rows<float> rows, Operand<width> inputs,
-                                     Weights& weights) {
-    NoRecorder recorder;
-    auto hidden = run_hidden_layers<Shape, Encoding, Activation>(args.batch, rows, inputs, weights,
-                                                                 recorder, [](auto&, int) {});
-    Sums<Shape::padded_outputs> outputs;
-    weights.template begin_layer<float>(outputs, Shape::n_layers * Shape::width, hidden,
-                                        weights.acquire(Shape::output_panel(0)));
-#pragma unroll
-    for (float& value : outputs.values) value = OutputActivation::at(value).value;
-    store_rows<Shape::n_outputs>(args.outputs, rows, 0, outputs);
   }
 };
 

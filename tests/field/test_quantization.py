@@ -8,9 +8,12 @@ import torch
 import fusefield
 from comparing import assert_close, emulate_only_if, grid, mlp, random, relative_error
 from fusefield import QuantizedModel, quantize
+from fusefield.cuda.fused import grid_network
 from fusefield.cuda.layered import quantized_mlp
 from fusefield.cuda.planning import tuning
+from fusefield.cuda.planning.workspace import Workspace
 from fusefield.reference import quantized as reference
+from fusefield.specs.model import ModelSpec
 from fusefield.specs.quantized import level_sizes, quantized_layers
 from layered import with_keys
 
@@ -250,14 +253,23 @@ def test_narrow_networks_run_in_one_kernel(gpu, name, dtype):
     check_kernels(gpu, model, dtype)
 
 
-def test_one_kernel_takes_many_inputs_and_batches_of_many_tiles(gpu):
-    model = fusefield.Network(250, 2, with_keys(200, 1, skips=[1])).cpu()
-    x = torch.rand(1000 if gpu.emulated else 200_001, 250)
-    quantized = quantize(model, x[:1000], INT8)
+@pytest.mark.parametrize(
+    ("n_inputs", "network"),
+    [(250, with_keys(200, 1, skips=[1])), (3, mlp(16, 4)), (32, with_keys(48, 5, skips=[2]))],
+    ids=["many", "few", "deep"],
+)
+def test_one_kernel_takes_any_inputs_and_batches_of_many_tiles(gpu, n_inputs, network):
+    emulate_only_if(gpu, n_inputs != 32)
+    model = fusefield.Network(n_inputs, 2, network).cpu()
+    x = random(gpu, 1500 if gpu.emulated else 200_001, n_inputs).cpu()
+    quantized = quantize(model, x[:1000], INT8, max_error=None)
     want = reference.evaluate(model._spec, x, quantized._tensors()).to(gpu.device).double()
+    is_bad = torch.arange(len(x)) % 333 == 7
+    x[is_bad, -1] = torch.inf
     with torch.no_grad():
         got = quantized.to(gpu.device)(x.to(gpu.device))
-    assert_close(got, want, 3e-3, "outputs", outliers=0.001)
+    assert got[is_bad].isnan().all()
+    assert_close(got[~is_bad], want[~is_bad], 3e-3, "outputs", outliers=0.001)
 
 
 @pytest.mark.parametrize(("n_inputs", "n_layers"), [(3, 2), (10, 2), (3, 0)])
@@ -282,6 +294,42 @@ def test_grids_are_gathered_from_their_codes(any_gpu, monkeypatch, dtype, stages
     for i, level in enumerate(tables.split(level_sizes(model._spec))):
         level *= 1e4 / (1 + i)
     check_kernels(any_gpu, model, dtype)
+
+
+@both_types
+@pytest.mark.parametrize(
+    ("network", "of_grid"),
+    [
+        (mlp(16, 1), dict(n_levels=5)),
+        (with_keys(20, 3, "Softplus", "Sigmoid"), dict(n_features_per_level=1)),
+        (with_keys(32, 2), dict(n_features_per_level=4)),
+    ],
+    ids=["narrow", "ragged", "biased"],
+)
+def test_a_small_network_looks_its_grid_up_itself(gpu, monkeypatch, network, of_grid, dtype):
+    emulate_only_if(gpu, dtype is INT8 and not network.get("bias"))
+    if dtype is FLOAT8 and gpu.runtime.limits.arch < 89:
+        pytest.skip("these tensor cores lack this precision")
+    monkeypatch.setattr(tuning, "MIN_SAMPLES_FOR_ONE_KERNEL", 0)
+    model = field(network, log2_hashmap_size=15, **of_grid)
+    tables = model.params.data[model._spec.n_network_params :]
+    for i, level in enumerate(tables.split(level_sizes(model._spec))):
+        level /= 1 + i
+    x = random(gpu, 700 if gpu.emulated else 300_001, 3)
+    x[1, 0], x[600, 2] = torch.nan, torch.inf
+
+    def outputs(is_joined):
+        encoding = ModelSpec(3, model._spec.encoding, None)
+        work = Workspace(encoding, torch.float16, gpu.runtime.limits, 4096)
+        launches = quantized_mlp.infer(work, quantized_layers(model._spec), dtype)
+        assert (launches[-1].file == "grid_network") == is_joined
+        return quantize(model, points(1000), dtype).to(gpu.device)(x).detach()
+
+    check_kernels(gpu, model, dtype)
+    joined = outputs(is_joined=True)
+    assert joined[[1, 600]].isnan().all() and joined.isnan().sum() == 2 * 3
+    monkeypatch.setattr(grid_network, "pays", lambda _: False)
+    torch.testing.assert_close(joined, outputs(is_joined=False), rtol=0, atol=0, equal_nan=True)
 
 
 def test_layers_with_biases_and_skips(any_gpu, monkeypatch):

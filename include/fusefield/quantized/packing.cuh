@@ -15,9 +15,10 @@ template <typename Shape>
 class PieceWriter {
  public:
   DEVICE static void write(char* pieces, const QuantizedLayers& layers, int thread, int n_threads) {
+    // Each job starts at other threads, so that those of a small network wait for memory together.
     write_first_layer(pieces, layers.weights, thread, n_threads);
-    write_later_layers(pieces, layers.weights, thread, n_threads);
-    write_factors(pieces, layers, thread, n_threads);
+    write_factors(pieces, layers, (thread + n_threads * 5 / 8) % n_threads, n_threads);
+    write_later_layers(pieces, layers.weights, n_threads - 1 - thread, n_threads);
   }
 
  private:
@@ -63,12 +64,11 @@ class PieceWriter {
               reinterpret_cast<const u32*>(weights + neuron.first_code() + byte / 2);
           return neuron.exists() ? load_vector<2>(first) : Vector<u32, 2>{};
         },
-        [&](Neuron neuron, int byte, const Vector<u32, 2>& codes) {
-          Vector<float, 8> values;
-#pragma unroll
-          for (int i = 0; i < 8; ++i) values[i] = Shape::Codes::decode(codes[i / 4] >> i % 4 * 8);
+        [&](Neuron neuron, int byte, const Vector<u32, 2>& words) {
+          Vector<signed char, 8> codes;
+          memcpy(&codes, &words, sizeof(codes));
           store_vector(reinterpret_cast<half*>(pieces + neuron.place(byte, 16)),
-                       narrow<half>(values));
+                       narrow<half>(Shape::Codes::decode(codes)));
         });
   }
 
@@ -103,7 +103,7 @@ class PieceWriter {
       const Vector<float, 2> factors = load_vector<2>(layers.factors + 2 * stored);
       const float bias = Shape::has_bias ? layers.biases[stored] : 0;
       const bool is_joined = Shape::joins_factors && neuron.layer < Shape::n_layers;
-      const float share = is_joined ? factors[1] * (1 / Shape::Codes::largest) : 1;
+      const float share = is_joined ? factors[1] * Shape::Codes::relu_factor : 1;
       const float planes[] = {share * factors[0], share * bias, factors[1]};
 #pragma unroll
       for (int k = 0; k < 3; ++k) {

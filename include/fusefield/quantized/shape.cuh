@@ -23,7 +23,7 @@ struct QuantizedShape {
   static constexpr int n_feature_codes = ceil_div(Inputs, 32) * 32;
   static constexpr int n_neurons = n_layers * width + padded_outputs;
   static constexpr int piece_rows = 64, factor_bytes = 12;
-  // Then a hidden neuron's first factor and bias give shares of the largest code.
+  // Then a hidden neuron's first factor and bias take in its second, and `Codes::relu_factor`.
   static constexpr bool joins_factors = is_same<Activation, ReLUActivation>;
 
   __device__ static constexpr bool skips(int layer) {

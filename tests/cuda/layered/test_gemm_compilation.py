@@ -65,7 +65,7 @@ def test_compiles(arch):
             if quantized.has_kernels(spec, dtype, limits) and not obstacle:
                 work = Workspace(spec, dtype, limits, 64)
                 _, between_hidden, of_skip, _ = quantized.layer_launches(work)
-                chosen += [between_hidden, quantized.table_launch(spec, dtype)]
+                chosen += [between_hidden, *quantized.table_launches(spec, dtype)]
                 chosen += [of_skip] * (arch == 89 and dtype is torch.float8_e4m3fn)
         return chosen
 
@@ -80,7 +80,11 @@ def test_quantised_networks_compile_as_one_kernel(arch):
         if quantized.compiler_obstacle(spec, dtype, limits):
             dtype = torch.int8
         work = Workspace(ModelSpec(3, spec.encoding, None), torch.float16, limits, 64)
-        return quantized_mlp.infer(work, quantized_layers(spec), dtype)
+        small = parse_network_model(3, 1, grid(log2_hashmap_size=14), mlp(16, 1))
+        of_small = Workspace(ModelSpec(3, small.encoding, None), torch.float16, limits, 2**17)
+        joined = quantized_mlp.infer(of_small, quantized_layers(small), dtype)
+        assert joined[-1].file == "grid_network"
+        return quantized_mlp.infer(work, quantized_layers(spec), dtype) + joined
 
     assert_compiles(launches, arch)
 

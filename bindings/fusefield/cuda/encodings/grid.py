@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from fusefield.cuda.encodings.tree import inputs_type
 from fusefield.cuda.launch import (
     NULL,
+    Argument,
     Int64,
     Launch,
     Slot,
@@ -26,6 +28,14 @@ from fusefield.specs.model import ModelSpec
 
 _THREADS = 256
 WHOLE_TABLE_THREADS = 1024
+
+
+class Tables(NamedTuple):
+    """How a kernel reads a grid: as what type, from which `Tables`, and with which headers."""
+
+    grid_type: str
+    argument: Argument = SLOTS.params
+    includes: tuple[str, ...] = ()
 
 
 def table_alignment(spec: ModelSpec, grid: Grid) -> int:
@@ -113,15 +123,18 @@ def staged_levels(work: Workspace, grid: Grid) -> list[Level]:
     return staged if pays else []
 
 
-def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
+def gather(
+    work: Workspace, grid: Grid, for_training: bool, tables: Tables | None = None
+) -> list[Launch]:
     """Fills the grid's feature planes, and their slopes if the pass has any."""
-    types = work.storage_type, grid_type(work.spec, grid)
+    tables = tables or Tables(grid_type(work.spec, grid))
+    types = work.storage_type, tables.grid_type
 
     def jobs(levels: Sequence[Level]) -> Struct:
         arguments = [level_argument(work.spec, level) for level in levels]
         return dict(active=active_levels(grid, levels), levels=fill_array(arguments))
 
-    tensors = dict(x=SLOTS.x, params=SLOTS.params, features=work.features)
+    tensors = dict(x=SLOTS.x, params=tables.argument, features=work.features)
     sizes = dict(n_samples=SLOTS.n_samples, stride=work.capacity)
     staged = staged_levels(work, grid)
     launches = []
@@ -137,6 +150,7 @@ def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
                 WHOLE_TABLE_THREADS,
                 tensors | sizes | jobs(levels),
                 min(largest, room),
+                tables.includes,
             )
         )
     lanes_per_sample = 1 if grid.interpolation == "Nearest" else 2
@@ -154,6 +168,7 @@ def gather(work: Workspace, grid: Grid, for_training: bool) -> list[Launch]:
                 (n_blocks * n_together, ceil_div(len(levels), n_together)),
                 _THREADS,
                 planes | dict(n_levels=len(levels), row_bits=n_together - 1) | jobs(levels),
+                includes=tables.includes,
                 # In training it follows a kernel that leaves little L1 cache.
                 starts_early=not (for_training and work.is_large),
             )

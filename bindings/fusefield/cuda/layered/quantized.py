@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from functools import partial
 from typing import NamedTuple
 
@@ -14,8 +13,8 @@ from fusefield.cuda import nvrtc_library
 from fusefield.cuda.device import Device
 from fusefield.cuda.encodings.splines import with_products
 from fusefield.cuda.fused.kernels import FusedKernels
-from fusefield.cuda.launch import Launch, Limits, Slot, Struct, Value, ceil_div, slots_of, template
-from fusefield.cuda.layered import quantized_mlp
+from fusefield.cuda.launch import Launch, Limits, Slot, Value, ceil_div, slots_of, template
+from fusefield.cuda.layered import quantized_mlp, quantized_tables
 from fusefield.cuda.layered.gemm import ELEMENT_TYPES, Epilogue, Gemm, Rows
 from fusefield.cuda.planning.activation import activation_type
 from fusefield.cuda.planning.schedule import MAX_SCRATCH_BYTES, Schedule
@@ -106,28 +105,20 @@ def _append_features(work: Workspace, to: Rows) -> Launch:
     )
 
 
-def table_launch(spec: ModelSpec, dtype: torch.dtype) -> Launch:
-    sizes = level_sizes(spec)
-    blocks = ceil_div(max(sizes), 16 * _THREADS), len(sizes)
-    kernel = template("ExpandTables", quantized_mlp.CODE_TYPES[dtype])
-    arguments: Struct = dict(
-        codes=Slot(0), level_scales=Slot(1), level_starts=Slot(2), tables=Slot(3)
-    )
-    return Launch("expand_tables", kernel, blocks, _THREADS, arguments)
+def table_launches(spec: ModelSpec, dtype: torch.dtype) -> list[Launch]:
+    return quantized_tables.expand(spec, dtype, Slot(0), Slot(1), torch.float32, Slot(2))
 
 
 class QuantizedKernels:
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device, device: torch.device):
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, gpu: Device) -> None:
         self._n_outputs, self._dtype, self._gpu = spec.n_outputs, dtype, gpu
         encoding = ModelSpec(spec.n_inputs, spec.encoding, None)
         self._encoding = FusedKernels(encoding, torch.float16, gpu)
-        starts = [0, *itertools.accumulate(level_sizes(spec))]
-        self._level_starts = torch.tensor(starts, dtype=torch.int64, device=device)
-        self._n_entries, self._layers = starts[-1], quantized_layers(spec)
+        self._n_entries, self._layers = sum(level_sizes(spec)), quantized_layers(spec)
         self._is_fused = quantized_mlp.can_fuse(self._layers)
         reads_codes = self._is_fused and quantized_mlp.reads_table_codes(with_products(encoding))
         expands = spec.grids and not reads_codes
-        self._expand = gpu.plan([table_launch(spec, dtype)]) if expands else None
+        self._expand = gpu.plan(table_launches(spec, dtype)) if expands else None
         if self._is_fused:
             planner = partial(quantized_mlp.infer, layers=self._layers, dtype=dtype)
             self._schedule = Schedule(with_products(encoding), torch.float16, gpu, planner)
@@ -151,7 +142,7 @@ class QuantizedKernels:
         if self._expand is None:
             return None
         tables = x.new_empty(self._n_entries)
-        arguments = model.tables, model.level_scales, self._level_starts, tables
+        arguments = model.tables, model.level_scales, tables
         self._gpu.run(self._expand, *map(address_of, arguments))
         return tables
 

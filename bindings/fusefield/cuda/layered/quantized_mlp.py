@@ -9,15 +9,15 @@ import torch
 
 from fusefield.cuda.encodings import grid, splines
 from fusefield.cuda.encodings.tree import ENCODING_HEADERS, encoding_type
+from fusefield.cuda.fused import grid_network
 from fusefield.cuda.fused.mlp_budget import GROUP_THREADS, TILE_ROWS, count_groups
 from fusefield.cuda.launch import NULL, RING_BYTES, Launch, Limits, Slot, Struct, ceil_div, template
+from fusefield.cuda.layered import quantized_tables
 from fusefield.cuda.planning.activation import activation_type
 from fusefield.cuda.planning.slots import SLOTS
 from fusefield.cuda.planning.workspace import Workspace
 from fusefield.specs.model import ModelSpec
 from fusefield.specs.quantized import QuantizedLayer
-
-CODE_TYPES = {torch.int8: "Int8Codes", torch.float8_e4m3fn: "Float8Codes"}
 
 # These follow a plan's other values.
 _WEIGHTS, _FACTORS, _BIASES, _FEATURE_FACTORS, _SCALES = (
@@ -59,7 +59,6 @@ def reads_table_codes(spec: ModelSpec) -> bool:
 
 def infer(work: Workspace, layers: list[QuantizedLayer], dtype: torch.dtype) -> list[Launch]:
     """`work` is for the encoding alone, in float16."""
-    work = replace(work, features=work.allocate(work.feature_bytes))
     packed, shape, network = _packed(layers), _shape_type(layers, dtype), layers[0].network
     all_bytes = sum(layer.n_rows * layer.row_bytes for layer in packed)
     stored: Struct = dict(weights=_WEIGHTS, factors=_FACTORS, biases=_BIASES, pieces=NULL)
@@ -69,42 +68,48 @@ def infer(work: Workspace, layers: list[QuantizedLayer], dtype: torch.dtype) -> 
         stored["pieces"] = work.allocate(all_bytes)
         kernel, blocks = template("PackQuantized", shape), ceil_div(all_bytes // 16, _PACK_THREADS)
         launches.append(Launch("quantized_pack", kernel, (blocks, 1), _PACK_THREADS, stored))
-    launches += _gather(work, dtype)
 
-    types = encoding_type(work.spec, work.dtype), activation_type(network, layers[-1].activation)
-    arguments: Struct = dict(batch=work.batch, layers=stored, feature_factors=_FEATURE_FACTORS)
+    encoding = encoding_type(work.spec, work.dtype)
+    output_activation = activation_type(network, layers[-1].activation)
+    kind = template("QuantizedNetwork", shape, encoding, output_activation, source)
+    arguments: Struct = dict(layers=stored, feature_factors=_FEATURE_FACTORS)
+    if not launches and grid_network.pays(replace(work, spec=replace(work.spec, network=network))):
+        joined = grid_network.Network(kind, arguments, shared_bytes, ("quantized/network.cuh",))
+        return _with_grid(work, joined, dtype)
+
+    work = replace(work, features=work.allocate(work.feature_bytes))
     launch = Launch(
         "quantized_mlp",
-        template("QuantizedMlp", shape, *types, source),
+        template("QuantizedMlp", encoding, kind),
         (min(work.limits.n_multiprocessors, work.capacity // TILE_ROWS), 1),
         GROUP_THREADS * count_groups(_registers(layers)),
-        dict(arguments, outputs=SLOTS.outputs),
+        dict(batch=work.batch, network=arguments, outputs=SLOTS.outputs),
         shared_bytes,
         ENCODING_HEADERS,
     )
-    return [*launches, launch]
+    return [*launches, *_gather(work, dtype), launch]
 
 
 def _gather(work: Workspace, dtype: torch.dtype) -> list[Launch]:
-    launches: list[Launch] = []
-    n_levels = 0
+    launches, reads_codes = [], reads_table_codes(work.spec)
     for each in work.spec.grids:
-        own = grid.gather(work, each, False) if each.has_tcnn_form else splines.gather(work, each)
-        if reads_table_codes(work.spec):
-            shift = n_levels - each.levels[0].first_feature // each.n_features_per_level
-            plain = grid.grid_type(work.spec, each)
-            own = [_from_codes(launch, plain, dtype, _SCALES + 4 * shift) for launch in own]
-        launches, n_levels = launches + own, n_levels + len(each.levels)
+        if each.has_tcnn_form:
+            codes = quantized_tables.as_codes(work.spec, each, dtype, SLOTS.params, _SCALES)
+            launches += grid.gather(work, each, False, codes if reads_codes else None)
+        else:
+            launches += splines.gather(work, each)
     return launches
 
 
-def _from_codes(gather: Launch, plain: str, dtype: torch.dtype, scales: Slot) -> Launch:
-    return replace(
-        gather,
-        kernel=gather.kernel.replace(plain, template("QuantizedGrid", CODE_TYPES[dtype], plain)),
-        arguments=dict(gather.arguments, params=dict(codes=SLOTS.params, scales=scales)),
-        includes=(*gather.includes, "quantized/grid.cuh"),
-    )
+def _with_grid(work: Workspace, network: grid_network.Network, dtype: torch.dtype) -> list[Launch]:
+    """That kernel is bound by its instructions, so it gets tables that need no decoding."""
+    spec, halves = work.spec, work.allocate(2 * work.spec.n_params)
+    return [
+        *quantized_tables.expand(spec, dtype, SLOTS.params, _SCALES, torch.float16, halves),
+        grid_network.launch(
+            work, quantized_tables.as_expanded(spec, spec.grids[0], halves), network, NULL
+        ),
+    ]
 
 
 def _n_codes(width: int) -> int:
@@ -123,7 +128,7 @@ def _packed(layers: list[QuantizedLayer]) -> list[_Packed]:
 
 def _shape_type(layers: list[QuantizedLayer], dtype: torch.dtype) -> str:
     first, network = layers[0], layers[0].network
-    types = CODE_TYPES[dtype], activation_type(network, first.activation)
+    types = quantized_tables.CODE_TYPES[dtype], activation_type(network, first.activation)
     sizes = first.n_columns, first.n_rows, len(layers) - 1, network.n_outputs
     skips = sum(layer.skips << i for i, layer in enumerate(layers))
     return template("QuantizedShape", *types, *sizes, network.bias, f"{skips}u")
