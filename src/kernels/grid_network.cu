@@ -14,6 +14,7 @@ class FloatNetwork {
  public:
   using Args = WeightArgs;
   using Output = OutputType;
+  static constexpr bool loses_nan = false;
   static_assert(Encoding::width <= chunk_columns && Shape::n_output_chunks == 1);
 
   DEVICE explicit FloatNetwork(const Args& args) : weights_(args) {}
@@ -30,10 +31,6 @@ class FloatNetwork {
     for (float& value : sums.values) value = OutputActivation::at(value).value;
     store_rows<Shape::n_outputs>(outputs, rows, 0, sums);
   }
-
-  // Floats carry Inf and NaN by themselves.
-  DEVICE static float probe(const Batch&, int) { return 0; }
-  DEVICE static void mark(const Batch&, int, float, Output*) {}
 
  private:
   ResidentWeights<Shape> weights_;
@@ -64,11 +61,11 @@ struct GridNetwork {
     const int n = args.batch.n_samples, n_active = args.active.count();
     const int own = threadIdx.x % group_threads, step = gridDim.x * blockDim.x;
     typename Grid::Position position;
-    float next_probed;
+    float next_probed = 0;
     const auto load = [&](int first) {
       const int sample = lesser(first + own, last_of(n));
       position = Grid::position(args.batch.x.values, sample);
-      next_probed = Network::probe(args.batch, sample);
+      if constexpr (Network::loses_nan) next_probed = Network::probe(args.batch, sample);
     };
     int first = first_tile_of_group() * group_threads;
     load(first);
@@ -99,7 +96,10 @@ struct GridNetwork {
         const Stash<true> inputs = {tiles + tile * tile_bytes};
         network.run(args.batch, rows, inputs.template load<width>(0), args.outputs);
       }
-      Network::mark(args.batch, first + own, probed, args.outputs);
+      if constexpr (Network::loses_nan) {
+        __syncwarp();
+        if (first + own < n) Network::mark(first + own, probed, args.outputs);
+      }
     }
   }
 

@@ -47,10 +47,12 @@ struct QuantizedMlp {
         if (loads_ahead) load(tile + step);
       });
       if (is_any_bad) {
-        const int row = 16 * warp_in_group() + lane_index();
-        const int sample = lane_index() < 16 ? tile * tile_rows + row : n;
-        const float own = Network::probe(args.batch, lesser(sample, n - 1));
-        Network::mark(args.batch, sample, own, args.outputs);
+        const int in_warp = tile * tile_rows + 16 * warp_in_group() + lane_index();
+        const int sample = lane_index() < 16 ? in_warp : n;
+        __syncwarp();
+        if (sample < args.batch.n_samples) {
+          Network::mark(sample, Network::probe(args.batch, sample), args.outputs);
+        }
       }
     }
     network.finish();

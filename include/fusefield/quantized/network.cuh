@@ -21,6 +21,7 @@ class QuantizedNetwork {
   using Output = float;
   static constexpr int width = Shape::width;
   static constexpr bool couples_groups = Pieces::couples_groups;
+  static constexpr bool loses_nan = true;  // codes saturate, and int8 has none
 
   struct Args {
     QuantizedLayers layers;
@@ -44,13 +45,14 @@ class QuantizedNetwork {
       multiply<half, false, false>(sums, features, {weights});
     });
     after_first_layer();
-    for_each_later_layer<Shape::n_layers>([&](int layer) {
+#pragma unroll(Shape::n_layers <= 4 ? 4 : 1)
+    for (int layer = 1; layer < Shape::n_layers; ++layer) {
       if (Shape::has_skips && Shape::skips(layer)) {
         hidden = next_layer(pieces_, joined<Shape::has_skips>(hidden, feature_codes));
       } else {
         hidden = next_layer(pieces_, hidden);
       }
-    });
+    }
 
     auto inputs = joined<Shape::skips(Shape::n_layers)>(hidden, feature_codes);
     for_each_piece<Shape::padded_outputs, 8 * inputs.n_pairs>(
@@ -67,7 +69,7 @@ class QuantizedNetwork {
 
   DEVICE void finish() { pieces_.finish(); }
 
-  // Codes saturate, and int8 has no NaN. So this gives zero, or NaN if an input is not finite.
+  // Zero, or NaN if an input is not finite.
   DEVICE static float probe(const Batch& batch, int sample) {
     const float* const x = row_of<Encoding::n_inputs>(batch.x.values, sample);
     float result = 0;
@@ -76,11 +78,9 @@ class QuantizedNetwork {
     return result;
   }
 
-  // Overwrites a sample's outputs with such a NaN. All lanes call it after the warp has stored
-  // them.
-  DEVICE static void mark(const Batch& batch, int sample, float probed, float* outputs) {
-    __syncwarp();
-    if (probed == 0 || sample >= batch.n_samples) return;
+  // Puts such a NaN over a sample's outputs, which must have been stored before.
+  DEVICE static void mark(int sample, float probed, float* outputs) {
+    if (probed == 0) return;
 #pragma unroll 1
     for (int i = 0; i < Shape::n_outputs; ++i) {
       outputs[i64(sample) * Shape::n_outputs + i] = probed;
