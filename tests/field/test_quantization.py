@@ -1,6 +1,8 @@
 """8-bit models: what they lose, what they store, and their kernels against the reference."""
 
 import io
+import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,12 +10,13 @@ import torch
 import fusefield
 from comparing import assert_close, emulate_only_if, grid, mlp, random, relative_error
 from fusefield import QuantizedModel, quantize
+from fusefield.cuda.architectures import limits_of, require_fit
 from fusefield.cuda.fused import grid_network
 from fusefield.cuda.layered import quantized_mlp
 from fusefield.cuda.planning import tuning
 from fusefield.cuda.planning.workspace import Workspace
 from fusefield.reference import quantized as reference
-from fusefield.specs.model import ModelSpec
+from fusefield.specs.model import ModelSpec, parse_network_model
 from fusefield.specs.quantized import level_sizes, quantized_layers
 from layered import with_keys
 
@@ -330,6 +333,19 @@ def test_a_small_network_looks_its_grid_up_itself(gpu, monkeypatch, network, of_
     assert joined[[1, 600]].isnan().all() and joined.isnan().sum() == 2 * 3
     monkeypatch.setattr(grid_network, "pays", lambda _: False)
     torch.testing.assert_close(joined, outputs(is_joined=False), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("arch", [75, 86])
+def test_deep_narrow_networks_get_plans_that_fit(arch):
+    limits, files = replace(limits_of(arch, 40), cache_bytes=2**26), set()
+    encoding = grid(n_levels=5, base_resolution=32, log2_hashmap_size=17)
+    for width, n_layers in itertools.product((8, 16), range(1, 80, 2)):
+        spec = parse_network_model(3, 1, encoding, mlp(width, n_layers))
+        work = Workspace(ModelSpec(3, spec.encoding, None), torch.float16, limits, 2**18)
+        for launch in quantized_mlp.infer(work, quantized_layers(spec), INT8):
+            require_fit(launch, limits)
+            files.add(launch.file)
+    assert {"grid_network", "quantized_mlp"} <= files
 
 
 def test_layers_with_biases_and_skips(any_gpu, monkeypatch):

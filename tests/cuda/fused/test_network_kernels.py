@@ -161,7 +161,8 @@ def test_turing_overwrites_activations_beside_a_skip_connection():
 # inputs, encoding, network, outputs
 PAIRED = {
     "resident": (7, IDENTITY, mlp(48, 2, "ReLU", "Sigmoid", bias=True), 70),
-    "streamed": (2, {"otype": "OneBlob", "n_bins": 64}, mlp(128, 5, skip_connections=[2]), 3),
+    "streamed": (2, {"otype": "OneBlob", "n_bins": 64}, mlp(128, 5), 3),
+    "skip": (40, IDENTITY, mlp(64, 5, skip_connections=[2]), 3),
     "grid": (3, grid(), mlp(64, 3, "None", bias=True, skip_connections=[1]), 3),
 }
 
@@ -171,6 +172,7 @@ def test_two_tiles_at_once_equal_one(gpu, name, monkeypatch):
     """The last pair has only part of its first tile."""
     if gpu.runtime.limits.arch == 90:
         pytest.skip("wgmma takes one tile")
+    emulate_only_if(gpu, name != "skip")
     n_inputs, *model = PAIRED[name]
     x = random(gpu, 128 * 3 * gpu.runtime.limits.n_multiprocessors + 5, n_inputs)
     monkeypatch.setattr(tuning, "MIN_WEIGHTS_TO_PAIR", 0)

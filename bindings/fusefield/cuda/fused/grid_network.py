@@ -58,6 +58,11 @@ def pays(work: Workspace) -> bool:
     )
 
 
+def least_shared_bytes(work: Workspace, network: Network) -> int:
+    """Without any staged level."""
+    return network.shared_bytes + 2 * _THREADS * work.spec.encoding.width
+
+
 def forward(work: Workspace, output_dtype: torch.dtype, features: Argument) -> Launch:
     """`features` is null, or the planes in which to keep them."""
     spec, network, (grid,) = work.spec, work.spec.network, work.spec.grids
@@ -77,7 +82,7 @@ def forward(work: Workspace, output_dtype: torch.dtype, features: Argument) -> L
 
 def launch(work: Workspace, tables: grids.Tables, network: Network, features: Argument) -> Launch:
     spec, (grid,) = work.spec, work.spec.grids
-    own_bytes = network.shared_bytes + 2 * _THREADS * spec.encoding.width
+    own_bytes = least_shared_bytes(work, network)
     room = min(work.limits.shared_bytes, _MAX_SHARED_BYTES) - own_bytes
     ends = accumulate(grids.table_bytes(work, grid, level) for level in grid.levels)
     staged = [0, *(end for end in ends if end <= room)]

@@ -261,8 +261,7 @@ def _tiles_at_once(work: Workspace, network: NetworkSpec) -> int:
         and network.n_weights >= tuning.MIN_WEIGHTS_TO_PAIR
         and count_tiles(work) >= tuning.MIN_TILES_TO_PAIR * work.limits.n_multiprocessors
     )
-    fits = budget.forward_registers(network, 2) <= budget.MAX_REGISTERS_PER_THREAD
-    return 2 if pays and fits else 1
+    return 2 if pays and budget.holds_two_tiles(network, bool(work.spec.grids)) else 1
 
 
 def _count_blocks(work: Workspace) -> int:

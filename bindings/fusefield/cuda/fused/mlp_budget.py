@@ -65,6 +65,14 @@ def forward_registers(network: NetworkSpec, n_tiles: int = 1) -> int:
     return n_tiles * needed + SPARE_REGISTERS
 
 
+def holds_two_tiles(network: NetworkSpec, has_grids: bool) -> bool:
+    """In a forward pass. Skip connections and the next tiles' features keep inputs beside them."""
+    chunk = min(network.n_inputs, CHUNK_COLUMNS)
+    inputs = chunk // 2 * has_grids + chunk * bool(network.skip_connections)
+    addresses = SPARE_REGISTERS  # those of the second tile
+    return forward_registers(network, 2) + inputs + addresses <= MAX_REGISTERS_PER_THREAD
+
+
 def backward_registers(network: NetworkSpec, keeps_signs: bool) -> int:
     """The same without weight gradients. Gates take a register a pair, unless they are bits."""
     width = network.n_neurons
@@ -134,12 +142,12 @@ def runs_in_registers(
             if all(run.n_groups for run in runs):
                 options.append(runs)
     best = min(options, key=lambda runs: sum(map(cost, runs)), default=None)
-    return best if best and sum(map(cost, best)) < _spill_cost(network, limits) else None
+    return best if best and sum(map(cost, best)) < _spill_cost(network, limits, is_dual) else None
 
 
-def _spill_cost(network: NetworkSpec, limits: Limits) -> float:
+def _spill_cost(network: NetworkSpec, limits: Limits, is_dual: bool) -> float:
     """The multiply-adds that take as long as writing and reading a sample's stash."""
-    inputs = StashedInputs(False, len(network.skip_connections))
+    inputs = stashed_inputs(network, 0, network.n_hidden_layers, False, is_dual)
     n_bytes = 2 * record_bytes(network, 0, network.n_hidden_layers, inputs, False) / TILE_ROWS
     per_neuron = tuning.SPILL_COST_WITH_WGMMA if limits.arch == 90 else tuning.SPILL_COST_WITH_MMA
     per_byte = min(network.n_neurons, tuning.BUSY_WIDTH) * per_neuron

@@ -59,7 +59,8 @@ def sum_around(
     kinds = list(dict.fromkeys(types))
     blocks_per_share = ceil_div(network.n_neurons, TILE_ROWS * _GROUPS)
     shares = _deal_shares(work, network, layers, blocks_per_share)
-    jobs, partials, n_blocks = [], [], 0
+    partials: list[Partials] = []
+    jobs, n_blocks = [], 0
     for layer, kind, n_shares in zip(layers, types, shares, strict=True):
         weights, biases = allocate_partials(work, network, (layer, layer + 2), n_shares)
         job: Struct = dict(

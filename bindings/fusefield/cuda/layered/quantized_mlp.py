@@ -73,8 +73,11 @@ def infer(work: Workspace, layers: list[QuantizedLayer], dtype: torch.dtype) -> 
     output_activation = activation_type(network, layers[-1].activation)
     kind = template("QuantizedNetwork", shape, encoding, output_activation, source)
     arguments: Struct = dict(layers=stored, feature_factors=_FEATURE_FACTORS)
-    if not launches and grid_network.pays(replace(work, spec=replace(work.spec, network=network))):
-        joined = grid_network.Network(kind, arguments, shared_bytes, ("quantized/network.cuh",))
+    joined = grid_network.Network(kind, arguments, shared_bytes, ("quantized/network.cuh",))
+    fits = (
+        not launches and grid_network.least_shared_bytes(work, joined) <= work.limits.shared_bytes
+    )
+    if fits and grid_network.pays(replace(work, spec=replace(work.spec, network=network))):
         return _with_grid(work, joined, dtype)
 
     work = replace(work, features=work.allocate(work.feature_bytes))
