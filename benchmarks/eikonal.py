@@ -1,4 +1,4 @@
-"""Times a training step with an eikonal loss on the `sdf` workload, and what biases cost.
+"""Times a step with an eikonal loss on `sdf`, and what biases and skip connections cost.
 
     python benchmarks/eikonal.py [--tcnn]
 
@@ -21,7 +21,7 @@ from torch.nn.functional import mse_loss
 
 import fusefield
 from fusefield.reference.model import evaluate
-from timing import Call, Workload, build, load_workloads, make_batches, microseconds
+from timing import Call, Workload, build, load_workloads, make_batches, microseconds, trainer_calls
 
 TOLERANCE = 5e-3
 LOSS_SCALE = 1024  # float16 outputs' gradients would round to zero
@@ -82,11 +82,17 @@ def with_network(workload: Workload, **keys: object) -> Workload:
     return changed
 
 
-def plain_step(workload: Workload) -> Call:
+def plain_call(workload: Workload, path: str = "trainer_step") -> Call:
     config, model = workload["config"], build(fusefield, workload)
-    x, y = (batches.unbind() for batches in make_batches(workload, model.n_output_dims))
     trainer = fusefield.Trainer(model, config["loss"], config["optimizer"])
-    return lambda i: trainer.step(x[i], y[i])
+    return trainer_calls(trainer, *make_batches(workload, model.n_output_dims))[path]
+
+
+def compare_keys(name: str, workload: Workload, path: str, **keys: object) -> None:
+    plain, changed = (
+        microseconds(plain_call(each, path)) for each in (workload, with_network(workload, **keys))
+    )
+    print(f"  {name:30}{plain:10}{changed:10}{changed / plain - 1:+10.1%}", flush=True)
 
 
 def gradient_error(workload: Workload, x: Tensor, y: Tensor) -> float:
@@ -128,7 +134,7 @@ def main() -> int:
         return eikonal_step(field_of(model), optimizer, x, y)
 
     calls = {
-        "Trainer.step, without the eikonal term": plain_step(workload),
+        "Trainer.step, without the eikonal term": plain_call(workload),
         "value_and_gradient": fused(lambda model: model.value_and_gradient),
         "autograd.grad(create_graph=True)": fused(through_autograd),
     }
@@ -140,10 +146,12 @@ def main() -> int:
 
     print("Trainer.step without and with biases")
     for name, each in workloads.items():
-        plain, biased = (
-            microseconds(plain_step(with_network(each, bias=b))) for b in (False, True)
-        )
-        print(f"  {name:30}{plain:10}{biased:10}{biased / plain - 1:+10.1%}", flush=True)
+        compare_keys(name, each, "trainer_step", bias=True)
+    for path in ("trainer_step", "trainer_predict"):
+        print(f"{path} without and with a skip connection into the middle")
+        for name, each in workloads.items():
+            if middle := each["config"]["network"]["n_hidden_layers"] // 2:
+                compare_keys(name, each, path, skip_connections=[middle])
     return int(not error <= TOLERANCE)
 
 
