@@ -163,7 +163,7 @@ struct MlpBackward {
                                          early, choose_first_scales);
 
       Operand<width> deltas;
-      const auto to_inputs = [&](int layer) {
+      const auto to_inputs = [&](int layer) INLINED {
         int exponent = rows.tangent_exponent(args.batch);
         for (int i = 0; is_dual<Real> && has_narrow_range && i < layer; ++i) exponent += shifts[i];
         const float tangent_scale = power_of_two(-exponent);
@@ -289,7 +289,7 @@ struct MlpBackward {
                                            Weights& weights, Gradients& gradients, Ranging& ranging,
                                            const TangentShifts& shifts, ToInputs to_inputs) {
     auto gates = gradients.load_gates(n_layers - 1);
-    const auto deactivate = [&](int layer) {
+    const auto deactivate = [&](int layer) INLINED {
       const int shift = is_dual<Real> && has_narrow_range ? shifts[layer] : 0;
       if (ranging.rescales) rescale(sums, layer, shift, gradients, ranging);
       const float between_rows = power_of_two(
@@ -298,7 +298,7 @@ struct MlpBackward {
       for (int i = 0; i < deltas.n_pairs; ++i)
         deltas.pairs[i] = gradients.apply_gate(sums, gates, i, between_rows);
     };
-    for_each_later_layer<n_layers - lowest>([&](int step) {
+    for_each_later_layer<n_layers - lowest>([&](int step) INLINED {
       const int layer = n_layers - step;
       deactivate(layer);
       if (Shape::skips(layer)) to_inputs(layer);

@@ -100,13 +100,18 @@ def test_a_wide_network_stays_in_amperes_registers():
     assert " 0 bytes spill stores" in nvrtc.ptxas_report(launch.source, 86, 86)
 
 
-def test_the_longest_pass_is_one_function():
+@pytest.mark.parametrize(
+    ("arch", "network", "is_recorded"),
+    [(75, mlp(256, 8, bias=True), False), (90, mlp(256, 3), True)],
+    ids=["long_tile", "long_layer"],
+)
+def test_a_long_pass_is_one_function(arch, network, is_recorded):
     """A call would keep all its state in memory, and take twice as long."""
-    spec = parse_network_model(3, 4, {"otype": "Frequency"}, mlp(256, 8, bias=True))
-    work = Workspace(spec, torch.float16, limits_of(75, 40), 2**18)
-    launches = passes.train(work, parse_loss({}), None)
+    spec = parse_network_model(70, 20, {"otype": "Identity"}, network)
+    work = Workspace(spec, torch.float16, limits_of(arch, 40), 2**18)
+    launches = passes.backward(work, torch.float16, (True, True), is_recorded)
     launch = next(each for each in launches if each.file == "mlp_backward")
-    assert nvrtc.ptxas_report(launch.source, 75, 75).count("Function properties") == 1
+    assert nvrtc.ptxas_report(launch.source, arch, arch).count("Function properties") == 1
 
 
 def test_grids_share_the_memory_of_their_records():
