@@ -100,18 +100,22 @@ def test_a_wide_network_stays_in_amperes_registers():
     assert " 0 bytes spill stores" in nvrtc.ptxas_report(launch.source, 86, 86)
 
 
-@pytest.mark.parametrize(
-    ("arch", "network", "is_recorded"),
-    [(75, mlp(256, 8, bias=True), False), (90, mlp(256, 3), True)],
-    ids=["long_tile", "long_layer"],
-)
-def test_a_long_pass_is_one_function(arch, network, is_recorded):
-    """A call would keep all its state in memory, and take twice as long."""
-    spec = parse_network_model(70, 20, {"otype": "Identity"}, network)
-    work = Workspace(spec, torch.float16, limits_of(arch, 40), 2**18)
-    launches = passes.backward(work, torch.float16, (True, True), is_recorded)
+def is_one_function(launches, arch):
+    """A call would keep all of a pass's state in memory, and take twice as long."""
     launch = next(each for each in launches if each.file == "mlp_backward")
-    assert nvrtc.ptxas_report(launch.source, arch, arch).count("Function properties") == 1
+    return nvrtc.ptxas_report(launch.source, arch, arch).count("Function properties") == 1
+
+
+def test_a_long_pass_through_a_tile_is_inlined():
+    spec = parse_network_model(3, 4, {"otype": "Frequency"}, mlp(256, 8, bias=True))
+    work = Workspace(spec, torch.float16, limits_of(75, 40), 2**18)
+    assert is_one_function(passes.train(work, parse_loss({}), None), 75)
+
+
+def test_a_long_step_through_a_layer_is_inlined():
+    spec = parse_network_model(70, 20, {"otype": "Identity"}, mlp(256, 3))
+    work = Workspace(spec, torch.float16, limits_of(90, 40), 2**18)
+    assert is_one_function(passes.backward(work, torch.float16, (True, True), recorded=True), 90)
 
 
 def test_grids_share_the_memory_of_their_records():
