@@ -185,12 +185,10 @@ DEVICE void forward_product(Sums<Shape::width, Tiles>& sums, Operand<Columns, Ti
   });
 }
 
-constexpr int max_unrolled_layers = 4;
-
 // Calls body(layer) for layers [1, End), unrolled unless there are many.
 template <int End, typename Body>
 DEVICE void for_each_later_layer(Body body) {
-  if constexpr (End <= max_unrolled_layers) {
+  if constexpr (End <= 4) {
     static_for<End, 1>([&](auto layer) { body(layer.value); });
   } else {
 #pragma unroll 1
@@ -260,17 +258,13 @@ DEVICE Operand<Shape::width, Tiles> run_hidden_layers(const Batch& batch, Rows<R
   for_each_chunk<Shape::n_inputs - FirstColumns>(
       [&](int later, auto columns) { encode_and_add(0, FirstColumns + later, columns); });
 
-  // Loading or holding the inputs is quicker than encoding them again. A loop must not hold them:
-  // ptxas 13.0 reuses the registers of a wgmma's operand that does not change there.
-  constexpr bool holds_inputs =
-      !is_dual<Real> && Shape::n_inputs <= 32 && Shape::n_layers <= max_unrolled_layers;
+  // Loading the inputs is quicker than encoding them again. They must not just stay in registers:
+  // ptxas 13.0 sets the constants of an operand that two wgmma share only in time for the second.
   const auto skip_to = [&](int layer) {
     if constexpr (Recorder::lends_inputs) {
       for_each_chunk<Shape::n_inputs>([&](int start, auto columns) {
         add_inputs(layer, start, recorder.template load_inputs<decltype(columns)::value>(start));
       });
-    } else if constexpr (holds_inputs) {
-      add_inputs(layer, 0, first_chunk);
     } else if constexpr (Shape::n_skips > 0) {
       for_each_chunk<Shape::n_inputs>(
           [&](int start, auto columns) { encode_and_add(layer, start, columns); });
