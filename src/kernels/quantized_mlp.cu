@@ -30,6 +30,7 @@ struct QuantizedMlp {
       const Rows<float> rows(tile, n);
       probed = probe_share(args.batch, rows);
       features = encode_chunk<Encoding, Encoding::width>(args.batch, rows, 0);
+      if constexpr (has_wgmma && Network::shares_features) hide_constants(features, rows);
     };
     if constexpr (loads_ahead) {
       load(first_tile_of_group());
@@ -56,6 +57,14 @@ struct QuantizedMlp {
       }
     }
     network.finish();
+  }
+
+  // ptxas 13.0 sets the constants of an operand that several wgmma share, such as an encoding's
+  // padding, only in time for the last. It cannot know that a sample's sign is zero.
+  DEVICE static void hide_constants(Features& features, Rows<float> rows) {
+#pragma unroll
+    for (int i = 0; i < features.n_pairs; ++i)
+      features.pairs[i] ^= opaque(rows.first + i % 2) >> 31;
   }
 
   // Network::probe for the thread's share of its rows' inputs. An encoding that copies its inputs

@@ -256,6 +256,18 @@ def test_narrow_networks_run_in_one_kernel(gpu, name, dtype):
     check_kernels(gpu, model, dtype)
 
 
+@both_types
+@pytest.mark.parametrize("n_inputs", [3, 35])
+@pytest.mark.parametrize(("width", "skips"), [(48, [1, 2]), (80, []), (128, []), (256, [2])])
+def test_several_products_see_the_padding_of_the_inputs(own_gpu, n_inputs, width, skips, dtype):
+    model = fusefield.Network(n_inputs, 3, mlp(width, 3, skip_connections=skips)).cpu()
+    x = random(own_gpu, 70_001, n_inputs)
+    quantized = quantize(model, x[:1000].cpu(), dtype, max_error=None)
+    want = reference.evaluate(model._spec, x[::17].cpu(), quantized._tensors())
+    got = quantized.to(own_gpu.device)(x)[::17].cpu()
+    assert_close(got, want.double(), 3e-3 if dtype is INT8 else 2e-2, "outputs", outliers=0.001)
+
+
 @pytest.mark.parametrize(
     ("n_inputs", "network"),
     [(250, with_keys(200, 1, skips=[1])), (3, mlp(16, 4)), (32, with_keys(48, 5, skips=[2]))],

@@ -21,6 +21,7 @@ class QuantizedNetwork {
   using Output = float;
   static constexpr int width = Shape::width;
   static constexpr bool couples_groups = Pieces::couples_groups;
+  static constexpr bool shares_features = width > Shape::piece_rows;  // among several products
   static constexpr bool loses_nan = true;  // codes saturate, and int8 has none
 
   struct Args {
@@ -92,7 +93,7 @@ class QuantizedNetwork {
   __device__ static constexpr int pair_of(int r) { return r / 2 * 4 + r % 2; }
 
   DEVICE static FeatureCodes to_codes(const Features& features, const float* factors) {
-    FeatureCodes codes = {};
+    FeatureCodes codes;
 #pragma unroll
     for (int r = 0; r < Features::n_pairs / 2; ++r) {
       Vector<float, 4> values;
@@ -104,6 +105,9 @@ class QuantizedNetwork {
       }
       codes.pairs[r] = Codes::pack(values);
     }
+    // The padding repeats them, as in `hidden_layer`.
+#pragma unroll
+    for (int r = Features::n_pairs / 2; r < codes.n_pairs; ++r) codes.pairs[r] = codes.pairs[r - 2];
     return codes;
   }
 
