@@ -24,6 +24,7 @@ from fusefield.cuda.fused.mlp_rebuilding import rebuilt_layers
 from fusefield.cuda.planning import schedule, tuning
 from fusefield.cuda.planning.workspace import Workspace
 from fusefield.specs.activations import ACTIVATIONS
+from fusefield.specs.model import parse_network_model
 from fusefield.specs.network import parse_network
 
 IDENTITY = {"otype": "Identity"}
@@ -58,6 +59,13 @@ def test_the_strategies_are_what_their_names_say():
     assert len(runs[0]) == 1
     assert len(runs[1]) > 1
     assert runs[2] is None
+
+
+def test_rebuilding_beats_a_run_for_each_matrix():
+    spec = parse_network_model(128, 3, IDENTITY, mlp(128, 3))
+    work = Workspace(spec, torch.float16, limits_of(90, 132), 2**18)
+    files = [launch.file for launch in passes.backward(work, torch.float16, (False, True))]
+    assert files == ["mlp_backward", "mlp_neuron_gradient", "reduce_gradient"]
 
 
 def n_samples(gpu):

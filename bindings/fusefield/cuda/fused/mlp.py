@@ -133,7 +133,7 @@ def recorded_bytes(network: NetworkSpec, limits: Limits) -> int:
 
     Other activations keep slopes where the deltas go, which would not survive a second backward.
     """
-    if budget.runs_in_registers(network, limits) or not network.hidden.has_slope_in_value:
+    if _runs(network, limits, is_dual=False) or not network.hidden.has_slope_in_value:
         return 0
     spills = []
     for rebuilt in ((), rebuilt_layers(network, limits)):
@@ -184,7 +184,7 @@ def backward(
 ) -> Backward:
     types = recorder_types(work, network)
     n_blocks = _count_blocks(work)
-    runs = budget.runs_in_registers(network, work.limits, work.is_dual)
+    runs = _runs(network, work.limits, work.is_dual)
     later: list[Launch] = []
     lowest = 0
     if runs:
@@ -250,6 +250,11 @@ def backward(
         launches += [*weights.launches, launch]
     partials = [each for each in partials if each.n_params]
     return Backward(launches + later, partials, (losses, n_blocks * threads // 32))
+
+
+def _runs(network: NetworkSpec, limits: Limits, is_dual: bool) -> tuple[Run, ...] | None:
+    n_rebuilt = 0 if is_dual else len(rebuilt_layers(network, limits))
+    return budget.runs_in_registers(network, limits, is_dual, n_rebuilt)
 
 
 def _tiles_at_once(work: Workspace, network: NetworkSpec) -> int:

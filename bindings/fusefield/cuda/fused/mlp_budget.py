@@ -119,7 +119,7 @@ def keeps_signs(network: NetworkSpec, first: int, last: int, in_shared: bool) ->
 
 @functools.lru_cache(maxsize=256)
 def runs_in_registers(
-    network: NetworkSpec, limits: Limits, is_dual: bool = False
+    network: NetworkSpec, limits: Limits, is_dual: bool = False, n_rebuilt: int = 0
 ) -> tuple[Run, ...] | None:
     """The cheapest way to keep weight gradients in registers, or None if spilling is cheaper."""
     n_matrices = network.n_hidden_layers + 1
@@ -142,7 +142,10 @@ def runs_in_registers(
             if all(run.n_groups for run in runs):
                 options.append(runs)
     best = min(options, key=lambda runs: sum(map(cost, runs)), default=None)
-    return best if best and sum(map(cost, best)) < _spill_cost(network, limits, is_dual) else None
+    spill_cost = _spill_cost(network, limits, is_dual)
+    if limits.arch == 90 and n_rebuilt >= 2:
+        spill_cost *= tuning.SPILL_SHARE_IF_REBUILT
+    return best if best and sum(map(cost, best)) < spill_cost else None
 
 
 def _spill_cost(network: NetworkSpec, limits: Limits, is_dual: bool) -> float:

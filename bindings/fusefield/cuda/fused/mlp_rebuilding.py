@@ -125,12 +125,13 @@ def _deal_shares(
     work: Workspace, network: NetworkSpec, layers: tuple[int, ...], blocks_per_share: int
 ) -> list[int]:
     """Each further share goes to the layer that would end last."""
+    has_wgmma = work.limits.arch == 90
 
     def cost(layer: int) -> int:
         sides = _sides_of(network, layer)
         n_rounds = TILE_ROWS // _samples_at_once(network, work.limits, layer)
-        waits = n_rounds * tuning.WAIT_IN_WEIGHTS * (work.limits.arch == 90)
-        return sides.incoming + sides.outgoing + sides.next_skipping + waits
+        waits = n_rounds * tuning.WAIT_IN_WEIGHTS + sides.skipping // 2
+        return sides.incoming + sides.outgoing + sides.next_skipping + waits * has_wgmma
 
     costs = list(map(cost, layers))
     shares = [1] * len(costs)

@@ -65,3 +65,5 @@ MIN_TILES_TO_PAIR = 12
 SPILL_COST_WITH_WGMMA = 1.35
 SPILL_COST_WITH_MMA = 0.7
 BUSY_WIDTH = 96
+# The share of that which is left with wgmma, once two or more layers are rebuilt.
+SPILL_SHARE_IF_REBUILT = 0.6
