@@ -138,9 +138,8 @@ def recorded_bytes(network: NetworkSpec, limits: Limits) -> int:
     spills = []
     for rebuilt in ((), rebuilt_layers(network, limits)):
         inputs = budget.stashed_inputs(network, 0, network.n_hidden_layers, 0 in rebuilt, False)
-        spills.append(
-            Spill(network, inputs, rebuilt, rebuilt[:-1], rebuilt)
-        )  # the last may be kept
+        without_values = rebuilt[:-1]  # the last may be kept
+        spills.append(Spill(network, inputs, rebuilt, without_values, rebuilt))
     return max(spill.activation_bytes for spill in spills) // TILE_ROWS
 
 
