@@ -73,6 +73,7 @@ struct MlpBackward {
   // The pass goes back no further than this layer.
   static constexpr int lowest =
       Gradients::Layout::first + (Gradients::Layout::WithoutDeltas::has(0) && !Tail::n_columns);
+  static constexpr int tail_columns = Tail::n_columns ? Shape::n_inputs : 0;
   // With so few outputs, the head loads before the forward pass and never waits. Beside
   // wide layers, Turing has no registers for that.
   static constexpr int early_columns = 16;
@@ -158,28 +159,32 @@ struct MlpBackward {
         ranging.of_outputs = choose_scales(largest, first, n_layers, 0, gradients, ranging);
         ranging.is_moderate = ranging.of_outputs > exponent_of(0);  // zeros show nothing
       };
-      const int tangent_exponent = rows.tangent_exponent(args.batch) + total_shift;
-      Sums<width> sums = through_outputs(hidden, rows, tangent_exponent, weights, gradients, head,
-                                         early, choose_first_scales);
-
-      Operand<width> deltas;
-      const auto to_inputs = [&](int layer) INLINED {
+      // The term of the input gradient that comes through `layer`, from column `first` on.
+      const auto store_term = [&](int layer, int first, auto dL_dinputs, bool adds) INLINED {
         int exponent = rows.tangent_exponent(args.batch);
         for (int i = 0; is_dual<Real> && has_narrow_range && i < layer; ++i) exponent += shifts[i];
         const float tangent_scale = power_of_two(-exponent);
-        for_each_chunk<Tail::n_columns ? Shape::n_inputs : 0>([&](int first, auto columns) {
-          Sums<decltype(columns)::value> dL_dinputs;
-          backward_product(dL_dinputs, deltas, weights, layer, (layer ? width : 0) + first,
-                           [](int) {});
 #pragma unroll
-          for (int v = 0; v < dL_dinputs.n_values; ++v) {
-            float& value = dL_dinputs.values[v];
-            value *= gradients.scales.unit(v / 2);
-            if (is_dual<Real> && v / 2 % 2) value *= tangent_scale;
-            if (Head::judges) tail_magnitude += fabsf(value);
-          }
-          Tail::store(args.tail, args.batch.stride, rows, first, dL_dinputs,
-                      Shape::skips_before(layer + 1) < Shape::n_skips);
+        for (int v = 0; v < dL_dinputs.n_values; ++v) {
+          float& value = dL_dinputs.values[v];
+          value *= gradients.scales.unit(v / 2);
+          if (is_dual<Real> && v / 2 % 2) value *= tangent_scale;
+          if (Head::judges) tail_magnitude += fabsf(value);
+        }
+        Tail::store(args.tail, args.batch.stride, rows, first, dL_dinputs, adds);
+      };
+      Sums<width> sums = through_outputs(args.batch, hidden, rows, total_shift, weights, gradients,
+                                         head, early, choose_first_scales, store_term);
+
+      Operand<width> deltas;
+      // Through the first matrix's own columns, or through those of a skip connection.
+      const auto to_inputs = [&](int layer, bool skips) INLINED {
+        const int n_left = skips ? Shape::skips_before(layer + 1) : 0;
+        for_each_chunk<tail_columns>([&](int first, auto columns) {
+          Sums<decltype(columns)::value> dL_dinputs;
+          backward_product(dL_dinputs, deltas, weights, layer,
+                           skips * Shape::own_columns(layer) + first, [](int) {});
+          store_term(layer, first, dL_dinputs, n_left < Shape::n_skips);
         });
       };
       if constexpr (lowest < n_layers) {
@@ -187,7 +192,8 @@ struct MlpBackward {
       }
       if (has_even_gain && ranging.is_moderate) ranging.rescales = false;
       gradients.end_records();
-      to_inputs(0);
+      if constexpr (Shape::first_skips) to_inputs(0, true);
+      to_inputs(0, false);
       first_chunk = encode_first_chunk<Encoding>(args.batch, Rows<Real>(next_tile, n));
       gradients.end_tile();
     };
@@ -301,7 +307,7 @@ struct MlpBackward {
     for_each_later_layer<n_layers - lowest>([&](int step) INLINED {
       const int layer = n_layers - step;
       deactivate(layer);
-      if (Shape::skips(layer)) to_inputs(layer);
+      if (Shape::skips_into_middle(layer)) to_inputs(layer, true);
       constexpr bool gates_fit_beside = sizeof(gates) <= 128;
       if (gates_fit_beside) gates = gradients.load_gates(layer - 1);
       backward_product(sums, deltas, weights, layer, 0, [&](int column) {
@@ -314,11 +320,13 @@ struct MlpBackward {
   }
 
   // From the last hidden layer to the loss's scaled derivative by it.
-  template <typename Loaded, typename ChooseScales>
-  DEVICE static Sums<width> through_outputs(Operand<width>& hidden, Rows<Real> rows,
-                                            int tangent_exponent, Weights& weights,
+  template <typename Loaded, typename ChooseScales, typename StoreTerm>
+  DEVICE static Sums<width> through_outputs(const Batch& batch, Operand<width>& hidden,
+                                            Rows<Real> rows, int tangent_shift, Weights& weights,
                                             Gradients& gradients, Head& head, const Loaded& early,
-                                            ChooseScales choose_first_scales) {
+                                            ChooseScales choose_first_scales,
+                                            StoreTerm store_term) {
+    const int tangent_exponent = rows.tangent_exponent(batch) + tangent_shift;
     constexpr bool several_chunks = Shape::n_output_chunks > 1;
     const auto deltas_of = [&](char* panel, int first, auto columns, bool counts) {
       constexpr int n_columns = decltype(columns)::value;
@@ -331,7 +339,8 @@ struct MlpBackward {
       }();
       Sums<n_columns> outputs;
       if constexpr (Head::needs_outputs) {
-        weights.template begin_layer<Real>(outputs, n_layers * width + first, hidden, panel);
+        run_last_layer<Shape, Encoding>(outputs, first, panel, hidden, batch, rows, weights,
+                                        gradients, tangent_shift);
       }
       return head.to_deltas(outputs, loaded, rows, tangent_exponent, first, counts);
     };
@@ -366,7 +375,14 @@ struct MlpBackward {
         scaled.pairs[i] = pack<T>(deltas.values[2 * i] * scale, deltas.values[2 * i + 1] * scale);
       }
       gradients.record_deltas(n_layers, first, scaled);
-      if constexpr (lowest < n_layers) multiply<T, true, several_chunks>(sums, scaled, {panel});
+      const Blocked<decltype(columns)::value> rows_of_weights = {panel};
+      for_each_chunk<Shape::last_skips * tail_columns>([&](int start, auto n_inputs) {
+        Sums<decltype(n_inputs)::value> dL_dinputs;
+        multiply<T, true, false>(dL_dinputs, scaled, rows_of_weights.from_column(width + start));
+        store_term(n_layers, start, dL_dinputs, first > 0);
+      });
+      if constexpr (lowest < n_layers)
+        multiply<T, true, several_chunks>(sums, scaled, rows_of_weights);
       weights.release();
     });
     return sums;

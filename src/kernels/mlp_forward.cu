@@ -52,9 +52,9 @@ struct MlpForward {
           if constexpr (loads_ahead) first_chunk = encode(next_tile);
           for_each_chunk<Shape::padded_outputs>([&](int first, auto columns) {
             Sums<decltype(columns)::value, Tiles> outputs;
-            weights.template begin_layer<float>(outputs, Shape::n_layers * Shape::width + first,
-                                                hidden,
-                                                weights.acquire(Shape::output_panel(first)));
+            char* panel = weights.acquire(Shape::output_panel(first));
+            run_last_layer<Shape, Encoding>(outputs, first, panel, hidden, args.batch, rows,
+                                            weights, recorder);
             weights.release();
 #pragma unroll
             for (float& value : outputs.values) value = OutputActivation::at(value).value;

@@ -78,6 +78,8 @@ struct NeuronSums {
   static constexpr int deltas_offset = inputs_offset + n_inputs * column_bytes;
   static constexpr int stage_bytes = deltas_offset + Outgoing * column_bytes;
   static constexpr int next_columns = width + NextSkipping;
+  static constexpr int next_rows =
+      NextSkipping ? lesser(tile_rows, Outgoing) : tile_rows;  // of a group
   static constexpr int weight_bytes = NeuronWeights<T, Incoming + Outgoing>::shared_bytes;
   static_assert(Stages * stage_bytes + Groups * weight_bytes == SharedBytes);
   static constexpr int blocks_per_layer = ceil_div(width, tile_rows* Groups);
@@ -90,7 +92,7 @@ struct NeuronSums {
     Sums<8> biases;
     Sums<Outgoing> outgoing;
     ColumnSums<T, float, Shape::has_bias * Outgoing> next_biases;
-    OuterSums<T, tile_rows, greater(NextSkipping, 16)> next_skipping;
+    OuterSums<T, next_rows, greater(NextSkipping, 16)> next_skipping;
     int incoming_exponent = exponent_of(0), outgoing_exponent = exponent_of(0);
 
     DEVICE void scale_incoming(float factor) {
@@ -188,7 +190,7 @@ struct NeuronSums {
       if (first_neuron == 0) totals.next_biases.add(next_deltas);
       if constexpr (NextSkipping > 0) {
         const auto own_deltas = next_deltas.from_column(first_whole(first_neuron));
-        add_outer_products<tile_rows>(
+        add_outer_products<next_rows>(
             [&](auto visit) { visit(totals.next_skipping); },
             [&] { totals.next_skipping.add(own_deltas, {stage(i) + inputs_offset}); });
       }
@@ -202,9 +204,10 @@ struct NeuronSums {
     args.gradients.verdicts.judge(store(again.job, totals, again.share, again.first_neuron));
   }
 
-  // A group with fewer neurons starts earlier, so that it has as many as the others.
+  // A group with fewer of the next matrix's rows starts earlier, so that it has as many as the
+  // others.
   DEVICE static int first_whole(int first_neuron) {
-    return lesser(first_neuron, width - tile_rows);
+    return lesser(first_neuron, Outgoing - next_rows);
   }
 
   // `rows` are where the samples start in a stage.

@@ -34,25 +34,26 @@ struct MlpWeightGradient {
   };
 
   // Matrix `layer`'s gradient is the product of a `width`-wide operand and this part of another.
-  // The columns of a skip connection start a new piece.
+  // The columns of a skip connection start a new piece. In the last matrix they belong to the wide
+  // operand, and so come in further *bands* of `width`.
   struct Piece {
-    int layer, first, n_columns;
+    int layer, first, n_columns, band = 0;
 
     DEVICE bool is_last() const { return layer == Shape::n_layers; }
-    DEVICE bool skips() const { return Shape::skips(layer) && first >= width; }
+    DEVICE bool skips() const { return Shape::skips_into_middle(layer) && first >= width; }
   };
 
   DEVICE static Piece piece_number(int index, int layer) {
     for (;; ++layer) {
-      const int n_columns = layer == 0                ? Shape::n_inputs
-                            : layer < Shape::n_layers ? width
-                                                      : Shape::padded_outputs;
-      const int n_pieces =
-          layer ? ceil_div(n_columns, piece_columns) : n_first_pieces * FirstShares;
-      const int first = (layer ? index : index % n_first_pieces) * piece_columns;
-      if (index < n_pieces) return {layer, first, lesser(piece_columns, n_columns - first)};
-      index -= n_pieces;
-      if (!Shape::skips(layer)) continue;
+      const int n_columns =
+          layer < Shape::n_layers ? Shape::own_columns(layer) : Shape::padded_outputs;
+      const int n_pieces = ceil_div(n_columns, piece_columns);
+      const int first = index % n_pieces * piece_columns;
+      Piece piece = {layer, first, lesser(piece_columns, n_columns - first)};
+      if (Shape::last_skips && piece.is_last()) piece.band = index / n_pieces;
+      index -= n_pieces * (layer ? 1 : FirstShares);
+      if (index < 0 || piece.is_last()) return piece;
+      if (!Shape::skips_into_middle(layer)) continue;
       if (const int own = index * piece_columns; own < Shape::n_inputs) {
         return {layer, width + own, lesser(piece_columns, Shape::n_inputs - own)};
       }
@@ -69,8 +70,8 @@ struct MlpWeightGradient {
     const int start = count_tiles<Real>(args.batch.n_samples) - 1 - share;
     const auto stage = [](int i) { return shared_memory<char>() + i % Stages * stage_bytes; };
     // The `width`-wide operand, and the piece of the other.
-    const int activation_column = piece.skips()
-                                      ? Layout::input_column(piece.layer) - width
+    const int activation_column = piece.skips() || piece.band
+                                      ? Layout::input_column(piece.layer) + (piece.band - 1) * width
                                       : Layout::activation_column(greater(piece.layer - 1, 0));
     const auto operand = [&](int tile, bool is_wide) -> const char* {
       const char* deltas = Spilled::deltas_of(args.gradients, tile) +
@@ -110,7 +111,8 @@ struct MlpWeightGradient {
     ColumnSums<typename Shape::T, Real, Shape::has_bias * width> first_biases = {};
     const bool has_first_biases = piece.layer == 0 && piece.first + own_first == 0;
     const int n_rows = piece.is_last() ? Shape::padded_outputs : width;
-    const int n_own_biases = piece.layer ? lesser(n_rows - piece.first - own_first, 64) : 0;
+    const int n_own_biases =
+        piece.layer && !piece.band ? lesser(n_rows - piece.first - own_first, 64) : 0;
     const int own_deltas = (piece.is_last() ? width : piece.first) + own_first;
     const auto scale_sums = [&](float factor) {
       total.scale(factor), first_biases.scale(factor), own_biases.scale(factor);
@@ -139,7 +141,7 @@ struct MlpWeightGradient {
 
     const int later = greater(args.first_layer, 1);
     float* matrix = piece.layer == 0
-                        ? args.first_partials + i64(share) * width * Shape::n_inputs
+                        ? args.first_partials + i64(share) * width * Shape::first_columns
                         : args.later_partials + i64(share) * args.n_later_weights +
                               (Shape::matrix_offset(piece.layer) - Shape::matrix_offset(later));
     float* biases = piece.layer == 0 ? args.first_bias_partials + share * width
@@ -148,9 +150,15 @@ struct MlpWeightGradient {
     float magnitude = has_first_biases ? first_biases.store(biases) : 0.f;
     magnitude += own_biases.store(biases, n_own_biases);
     total.for_each_pair([&](int row, int column, Pair pair) {
-      if (own_first + column >= piece.n_columns) return;
-      magnitude += store_weight_pair(matrix, Shape::matrix_columns(piece.layer), piece.is_last(),
-                                     row, piece.first + own_first + column, pair);
+      row += piece.band * width;
+      if (own_first + column >= piece.n_columns || (piece.band && row >= Shape::last_columns))
+        return;
+      const auto store_from = [&](int first) {
+        magnitude += store_weight_pair(matrix, Shape::matrix_columns(piece.layer), piece.is_last(),
+                                       row, first + own_first + column, pair);
+      };
+      store_from(piece.first);
+      if (Shape::first_skips && piece.layer == 0) store_from(Shape::n_inputs + piece.first);
     });
     args.gradients.verdicts.judge(magnitude);
   }

@@ -91,7 +91,7 @@ def _network(draw):
         "bias": draw.random() < 0.6,
     }
     if n_layers > 1 and draw.random() < 0.1:
-        network["skip_connections"] = [draw.randint(1, n_layers)]
+        network["skip_connections"] = [draw.randint(0, n_layers)]
     if activation == "Sine" and draw.random() < 0.7 and n_layers:
         network["sine_frequency"] = draw.choice([3, 30])
     if activation == "Softplus" and draw.random() < 0.4 and n_layers:

@@ -216,7 +216,7 @@ DEVICE float in_row(float x, int) { return x; }
 DEVICE float in_row(Dual x, int pair) { return pair % 2 ? x.tangent : x.value; }
 
 struct NoRecorder {
-  static constexpr bool is_in_shared = false, lends_inputs = false;
+  static constexpr bool is_in_shared = false, lends_inputs = false, repeats_inputs = false;
 
   template <typename... Unused>
   DEVICE explicit NoRecorder(const Unused&...) {}
@@ -228,6 +228,25 @@ struct NoRecorder {
   template <typename Layer>
   DEVICE void record_gates(int, const Layer&, const Layer&) const {}
 };
+
+// Calls visit(first column, operand) for each chunk of the inputs that a skip connection reads.
+//
+// Loading the inputs is quicker than encoding them again. They must not just stay in registers:
+// ptxas 13.0 sets the constants of an operand that two wgmma share only in time for the second.
+template <typename Encoding, int Tiles, typename Real, typename Recorder, typename Visit>
+DEVICE void revisit_inputs(const Batch& batch, Rows<Real> rows, const Recorder& recorder,
+                           int tangent_shift, Visit visit) {
+  if constexpr (Recorder::lends_inputs) {
+    for_each_chunk<Encoding::width>([&](int start, auto columns) {
+      visit(start, recorder.template load_inputs<decltype(columns)::value>(start));
+    });
+  } else {
+    for_each_chunk<Encoding::width>([&](int start, auto columns) {
+      constexpr int n_columns = decltype(columns)::value;
+      visit(start, encode_tiles<Encoding, n_columns, Tiles>(batch, rows, start, tangent_shift));
+    });
+  }
+}
 
 // The caller encodes the first chunk, so that it can do so early. Returns the last hidden layer.
 // `recorder` sees what a backward pass will need, and prepare(sums, layer) may rescale tangents,
@@ -242,34 +261,29 @@ DEVICE Operand<Shape::width, Tiles> run_hidden_layers(const Batch& batch, Rows<R
   using T = typename Shape::T;
   constexpr int width = Shape::width;
   Sums<width, Tiles> sums;
-  const auto add_inputs = [&](int layer, int start, auto inputs) {
+  // A skip connection's columns start at `offset`.
+  const auto add_inputs = [&](int layer, int offset, int start, auto inputs) {
     forward_product<Shape, Real, Recorder, false>(
-        sums, inputs, weights, layer, (layer ? width : 0) + start,
+        sums, inputs, weights, layer, offset + start,
         [&](int first, const auto& part) { recorder.record_inputs(layer, start + first, part); });
   };
-  const auto encode_and_add = [&](int layer, int start, auto columns) {
-    add_inputs(
-        layer, start,
-        encode_tiles<Encoding, decltype(columns)::value, Tiles>(batch, rows, start, tangent_shift));
+  const auto skip_to = [&](int layer) {
+    if constexpr (Shape::n_skips > 0) {
+      revisit_inputs<Encoding, Tiles>(batch, rows, recorder, tangent_shift,
+                                      [&](int start, auto inputs) {
+                                        add_inputs(layer, Shape::own_columns(layer), start, inputs);
+                                      });
+    }
   };
   forward_product<Shape, Real, Recorder, true>(
       sums, first_chunk, weights, 0, 0,
       [&](int first, const auto& part) { recorder.record_inputs(0, first, part); });
-  for_each_chunk<Shape::n_inputs - FirstColumns>(
-      [&](int later, auto columns) { encode_and_add(0, FirstColumns + later, columns); });
-
-  // Loading the inputs is quicker than encoding them again. They must not just stay in registers:
-  // ptxas 13.0 sets the constants of an operand that two wgmma share only in time for the second.
-  const auto skip_to = [&](int layer) {
-    if constexpr (Recorder::lends_inputs) {
-      for_each_chunk<Shape::n_inputs>([&](int start, auto columns) {
-        add_inputs(layer, start, recorder.template load_inputs<decltype(columns)::value>(start));
-      });
-    } else if constexpr (Shape::n_skips > 0) {
-      for_each_chunk<Shape::n_inputs>(
-          [&](int start, auto columns) { encode_and_add(layer, start, columns); });
-    }
-  };
+  for_each_chunk<Shape::n_inputs - FirstColumns>([&](int later, auto columns) {
+    const int start = FirstColumns + later;
+    add_inputs(0, 0, start,
+               encode_tiles<Encoding, decltype(columns)::value, Tiles>(batch, rows, start));
+  });
+  if constexpr (Shape::first_skips) skip_to(0);
 
   Operand<width, Tiles> hidden;
   const auto activate = [&](int layer) {
@@ -294,11 +308,34 @@ DEVICE Operand<Shape::width, Tiles> run_hidden_layers(const Batch& batch, Rows<R
     forward_product<Shape, Real, Recorder, true>(
         sums, hidden, weights, layer, 0,
         [&](int first, const auto& part) { recorder.record_values(layer - 1, first, part); });
-    if (Shape::skips(layer)) skip_to(layer);
+    if (Shape::skips_into_middle(layer)) skip_to(layer);
     activate(layer);
   });
   recorder.record_values(Shape::n_layers - 1, 0, hidden);
+  if constexpr (Shape::last_skips && Recorder::repeats_inputs) {
+    revisit_inputs<Encoding, Tiles>(
+        batch, rows, recorder, tangent_shift,
+        [&](int start, auto inputs) { recorder.record_inputs(Shape::n_layers, start, inputs); });
+  }
   return hidden;
+}
+
+// The chunk of `outputs` from `first` on, before their activation. `panel` has their weights.
+template <typename Shape, typename Encoding, int Columns, int Tiles, typename Real,
+          typename Weights, typename Recorder>
+DEVICE void run_last_layer(Sums<Columns, Tiles>& outputs, int first, char* panel,
+                           Operand<Shape::width, Tiles>& hidden, const Batch& batch,
+                           Rows<Real> rows, const Weights& weights, const Recorder& recorder,
+                           int tangent_shift = 0) {
+  weights.template begin_layer<Real>(outputs, Shape::n_layers * Shape::width + first, hidden,
+                                     panel);
+  if constexpr (Shape::last_skips) {
+    revisit_inputs<Encoding, Tiles>(
+        batch, rows, recorder, tangent_shift, [&](int start, auto inputs) {
+          multiply<typename Shape::T, false, true>(
+              outputs, inputs, Blocked<Columns>{panel}.from_column(Shape::width + start));
+        });
+  }
 }
 
 // Calls visit(row's pair number, column, value index) for a thread's values below column `End`.

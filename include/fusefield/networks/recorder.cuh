@@ -35,8 +35,8 @@ struct Layers<0> {
 // only gates. `Ones` columns follow the inputs and each layer of activations. Some hidden layers
 // may have `NoValues` or `NoDeltas`.
 //
-// Skip connections share the first matrix's inputs, except in dual numbers. There each gives the
-// tangents another scale, so their `Repeats` of the inputs come first.
+// Skip connections share the first matrix's inputs, except in dual numbers. There each later matrix
+// gives the tangents another scale, so their `Repeats` of the inputs come first.
 template <typename Shape, typename Activation, int First, int Last, bool WithInputs, int Repeats,
           int Ones = 0, u32 NoValues = 0, u32 NoDeltas = 0>
 struct StashLayout {
@@ -60,7 +60,7 @@ struct StashLayout {
 
   DEVICE static int input_column(int matrix) {
     const int n_before =
-        matrix ? Shape::skips_before(matrix) - Shape::skips_before(First) : Repeats;
+        matrix ? Shape::skips_before(matrix) - Shape::skips_before(greater(First, 1)) : Repeats;
     return Repeats ? n_before * (Shape::n_inputs + Ones) : 0;
   }
   DEVICE static int activation_column(int layer) {
@@ -84,6 +84,7 @@ class Recorder {
   using Layout = StashColumns;
   static constexpr bool is_in_shared = InShared;
   static constexpr bool lends_inputs = Layout::has_inputs && !is_dual<Real>;
+  static constexpr bool repeats_inputs = Layout::repeats_inputs;
   // ReLU's gates follow from its values. Where those are not at hand, they are kept as bits.
   static constexpr bool keeps_signs =
       Layout::is_relu && !(InShared && Layout::first == 0 && Layout::last == Shape::n_layers);

@@ -46,7 +46,7 @@ struct Patch {
   u32 panel_rows, matrix_columns;
 };
 
-// The hidden matrices `Skips` have further columns, for the network's inputs.
+// The matrices `Skips` have further columns, for the network's inputs.
 template <typename Storage, int Inputs, int Width, int HiddenLayers, int Outputs, bool HasBias,
           int... Skips>
 struct Shape {
@@ -58,17 +58,28 @@ struct Shape {
   static constexpr int n_skips = sizeof...(Skips);
 
   DEVICE static constexpr bool skips(int layer) { return ((layer == Skips) || ...); }
+  // For a layer between the first and the last. In a loop it spares the code for those two.
+  DEVICE static constexpr bool skips_into_middle(int layer) {
+    return ((0 < Skips && Skips < n_layers && layer == Skips) || ...);
+  }
   DEVICE static constexpr int skips_before(int layer) { return ((Skips < layer) + ... + 0); }
 
-  // Matrix `layer` makes hidden layer `layer`. Matrix `n_layers` makes the outputs.
+  // Matrix `layer` makes hidden layer `layer`. Matrix `n_layers` makes the outputs. The columns of
+  // a skip connection follow a matrix's own.
+  DEVICE static constexpr int own_columns(int layer) { return layer ? Width : Inputs; }
   DEVICE static constexpr int matrix_columns(int layer) {
-    return layer ? Width + skips(layer) * Inputs : Inputs;
+    return own_columns(layer) + skips(layer) * Inputs;
   }
   DEVICE static constexpr int matrix_offset(int layer) {
     return layer ? Width * (Inputs * (1 + skips_before(layer)) + Width * (layer - 1)) : 0;
   }
-  static constexpr int last_offset = Width * (Inputs * (1 + n_skips) + Width * (n_layers - 1));
-  static constexpr int n_weights = last_offset + padded_outputs * Width;
+  static constexpr bool first_skips = ((Skips == 0) || ...);
+  static constexpr bool last_skips = ((Skips == n_layers) || ...);
+  static constexpr int first_columns = Inputs * (1 + first_skips);
+  static constexpr int last_columns = Width + last_skips * Inputs;
+  static constexpr int last_offset =
+      Width * (Inputs * (1 + n_skips - last_skips) + Width * (n_layers - 1));
+  static constexpr int n_weights = last_offset + padded_outputs * last_columns;
   static constexpr bool has_bias = HasBias;
   static constexpr int n_biases = HasBias ? n_layers * Width + padded_outputs : 0;
 
@@ -76,14 +87,21 @@ struct Shape {
     return {matrix_offset(layer) + first_column * Width, n_columns * Width};
   }
   DEVICE static constexpr Panel output_panel(int first) {
-    return {last_offset + first * Width, lesser(chunk_columns, padded_outputs - first) * Width};
+    return {last_offset + first * last_columns,
+            lesser(chunk_columns, padded_outputs - first) * last_columns};
   }
 
   // Patches go through the parameters in bands of 16 rows.
   static constexpr int n_patches = n_weights / 256;
 
   DEVICE static Patch patch(u32 index) {
-    if (index < Width * Inputs / 256) return patch_in<Inputs>(0, index);
+    if (index < Width * first_columns / 256) return patch_in<first_columns>(0, index);
+    if (last_skips && index >= last_offset / 256) {
+      constexpr u32 per_panel = chunk_columns * last_columns / 256;
+      const u32 first = (index - last_offset / 256) / per_panel * chunk_columns;
+      const Panel panel = output_panel(first);
+      return patch_in<last_columns>(panel.offset, index, panel.size / last_columns);
+    }
     const int at = 256 * index, n_ended = ((at >= matrix_offset(Skips + 1)) + ... + 0);
     if (((at >= matrix_offset(Skips)) + ... + 0) > n_ended) {
       const int layer = (((skips_before(Skips) == n_ended) * Skips) + ... + 0);
@@ -103,12 +121,12 @@ struct Shape {
   }
 
  private:
-  // Within a matrix of `Width` rows that starts at `offset`.
+  // Within `n_rows` whole rows that start at `offset`.
   template <u32 Columns>
-  DEVICE static Patch patch_in(u32 offset, u32 index) {
+  DEVICE static Patch patch_in(u32 offset, u32 index, u32 n_rows = Width) {
     index -= offset / 256;
     const u32 row = index / (Columns / 16) * 16, column = index % (Columns / 16) * 16;
-    return {offset + row * Columns + column, offset + column * Width + 8 * row, Width, Columns};
+    return {offset + row * Columns + column, offset + column * n_rows + 8 * row, n_rows, Columns};
   }
 };
 

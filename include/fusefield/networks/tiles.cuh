@@ -326,11 +326,11 @@ class OuterSums {
 };
 
 // Runs `add_all`, which calls OuterSums::add, and waits for the results. `for_each_sums` passes
-// each OuterSums involved to its argument.
-template <int M, typename ForEachSums, typename AddAll>
+// each OuterSums involved to its argument. They have `M` rows.
+template <int... M, typename ForEachSums, typename AddAll>
 DEVICE void add_outer_products(ForEachSums for_each_sums, AddAll add_all) {
 #if FUSEFIELD_ARCH == 90
-  if constexpr (M % 64 == 0) {
+  if constexpr (((M % 64 == 0) || ...)) {
     for_each_sums([](auto& sums) { pin_all(sums.values); });
     wgmma_begin();
     add_all();

@@ -34,7 +34,13 @@ DEVICE float store_weight_pair(float* matrix, int n_columns, bool transposed, in
 template <typename Shape>
 constexpr int ones_columns = Shape::has_bias && has_wgmma && Shape::width % 64 == 0 ? 8 : 0;
 
-// The gradients of matrices `Layer` to `Last`. The network's last matrix is held transposed.
+// wgmma wants 64 rows, so the last matrix is held transposed, unless it reads two operands.
+template <typename Shape>
+DEVICE constexpr bool is_held_transposed(int layer) {
+  return layer == Shape::n_layers && !Shape::last_skips;
+}
+
+// The gradients of matrices `Layer` to `Last`.
 template <typename Shape, int Layer, int Last, bool IsEmpty = (Layer > Last)>
 struct MatrixSums {
   static constexpr int n_values = 0;
@@ -44,11 +50,12 @@ struct MatrixSums {
 
 template <typename Shape, int Layer, int Last>
 struct MatrixSums<Shape, Layer, Last, false> {
-  static constexpr int n_columns =
-      Layer < Shape::n_layers ? Shape::matrix_columns(Layer) : Shape::padded_outputs;
-  using Own = OuterSums<typename Shape::T, Shape::width, n_columns,
+  static constexpr int n_neurons = Layer < Shape::n_layers ? Shape::width : Shape::padded_outputs;
+  static constexpr bool is_transposed = is_held_transposed<Shape>(Layer);
+  using Own = OuterSums<typename Shape::T, is_transposed ? Shape::width : n_neurons,
+                        is_transposed ? n_neurons : Shape::matrix_columns(Layer),
                         (Layer < Shape::n_layers) * ones_columns<Shape>,
-                        Shape::skips(Layer) ? Shape::width : n_columns>;
+                        is_transposed ? n_neurons : Shape::own_columns(Layer)>;
   using Later = MatrixSums<Shape, Layer + 1, Last>;
   static constexpr int n_values = Own::n_values + Later::n_values;
   Own own;
@@ -193,7 +200,7 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
       sums.for_each_pair([&](int row, int column, Pair pair) {
         magnitude +=
             store_weight_pair(partial + Shape::matrix_offset(layer), Shape::matrix_columns(layer),
-                              layer == Shape::n_layers, row, column, pair);
+                              is_held_transposed<Shape>(layer), row, column, pair);
       });
     });
     return magnitude;
@@ -209,12 +216,14 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
       const auto inputs = this->activations_.from_column(Columns::input_column(layer));
       const auto values =
           layer ? this->activations_.from_column(Columns::activation_column(layer - 1)) : inputs;
-      layer < Shape::n_layers ? sums.add(deltas, values, inputs) : sums.add(values, deltas);
+      is_held_transposed<Shape>(layer) ? sums.add(values, deltas)
+                                       : sums.add(deltas, values, inputs);
     };
     if (first == First) {
       bias_sums_.add(this->deltas_.from_column(Columns::delta_column(first_summed)));
     }
-    add_outer_products<Shape::width>(
+    constexpr int last_rows = Shape::last_skips ? Shape::padded_outputs : Shape::width;
+    add_outer_products<Shape::width, last_rows>(
         [&](auto visit) { sums_.for_each([&](auto& sums, int) { visit(sums); }); },
         [&] { sums_.for_each(add); });
   }

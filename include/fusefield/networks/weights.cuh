@@ -100,28 +100,27 @@ struct PanelOrder {
 
   // Returns their number. `order` may be null.
   DEVICE static constexpr int list(Panel* order) {
-    constexpr int input_part = lesser(PartColumns, chunk_columns), n_layers = Shape::n_layers;
+    constexpr int n_layers = Shape::n_layers;
     constexpr int n_rounds = Backward && Shape::n_output_chunks > 1 ? 2 : 1;
     List list = {order, 0};
-    if (Forward) list.add_columns(0, 0, Shape::n_inputs, input_part);
-    for (int layer = 1; Forward && layer < n_layers; ++layer) {
-      list.add_columns(layer, 0, Shape::width, PartColumns);
-      if (Shape::skips(layer)) list.add_columns(layer, Shape::width, Shape::n_inputs, input_part);
+    for (int layer = 0; Forward && layer < n_layers; ++layer) {
+      list.add_own(layer);
+      list.add_skipping(layer);
     }
     for (int i = 0; i < n_rounds * Shape::n_output_chunks; ++i) {
       list.add(Shape::output_panel(i % Shape::n_output_chunks * chunk_columns));
     }
     for (int layer = n_layers - 1; Backward && layer > Lowest; --layer) {
-      if (ToInputs && Shape::skips(layer)) {
-        list.add_columns(layer, Shape::width, Shape::n_inputs, input_part);
-      }
-      list.add_columns(layer, 0, Shape::width, PartColumns);
+      if (ToInputs) list.add_skipping(layer);
+      list.add_own(layer);
     }
-    if (ToInputs) list.add_columns(0, 0, Shape::n_inputs, input_part);
+    if (ToInputs) list.add_skipping(0), list.add_own(0);
     return list.size;
   }
 
  private:
+  static constexpr int input_part = lesser(PartColumns, chunk_columns);
+
   struct List {
     Panel* panels;
     int size;
@@ -135,6 +134,15 @@ struct PanelOrder {
       for (int i = 0; i < n_columns; i += part) {
         add(Shape::panel(layer, first + i, lesser(part, n_columns - i)));
       }
+    }
+
+    DEVICE constexpr void add_own(int layer) {
+      add_columns(layer, 0, Shape::own_columns(layer), layer ? PartColumns : input_part);
+    }
+
+    DEVICE constexpr void add_skipping(int layer) {
+      if (!Shape::skips(layer)) return;
+      add_columns(layer, Shape::own_columns(layer), Shape::n_inputs, input_part);
     }
   };
 };

@@ -80,7 +80,7 @@ def test_every_fused_shape_gets_a_plan_that_fits(arch):
             for n_inputs, n_outputs in ((3, 1), (64, 64), (200, 3), (30, 512)):
                 network = mlp(width, n_layers, bias=n_layers in (2, 5))
                 if n_layers in (3, 5) and width % 32:
-                    network["skip_connections"] = [1, 2]
+                    network["skip_connections"] = [1, 2] if n_layers == 3 else [0, 2, 5]
                 spec = parse_network_model(n_inputs, n_outputs, {"otype": "Identity"}, network)
                 if width > 128 and not can_fuse(spec.network, torch.float16, limits):
                     continue

@@ -109,15 +109,22 @@ REBUILT = {
         3,
         (0, 2, 4, 6, 8),
     ),
+    "skips_at_both_ends": (
+        7,
+        mlp(128, 5, "ReLU", "Sigmoid", skip_connections=[0, 5]),
+        3,
+        (0, 2, 4),
+    ),
+    "skip_to_many_outputs": (20, mlp(96, 7, bias=True, skip_connections=[6, 7]), 70, (0, 2, 4, 6)),
+    "skip_to_more_outputs_than_neurons": (20, mlp(80, 9, skip_connections=[9]), 90, (1, 3, 5, 7)),
 }
 
 
 @pytest.mark.parametrize("name", REBUILT)
 def test_layers_that_are_rebuilt(gpu, name, monkeypatch):
     monkeypatch.setattr(tuning, "MIN_REBUILT_BYTES", 0)
-    emulate_only_if(
-        gpu, gpu.runtime.limits.arch == 90 or name in ("first_matrix_alone", "skips_on_both_sides")
-    )
+    portable = "first_matrix_alone", "skips_on_both_sides", "skips_at_both_ends"
+    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or name in portable)
     n_inputs, network, n_outputs, layers = REBUILT[name]
     module = build(gpu, n_inputs, IDENTITY, network, n_outputs)
     spec, hopper = module._spec.network, limits_of(90, 132)
@@ -134,27 +141,40 @@ def test_layers_that_are_rebuilt(gpu, name, monkeypatch):
     assert_params_close(module._spec, got, by_kernels(module, x, upstream)[2].double(), 1e-4)
 
 
+# inputs, network, outputs
 SKIPS = {
-    "one_run": (7, mlp(32, 3, skip_connections=[1, 2])),
-    "several_runs": (20, mlp(64, 5, "Tanh", bias=True, skip_connections=[2])),
-    "spilled": (70, mlp(128, 5, "SiLU", bias=True, skip_connections=[1, 3])),
-    "streamed": (39, mlp(256, 4, skip_connections=[2])),
-    "many_inputs": (330, mlp(48, 3, "Tanh", bias=True, skip_connections=[2])),
-    "three_groups": (32, mlp(64, 2, skip_connections=[1])),
-    "in_place": (12, mlp(64, 2, bias=True, skip_connections=[1])),
-    "in_a_loop": (20, mlp(32, 6, skip_connections=[3])),
-    "pieces": (150, mlp(144, 4, bias=True, skip_connections=[2])),
+    "one_run": (7, mlp(32, 3, skip_connections=[1, 2]), 3),
+    "several_runs": (20, mlp(64, 5, "Tanh", bias=True, skip_connections=[2]), 3),
+    "spilled": (70, mlp(128, 5, "SiLU", bias=True, skip_connections=[1, 3]), 3),
+    "streamed": (39, mlp(256, 4, skip_connections=[2]), 3),
+    "many_inputs": (330, mlp(48, 3, "Tanh", bias=True, skip_connections=[2]), 3),
+    "three_groups": (32, mlp(64, 2, skip_connections=[1]), 3),
+    "in_place": (12, mlp(64, 2, bias=True, skip_connections=[1]), 3),
+    "in_a_loop": (20, mlp(32, 6, skip_connections=[3]), 3),
+    "pieces": (150, mlp(144, 4, bias=True, skip_connections=[2]), 3),
+    "ends_in_place": (7, mlp(64, 2, "ReLU", "Sigmoid", bias=True, skip_connections=[0, 2]), 3),
+    "ends_of_one_layer": (3, mlp(48, 1, "Tanh", "Tanh", skip_connections=[0, 1]), 64),
+    "ends_in_several_runs": (
+        20,
+        mlp(64, 5, "Tanh", "Tanh", bias=True, skip_connections=[0, 5]),
+        20,
+    ),
+    "ends_streamed": (39, mlp(256, 4, "ReLU", "Sigmoid", skip_connections=[0, 2, 4]), 20),
+    "ends_in_bands": (150, mlp(64, 6, "ReLU", "Tanh", bias=True, skip_connections=[0, 6]), 3),
+    "last_in_chunks": (7, mlp(32, 2, "SiLU", "Sigmoid", bias=True, skip_connections=[2]), 140),
+    "last_in_chunks_and_bands": (70, mlp(48, 7, "SiLU", bias=True, skip_connections=[7]), 140),
 }
 
 
 @pytest.mark.parametrize("name", SKIPS)
 def test_skip_connections(gpu, name):
-    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or name in ("spilled", "in_place"))
-    n_inputs, network = SKIPS[name]
-    module = build(gpu, n_inputs, IDENTITY, network)
+    portable = "spilled", "in_place", "ends_in_place", "last_in_chunks"
+    emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or name in portable)
+    n_inputs, network, n_outputs = SKIPS[name]
+    module = build(gpu, n_inputs, IDENTITY, network, n_outputs)
     assert isinstance(module._evaluator_for(module.params).kernels, fused_kernels.FusedKernels)
     x = random(gpu, n_samples(gpu), n_inputs, low=-1)
-    upstream = random(gpu, len(x), 3, seed=1, low=-0.8).half()
+    upstream = random(gpu, len(x), n_outputs, seed=1, low=-0.8).half()
     check(gpu, module, x, upstream)
 
     got = torch.autograd.grad(module(x), module.params, upstream)[0]  # by a kernel without a tail
@@ -171,7 +191,7 @@ PAIRED = {
     "resident": (7, IDENTITY, mlp(48, 2, "ReLU", "Sigmoid", bias=True), 70),
     "streamed": (2, {"otype": "OneBlob", "n_bins": 64}, mlp(128, 5), 3),
     "skip": (40, IDENTITY, mlp(64, 5, skip_connections=[2]), 3),
-    "grid": (3, grid(), mlp(64, 3, "None", bias=True, skip_connections=[1]), 3),
+    "grid": (3, grid(), mlp(64, 3, "None", bias=True, skip_connections=[0, 1, 3]), 3),
 }
 
 
@@ -195,8 +215,9 @@ def test_two_tiles_at_once_equal_one(gpu, name, monkeypatch):
     assert torch.equal(*results)
 
 
-def test_a_grid_gets_its_gradient_through_skip_connections(any_gpu):
-    check(any_gpu, build(any_gpu, 3, grid(), SKIPS["one_run"][1]), n_samples(any_gpu))
+@pytest.mark.parametrize("name", ["one_run", "ends_in_place"])
+def test_a_grid_gets_its_gradient_through_skip_connections(any_gpu, name):
+    check(any_gpu, build(any_gpu, 3, grid(), SKIPS[name][1]), n_samples(any_gpu))
 
 
 @pytest.mark.parametrize("n", [0, 1, 127, 129, 100_003, 2**18])

@@ -172,6 +172,9 @@ NETWORKS = {
     "skip_after_fading": (mlp(32, 5, "Sigmoid", skip_connections=[4]), 1),
     "skip_relu": (mlp(64, 3, skip_connections=[2]), 1),
     "skip_streamed": (mlp(256, 4, "Softplus", bias=True, skip_connections=[2]), 1),
+    "skips_at_the_ends": (mlp(64, 2, "Softplus", "Tanh", bias=True, skip_connections=[0, 1, 2]), 2),
+    "skip_to_last_after_fading": (mlp(32, 5, "Sigmoid", skip_connections=[5]), 70),
+    "skips_at_the_ends_spilled": (mlp(128, 5, "Softplus", skip_connections=[0, 3, 5]), 1),
 }
 
 
@@ -187,7 +190,7 @@ def test_value_and_gradient(gpu, name):
 
 
 @on_kernels
-@pytest.mark.parametrize("skips", [[], [2]], ids=["plain", "skip"])
+@pytest.mark.parametrize("skips", [[], [2], [3]], ids=["plain", "skip", "skip_to_last"])
 def test_a_siren_as_steep_as_a_trained_one(any_gpu, skips):
     module = build(any_gpu, 3, IDENTITY, NETWORKS["siren"][0] | {"skip_connections": skips}, 1)
     module.layers[0].weight.data.mul_(100)

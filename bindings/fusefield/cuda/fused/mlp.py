@@ -122,7 +122,6 @@ def can_fuse(network: NetworkSpec, dtype: torch.dtype, limits: Limits) -> bool:
         # Beyond 128 neurons, registers do not hold a layer beside several chunks of outputs.
         and (network.n_neurons <= 128 or network.n_outputs <= budget.CHUNK_COLUMNS)
         and network.n_inputs > 0
-        and all(0 < i < network.n_hidden_layers for i in network.skip_connections)
         and _count_slots(network, room, _PART_COLUMNS[-1]) >= 2
         and network.n_params <= _MAX_PARAMS
     )
@@ -337,4 +336,5 @@ def _slot_bytes(network: NetworkSpec, part_columns: int) -> int:
         min(n, budget.CHUNK_COLUMNS) for n in (network.n_inputs, network.n_padded_outputs)
     )
     hidden = network.n_neurons if network.n_hidden_layers > 1 else 0
-    return 2 * network.n_neurons * max(min(max(inputs, hidden), part_columns), outputs)
+    part = network.n_neurons * min(max(inputs, hidden), part_columns)
+    return 2 * max(part, outputs * network.matrices[-1][1])

@@ -90,7 +90,7 @@ def bias_bytes(network: NetworkSpec) -> int:
 def stashed_inputs(
     network: NetworkSpec, first: int, last: int, for_first_matrix: bool, is_dual: bool
 ) -> StashedInputs:
-    n_skips = sum(first <= i <= last for i in network.skip_connections)
+    n_skips = sum(max(first, 1) <= i <= last for i in network.skip_connections)
     return StashedInputs(for_first_matrix or (n_skips > 0 and not is_dual), n_skips * is_dual)
 
 

@@ -35,6 +35,11 @@ class _Sides(NamedTuple):
     skipping: int
     next_skipping: int
 
+    @property
+    def next_sums(self) -> int:
+        """A group's share of those for `next_skipping`, by the neuron."""
+        return self.next_skipping * min(self.outgoing, TILE_ROWS) // TILE_ROWS
+
 
 def rebuilt_layers(network: NetworkSpec, limits: Limits) -> tuple[int, ...]:
     """As many as possible, of which no two are neighbours."""
@@ -94,10 +99,12 @@ def _samples_at_once(network: NetworkSpec, limits: Limits, layer: int) -> int:
     n_weights = sides.incoming + sides.outgoing
     if network.n_neurons <= TILE_ROWS:  # one of the kernel's two groups would have no neurons
         return 0
+    if sides.next_skipping and sides.outgoing > network.n_neurons:  # no group has those rows
+        return 0
     if limits.arch == 86 and n_weights > tuning.MAX_WEIGHTS_TO_REBUILD_SLOWLY:
         return 0
     room = budget.MAX_REGISTERS_PER_THREAD - budget.SPARE_REGISTERS
-    room -= (n_weights + sides.next_skipping) // 2
+    room -= (n_weights + sides.next_sums) // 2
     per_sample = 0.25 * (not network.hidden.has_slope_in_value)
     if limits.arch != 90:  # the weights are in registers too
         return 32 * (n_weights // 4 + 32 * (per_sample + 0.75) <= room)

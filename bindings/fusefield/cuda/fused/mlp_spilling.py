@@ -70,7 +70,7 @@ def plan_spill(work: Workspace, network: NetworkSpec, wants_weights: bool = True
     needs_outputs = work.keeps_activations and network.output_activation != "None"
     last = network.n_hidden_layers - 1
     without_values = tuple(i for i in rebuilt if not (needs_outputs and i == last))
-    inputs = budget.stashed_inputs(network, 0, last, 0 in rebuilt, work.is_dual)
+    inputs = budget.stashed_inputs(network, 0, last + 1, 0 in rebuilt, work.is_dual)
     return Spill(network, inputs, rebuilt, without_values, rebuilt if wants_weights else every)
 
 
@@ -97,13 +97,7 @@ def _by_pieces(
     n_groups = 2 if network.n_neurons > 64 else 1
     stage_bytes = (network.n_neurons + 64 * n_groups) * COLUMN_BYTES
     n_stages = min(room // stage_bytes, MAX_STAGES)
-    n_layers, n_inputs = network.n_hidden_layers, network.n_inputs
-    columns = [n_inputs, *[network.n_neurons] * (n_layers - 1), network.n_padded_outputs]
-    n_pieces = sum(
-        ceil_div(columns[i], 64 * n_groups) * (1 if i else _FIRST_MATRIX_SHARES)
-        + ceil_div(n_inputs, 64 * n_groups) * (i in network.skip_connections)
-        for i in range(first, end)
-    )
+    n_pieces = sum(_count_pieces(network, layer, 64 * n_groups) for layer in range(first, end))
     n_resident = work.limits.n_multiprocessors * min(room // (n_stages * stage_bytes), 3)
     n_shares = min(max(n_resident // n_pieces, 1), most_shares(work))
 
@@ -126,3 +120,13 @@ def _by_pieces(
         ENCODING_HEADERS,
     )
     return launch, partials
+
+
+def _count_pieces(network: NetworkSpec, layer: int, piece_columns: int) -> int:
+    n_rows, n_columns = network.matrices[layer]
+    of_inputs = ceil_div(network.n_inputs, piece_columns)
+    if layer == 0:  # the columns of a skip connection have the same gradient as the others
+        return of_inputs * _FIRST_MATRIX_SHARES
+    if layer == network.n_hidden_layers:
+        return ceil_div(n_rows, piece_columns) * ceil_div(n_columns, network.n_neurons)
+    return ceil_div(n_rows, piece_columns) + of_inputs * (layer in network.skip_connections)
