@@ -147,11 +147,12 @@ def main() -> int:
     print("Trainer.step without and with biases")
     for name, each in workloads.items():
         compare_keys(name, each, "trainer_step", bias=True)
-    for path in ("trainer_step", "trainer_predict"):
-        print(f"{path} without and with a skip connection into the middle")
+    for path, place in itertools.product(("trainer_step", "trainer_predict"), ("middle", "last")):
+        print(f"{path} without and with a skip connection into the {place} matrix")
         for name, each in workloads.items():
-            if middle := each["config"]["network"]["n_hidden_layers"] // 2:
-                compare_keys(name, each, path, skip_connections=[middle])
+            last = each["config"]["network"]["n_hidden_layers"]
+            if matrix := last if place == "last" else last // 2:
+                compare_keys(name, each, path, skip_connections=[matrix])
     return int(not error <= TOLERANCE)
 
 

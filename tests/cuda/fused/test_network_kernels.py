@@ -168,7 +168,7 @@ SKIPS = {
 
 @pytest.mark.parametrize("name", SKIPS)
 def test_skip_connections(gpu, name):
-    portable = "spilled", "in_place", "ends_in_place", "last_in_chunks"
+    portable = "spilled", "in_place", "ends_in_place", "ends_in_bands"
     emulate_only_if(gpu, gpu.runtime.limits.arch == 90 or name in portable)
     n_inputs, network, n_outputs = SKIPS[name]
     module = build(gpu, n_inputs, IDENTITY, network, n_outputs)
