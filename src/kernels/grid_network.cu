@@ -8,6 +8,19 @@
 
 namespace fusefield {
 
+// Keeps nothing, but lends skip connections a tile's inputs.
+struct InputLender : NoRecorder {
+  static constexpr bool lends_inputs = true;
+  Stash<true> inputs;
+
+  DEVICE explicit InputLender(Stash<true> tile) : inputs(tile) {}
+
+  template <int Columns>
+  DEVICE Operand<Columns> load_inputs(int first) const {
+    return inputs.load<Columns>(first);
+  }
+};
+
 template <typename Shape, typename Encoding, typename Activation, typename OutputActivation,
           typename OutputType>
 class FloatNetwork {
@@ -19,14 +32,13 @@ class FloatNetwork {
 
   DEVICE explicit FloatNetwork(const Args& args) : weights_(args) {}
 
-  DEVICE void run(const Batch& batch, Rows<float> rows, Operand<Encoding::width> inputs,
-                  Output* outputs) {
-    NoRecorder recorder;
-    auto hidden = run_hidden_layers<Shape, Encoding, Activation>(batch, rows, inputs, weights_,
-                                                                 recorder, [](auto&, int) {});
+  DEVICE void run(const Batch& batch, Rows<float> rows, Stash<true> inputs, Output* outputs) {
+    InputLender lender(inputs);
+    auto hidden = run_hidden_layers<Shape, Encoding, Activation>(
+        batch, rows, inputs.load<Encoding::width>(0), weights_, lender, [](auto&, int) {});
     Sums<Shape::padded_outputs> sums;
-    weights_.template begin_layer<float>(sums, Shape::n_layers * Shape::width, hidden,
-                                         weights_.acquire(Shape::output_panel(0)));
+    run_last_layer<Shape, Encoding>(sums, 0, weights_.acquire(Shape::output_panel(0)), hidden,
+                                    batch, rows, weights_, lender);
 #pragma unroll
     for (float& value : sums.values) value = OutputActivation::at(value).value;
     store_rows<Shape::n_outputs>(outputs, rows, 0, sums);
@@ -93,8 +105,7 @@ struct GridNetwork {
       for (int tile = 0; tile < 2; ++tile) {
         Rows<float> rows(0, n);
         rows.first = first + 32 * warp_in_group() + 16 * tile + lane_index() / 4;
-        const Stash<true> inputs = {tiles + tile * tile_bytes};
-        network.run(args.batch, rows, inputs.template load<width>(0), args.outputs);
+        network.run(args.batch, rows, Stash<true>{tiles + tile * tile_bytes}, args.outputs);
       }
       if constexpr (Network::loses_nan) {
         __syncwarp();

@@ -318,8 +318,9 @@ def test_grids_are_gathered_from_their_codes(any_gpu, monkeypatch, dtype, stages
         (mlp(16, 1), dict(n_levels=5)),
         (with_keys(20, 3, "Softplus", "Sigmoid"), dict(n_features_per_level=1)),
         (with_keys(32, 2), dict(n_features_per_level=4)),
+        (with_keys(32, 2, skips=[0, 1, 2]), dict(n_levels=3)),
     ],
-    ids=["narrow", "ragged", "biased"],
+    ids=["narrow", "ragged", "biased", "skips"],
 )
 def test_a_small_network_looks_its_grid_up_itself(gpu, monkeypatch, network, of_grid, dtype):
     emulate_only_if(gpu, dtype is INT8 and not network.get("bias"))

@@ -32,7 +32,8 @@ class QuantizedNetwork {
   DEVICE explicit QuantizedNetwork(const Args& args)
       : pieces_(args.layers), feature_factors_(args.feature_factors) {}
 
-  DEVICE void run(const Batch&, Rows<float> rows, Features features, float* outputs) {
+  DEVICE void run(const Batch&, Rows<float> rows, Stash<true> inputs, float* outputs) {
+    Features features = inputs.load<Shape::n_inputs>(0);
     run(rows, features, outputs, [] {});
   }
 

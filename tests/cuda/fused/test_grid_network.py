@@ -62,6 +62,13 @@ def test_other_grids(any_gpu, monkeypatch, name):
     assert_equals_separate_kernels(any_gpu, monkeypatch, make, random(any_gpu, 300, n_inputs))
 
 
+@pytest.mark.parametrize(("n_layers", "skips"), [(1, [1]), (3, [0, 2, 3])], ids=["last", "all"])
+def test_skip_connections(gpu, monkeypatch, n_layers, skips):
+    emulate_only_if(gpu, n_layers == 3)
+    network, x = mlp(32, n_layers, bias=True, skip_connections=skips), random(gpu, 300, 3)
+    assert_equals_separate_kernels(gpu, monkeypatch, lambda: build(gpu, 3, SMALL, network), x)
+
+
 @pytest.mark.parametrize(("cache_mib", "is_joined"), [(2, False), (50, True)])
 def test_the_tables_must_fit_in_the_cache(cache_mib, is_joined):
     config = grid(n_levels=5, log2_hashmap_size=17, base_resolution=16, per_level_scale=1.7)

@@ -52,7 +52,6 @@ def pays(work: Workspace) -> bool:
         and network.n_neurons <= _MAX_NEURONS
         and network.n_outputs <= _MAX_OUTPUTS
         and network.n_weights <= _MAX_WEIGHTS
-        and not network.skip_connections
         and grids.fits_in_cache(work, grid, grid.levels)
         and len(grids.staged_levels(work, grid)) < len(grid.levels)
     )
