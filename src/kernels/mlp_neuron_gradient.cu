@@ -78,8 +78,7 @@ struct NeuronSums {
   static constexpr int deltas_offset = inputs_offset + n_inputs * column_bytes;
   static constexpr int stage_bytes = deltas_offset + Outgoing * column_bytes;
   static constexpr int next_columns = width + NextSkipping;
-  static constexpr int next_rows =
-      NextSkipping ? lesser(tile_rows, Outgoing) : tile_rows;  // of a group
+  static constexpr int next_rows = lesser(tile_rows, Outgoing);  // that a group sums
   static constexpr int weight_bytes = NeuronWeights<T, Incoming + Outgoing>::shared_bytes;
   static_assert(Stages * stage_bytes + Groups * weight_bytes == SharedBytes);
   static constexpr int blocks_per_layer = ceil_div(width, tile_rows* Groups);
@@ -204,8 +203,7 @@ struct NeuronSums {
     args.gradients.verdicts.judge(store(again.job, totals, again.share, again.first_neuron));
   }
 
-  // A group with fewer of the next matrix's rows starts earlier, so that it has as many as the
-  // others.
+  // A group near the next matrix's end starts earlier, so that it has as many rows as the others.
   DEVICE static int first_whole(int first_neuron) {
     return lesser(first_neuron, Outgoing - next_rows);
   }

@@ -58,7 +58,7 @@ struct Shape {
   static constexpr int n_skips = sizeof...(Skips);
 
   DEVICE static constexpr bool skips(int layer) { return ((layer == Skips) || ...); }
-  // For a layer between the first and the last. In a loop it spares the code for those two.
+  // Loops over the matrices in between ask this, so that the two ends add no code to them.
   DEVICE static constexpr bool skips_into_middle(int layer) {
     return ((0 < Skips && Skips < n_layers && layer == Skips) || ...);
   }

@@ -173,7 +173,9 @@ class GradientsInRegisters : public Recorder<Shape, Activation, Real, Columns, t
                  threadIdx.x % group_threads;
 #pragma unroll
     for (int round = 0; round * per_round < AllSums::n_values + BiasSums::n_values; ++round) {
-      if (round > 0) __syncthreads();
+      // One barrier is enough, but compute-sanitizer 2025.3 overlooks it if the groups have passed
+      // different numbers of their own.
+      if (round > 0) __syncthreads(), __syncthreads();
       for_each_value([&](float& value, int i) {
         if (i / per_round == round && group_ > 0) own[i % per_round * group_threads] = value;
       });

@@ -61,7 +61,8 @@ def forward_registers(network: NetworkSpec, n_tiles: int = 1) -> int:
     """A thread's need: a layer in both precisions, or in one of them beside a chunk."""
     width = network.n_neurons
     inputs, outputs = min(network.n_inputs, CHUNK_COLUMNS), _output_chunk(network)
-    needed = max(3 * width // 4, width // 2 + inputs // 2, width // 4 + outputs // 2)
+    at_end = outputs + inputs * (network.n_hidden_layers in network.skip_connections)
+    needed = max(3 * width // 4, width // 2 + inputs // 2, width // 4 + at_end // 2)
     return n_tiles * needed + SPARE_REGISTERS
 
 

@@ -37,7 +37,7 @@ class _Sides(NamedTuple):
 
     @property
     def next_sums(self) -> int:
-        """A group's share of those for `next_skipping`, by the neuron."""
+        """Those for `next_skipping`, of which the last matrix may have fewer than a group."""
         return self.next_skipping * min(self.outgoing, TILE_ROWS) // TILE_ROWS
 
 
